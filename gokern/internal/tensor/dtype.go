@@ -1,0 +1,75 @@
+// Package tensor describes arrays: element types, shapes, strides, broadcasting and overlap.
+// It never touches their memory.
+package tensor
+
+// DType is an element type. The numbers are shared with pybind/call.h and the Python package.
+type DType uint8
+
+// The element types. Integers come first, and each category runs from narrow to wide.
+const (
+	Invalid DType = iota
+	Uint8
+	Int32
+	Int64
+	Float16
+	BFloat16
+	Float32
+	Float64
+)
+
+// DTypes lists every valid element type.
+var DTypes = []DType{Uint8, Int32, Int64, Float16, BFloat16, Float32, Float64}
+
+var dtypeFacts = [...]struct {
+	name, short string
+	size        int64
+}{
+	Invalid:  {"invalid", "invalid", 1},
+	Uint8:    {"uint8", "u8", 1},
+	Int32:    {"int32", "i32", 4},
+	Int64:    {"int64", "i64", 8},
+	Float16:  {"float16", "f16", 2},
+	BFloat16: {"bfloat16", "bf16", 2},
+	Float32:  {"float32", "f32", 4},
+	Float64:  {"float64", "f64", 8},
+}
+
+// Valid reports whether t is one of [DTypes]. The other methods need a valid type.
+func (t DType) Valid() bool { return t > Invalid && int(t) < len(dtypeFacts) }
+
+// String returns the name that NumPy and torch use.
+func (t DType) String() string { return dtypeFacts[t].name }
+
+// Short returns the type's name in kernel source, such as "bf16".
+func (t DType) Short() string { return dtypeFacts[t].short }
+
+// Size returns the bytes in one element.
+func (t DType) Size() int64 { return dtypeFacts[t].size }
+
+// IsFloat reports whether t is a floating-point type.
+func (t DType) IsFloat() bool { return t >= Float16 }
+
+// Compute returns the type in which arithmetic on t is done: float32 for the 16-bit floats, else t.
+func (t DType) Compute() DType {
+	if t == Float16 || t == BFloat16 {
+		return Float32
+	}
+	return t
+}
+
+// Promote returns the type that torch gives to a mix of a and b. Invalid stands for no operand.
+func Promote(a, b DType) DType {
+	if min(a, b) == Float16 && max(a, b) == BFloat16 {
+		return Float32
+	}
+	return max(a, b)
+}
+
+// PromoteWeak is [Promote] where weak counts only if it is of a higher category than strong, as a
+// scalar or a 0-d array does beside an array with axes.
+func PromoteWeak(strong, weak DType) DType {
+	if strong == Invalid || (weak.IsFloat() && !strong.IsFloat()) {
+		return weak
+	}
+	return strong
+}
