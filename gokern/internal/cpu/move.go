@@ -1,0 +1,80 @@
+package cpu
+
+import (
+	"unsafe"
+
+	"gokern/gokern/internal/cpu/vec"
+)
+
+// shortLoop is the count below which a loop, or a call of memmove, costs more to start than to run.
+const shortLoop = 12
+
+// move copies a rectangle of elements of the given size, bit for bit.
+func move(dst, src Span, rows, cols, size int64) {
+	if dst.Col == size && cols >= shortLoop {
+		switch src.Col {
+		case size:
+			for row := range rows {
+				copy(bytesAt(dst.At(row, 0), cols*size), bytesAt(src.At(row, 0), cols*size))
+			}
+			return
+		case 0:
+			for row := range rows {
+				repeat(bytesAt(dst.At(row, 0), cols*size), bytesAt(src.At(row, 0), size))
+			}
+			return
+		}
+	}
+	if prefersColumns(dst, src, rows, cols) {
+		dst.Row, dst.Col, src.Row, src.Col = dst.Col, dst.Row, src.Col, src.Row
+		rows, cols = cols, rows
+	}
+	switch size {
+	case 1:
+		moveElements[uint8](dst, src, rows, cols)
+	case 2:
+		moveElements[uint16](dst, src, rows, cols)
+	case 4:
+		moveElements[uint32](dst, src, rows, cols)
+	default:
+		moveElements[uint64](dst, src, rows, cols)
+	}
+}
+
+// prefersColumns reports whether the inner loop should run down a column: because the rows are too
+// short, or because it then takes shorter strides.
+func prefersColumns(dst, src Span, rows, cols int64) bool {
+	if min(rows, cols) < shortLoop {
+		return rows > cols
+	}
+	return max(abs(dst.Row), abs(src.Row)) < max(abs(dst.Col), abs(src.Col))
+}
+
+func moveElements[T any](dst, src Span, rows, cols int64) {
+	for row := range rows {
+		moveRun[T](dst.At(row, 0), dst.Col, src.At(row, 0), src.Col, cols)
+	}
+}
+
+// moveRun keeps offsets and not pointers, because the collector rejects a pointer that has stepped
+// off the end of its array.
+func moveRun[T any](dst unsafe.Pointer, dstStep int64, src unsafe.Pointer, srcStep, n int64) {
+	var to, from int64
+	for ; n >= 2; n -= 2 {
+		*(*T)(unsafe.Add(dst, to)) = *(*T)(unsafe.Add(src, from))
+		*(*T)(unsafe.Add(dst, to+dstStep)) = *(*T)(unsafe.Add(src, from+srcStep))
+		to, from = to+2*dstStep, from+2*srcStep
+	}
+	if n > 0 {
+		*(*T)(unsafe.Add(dst, to)) = *(*T)(unsafe.Add(src, from))
+	}
+}
+
+// repeat fills dst with copies of pattern.
+func repeat(dst, pattern []byte) {
+	for filled := copy(dst, pattern); filled < len(dst); filled *= 2 {
+		copy(dst[filled:], dst[:filled])
+	}
+}
+
+func bytesAt(p unsafe.Pointer, n int64) []byte { return vec.View[byte](p, int(n)) }

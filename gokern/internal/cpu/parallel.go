@@ -1,0 +1,54 @@
+package cpu
+
+import (
+	"cmp"
+	"runtime"
+	"sync"
+	"sync/atomic"
+
+	"gokern/gokern/internal/fault"
+)
+
+// sharesPerWorker lets the others take over from a worker that starts late or loses its core.
+const sharesPerWorker = 8
+
+// Parallel calls body on disjoint ranges that together make [0, n), on up to GOMAXPROCS goroutines,
+// and returns when all are done. grain is the least amount worth a goroutine: below twice that, body
+// runs once, on the caller's. A panic in body becomes the error.
+func Parallel(n, grain int64, body func(lo, hi int64)) (err error) {
+	defer fault.Recover(&err)
+	grain = max(grain, 1)
+	if n/grain >= 2 {
+		if workers := min(n/grain, int64(runtime.GOMAXPROCS(0))); workers > 1 {
+			return spread(n, max(grain, n/(workers*sharesPerWorker)), workers, body)
+		}
+	}
+	if n > 0 {
+		body(0, n)
+	}
+	return nil
+}
+
+func spread(n, share, workers int64, body func(lo, hi int64)) error {
+	var taken atomic.Int64
+	var running sync.WaitGroup
+	work := func(err *error) {
+		defer running.Done()
+		defer fault.Recover(err)
+		for {
+			lo := taken.Add(share) - share
+			if lo >= n {
+				return
+			}
+			body(lo, min(lo+share, n))
+		}
+	}
+	errs := make([]error, workers)
+	running.Add(len(errs))
+	for i := range errs[1:] {
+		go work(&errs[i+1])
+	}
+	work(&errs[0])
+	running.Wait()
+	return cmp.Or(errs...)
+}

@@ -1,0 +1,65 @@
+// Package vec holds the CPU back end's primitives: arithmetic and conversion on contiguous runs.
+//
+// The Go compiler does not vectorise, so a primitive hands the bulk of a run to assembly where the
+// processor has some, and finishes in portable Go. Both give the same bits, except for the sign and
+// payload of a NaN that arithmetic produces. The purego build tag leaves the assembly out.
+//
+// A destination may be the very same memory as a source, but must not overlap one in any other way.
+// Sources must be at least as long as the destination.
+package vec
+
+import (
+	"unsafe"
+
+	"gokern/gokern/internal/tensor"
+)
+
+// Integer is an integer element type.
+type Integer interface{ uint8 | int32 | int64 }
+
+// Float is a floating-point type in which arithmetic is done.
+type Float interface{ float32 | float64 }
+
+// Number is a type in which arithmetic is done.
+type Number interface{ Integer | Float }
+
+// TypeOf returns the element type that T stands for.
+func TypeOf[T Number]() tensor.DType {
+	switch any(T(0)).(type) {
+	case uint8:
+		return tensor.Uint8
+	case int32:
+		return tensor.Int32
+	case int64:
+		return tensor.Int64
+	case float32:
+		return tensor.Float32
+	}
+	return tensor.Float64
+}
+
+// View returns the n elements at p as a slice.
+func View[T any](p unsafe.Pointer, n int) []T { return unsafe.Slice((*T)(p), n) }
+
+func address[T any](s []T) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(s)) }
+
+const typeCount = tensor.Float64 + 1
+
+// An assembly routine handles as many of the first n elements as fill whole vectors, and returns
+// that number.
+type (
+	unaryRoutine   func(dst, a unsafe.Pointer, n int) int
+	binaryRoutine  func(dst, a, b unsafe.Pointer, n int) int
+	ternaryRoutine func(dst, a, b, c unsafe.Pointer, n int) int
+)
+
+// routines is the assembly for one instruction set, by element type. Any entry may be nil.
+type routines struct {
+	add, mul    [typeCount]binaryRoutine
+	fma, mulAdd [typeCount]ternaryRoutine
+	convert     [typeCount][typeCount]unaryRoutine // by source type, then destination type
+	mix         func(dst, pixels unsafe.Pointer, n, step int, m *Mix) int
+}
+
+// simd is filled at start-up if the processor qualifies.
+var simd routines
