@@ -1,0 +1,72 @@
+//go:build !purego
+
+package vec
+
+import (
+	"unsafe"
+
+	"golang.org/x/sys/cpu"
+
+	"gokern/gokern/internal/tensor"
+)
+
+func init() {
+	if cpu.X86.HasAVX2 && cpu.X86.HasFMA && hasF16C() {
+		simd = avx2
+	}
+}
+
+var avx2 = routines{
+	add: [typeCount]binaryRoutine{
+		tensor.Uint8: addU8, tensor.Int32: addI32, tensor.Int64: addI64,
+		tensor.Float32: addF32, tensor.Float64: addF64,
+	},
+	mul:    [typeCount]binaryRoutine{tensor.Int32: mulI32, tensor.Float32: mulF32, tensor.Float64: mulF64},
+	fma:    [typeCount]ternaryRoutine{tensor.Float32: fmaF32, tensor.Float64: fmaF64},
+	mulAdd: [typeCount]ternaryRoutine{tensor.Float64: mulAddF64},
+	convert: [typeCount][typeCount]unaryRoutine{
+		tensor.Uint8:    {tensor.Int32: u8ToI32, tensor.Float32: u8ToF32, tensor.Float64: u8ToF64},
+		tensor.Int32:    {tensor.Float32: i32ToF32, tensor.Float64: i32ToF64},
+		tensor.Float16:  {tensor.Float32: f16ToF32},
+		tensor.BFloat16: {tensor.Float32: bf16ToF32},
+		tensor.Float32: {
+			tensor.Uint8: f32ToU8, tensor.Int32: f32ToI32, tensor.Float16: f32ToF16,
+			tensor.BFloat16: f32ToBF16, tensor.Float64: f32ToF64,
+		},
+		tensor.Float64: {tensor.Uint8: f64ToU8, tensor.Float32: f64ToF32},
+	},
+	mix: mixPixels,
+}
+
+// hasF16C asks the processor itself, because golang.org/x/sys/cpu does not report this feature.
+func hasF16C() bool
+
+func addU8(dst, a, b unsafe.Pointer, n int) int
+func addI32(dst, a, b unsafe.Pointer, n int) int
+func addI64(dst, a, b unsafe.Pointer, n int) int
+func addF32(dst, a, b unsafe.Pointer, n int) int
+func addF64(dst, a, b unsafe.Pointer, n int) int
+func mulI32(dst, a, b unsafe.Pointer, n int) int
+func mulF32(dst, a, b unsafe.Pointer, n int) int
+func mulF64(dst, a, b unsafe.Pointer, n int) int
+
+func fmaF32(dst, a, b, c unsafe.Pointer, n int) int
+func fmaF64(dst, a, b, c unsafe.Pointer, n int) int
+func mulAddF64(dst, a, b, c unsafe.Pointer, n int) int
+
+func u8ToI32(dst, a unsafe.Pointer, n int) int
+func u8ToF32(dst, a unsafe.Pointer, n int) int
+func u8ToF64(dst, a unsafe.Pointer, n int) int
+func i32ToF32(dst, a unsafe.Pointer, n int) int
+func i32ToF64(dst, a unsafe.Pointer, n int) int
+func f16ToF32(dst, a unsafe.Pointer, n int) int
+func bf16ToF32(dst, a unsafe.Pointer, n int) int
+func f32ToU8(dst, a unsafe.Pointer, n int) int
+func f32ToI32(dst, a unsafe.Pointer, n int) int
+func f32ToF16(dst, a unsafe.Pointer, n int) int
+func f32ToBF16(dst, a unsafe.Pointer, n int) int
+func f32ToF64(dst, a unsafe.Pointer, n int) int
+func f64ToU8(dst, a unsafe.Pointer, n int) int
+func f64ToF32(dst, a unsafe.Pointer, n int) int
+
+func mixPixels(dst, pixels unsafe.Pointer, n, step int, m *Mix) int
