@@ -46,6 +46,11 @@ func KindOf(err error) Kind {
 // because a panic that escapes would abort the Python process.
 func Recover(err *error) {
 	if r := recover(); r != nil {
-		*err = New(Internal, "internal error, please report it: %v\n%s", r, debug.Stack())
+		*err = Panicked(r)
 	}
+}
+
+// Panicked returns the error for what recover returned.
+func Panicked(value any) error {
+	return New(Internal, "internal error, please report it: %v\n%s", value, debug.Stack())
 }

@@ -1,0 +1,77 @@
+package driver
+
+// #include "calls.h"
+import "C"
+
+import (
+	"fmt"
+	"unsafe"
+
+	"gorgonia.org/cu"
+)
+
+// Address is a place in the address space that the host and the GPUs share.
+type Address uintptr
+
+// Pointer returns the address as a pointer. None of this memory is Go's.
+func (a Address) Pointer() unsafe.Pointer { return *(*unsafe.Pointer)(unsafe.Pointer(&a)) }
+
+func allocating(bytes int64, kind string) string {
+	return fmt.Sprintf("allocating %d bytes (%.2f GiB) of %s memory", bytes, float64(bytes)/(1<<30), kind)
+}
+
+// Allocate returns device memory that any stream may use at once.
+func Allocate(bytes int64) (Address, error) {
+	address, err := cu.MemAlloc(bytes)
+	return Address(address), wrap(allocating(bytes, "GPU"), err)
+}
+
+// Free waits for the GPU and releases memory from [Allocate].
+func Free(a Address) error { return wrap("freeing GPU memory", cu.MemFree(cu.DevicePtr(a))) }
+
+// AllocatePinned returns page-locked host memory.
+func AllocatePinned(bytes int64) (Address, error) {
+	var address unsafe.Pointer
+	status := C.cuMemHostAlloc(&address, C.size_t(bytes), C.CU_MEMHOSTALLOC_PORTABLE)
+	return Address(address), check(allocating(bytes, "pinned"), status)
+}
+
+// FreePinned releases memory from [AllocatePinned].
+func FreePinned(a Address) error { return wrap("freeing pinned memory", cu.MemFreeHost(a.Pointer())) }
+
+// Pool is a stream-ordered allocator.
+type Pool uintptr
+
+// NewPool returns a pool that gives idle memory beyond keep bytes back to the system.
+func NewPool(ordinal int, keep int64) (Pool, error) {
+	var pool C.uintptr_t
+	status := C.gk_pool_create(&pool, C.int(ordinal), C.cuuint64_t(keep))
+	return Pool(pool), check("creating a memory pool", status)
+}
+
+// Allocate returns memory for the stream's later work.
+func (p Pool) Allocate(bytes int64, s Stream) (Address, error) {
+	var address C.CUdeviceptr
+	if status := C.gk_pool_allocate(&address, C.size_t(bytes), C.uintptr_t(p), C.uintptr_t(s)); status != C.CUDA_SUCCESS {
+		return 0, check(allocating(bytes, "GPU"), status)
+	}
+	return Address(address), nil
+}
+
+// Free returns memory to its pool behind the stream's work so far.
+func (s Stream) Free(a Address) error {
+	return check("freeing GPU memory", C.gk_pool_free(C.CUdeviceptr(a), C.uintptr_t(s)))
+}
+
+// Copy queues a copy between any two kinds of memory.
+func (s Stream) Copy(to, from Address, bytes int64) error {
+	return check("copying memory", C.gk_copy(C.CUdeviceptr(to), C.CUdeviceptr(from), C.size_t(bytes), C.uintptr_t(s)))
+}
+
+// Owner returns the GPU that an address was allocated for, and false if CUDA does not know the address.
+// It needs no context.
+func Owner(a Address) (int, bool) {
+	var ordinal C.int
+	status := C.cuPointerGetAttribute(unsafe.Pointer(&ordinal), C.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, C.CUdeviceptr(a))
+	return int(ordinal), status == C.CUDA_SUCCESS && ordinal >= 0
+}

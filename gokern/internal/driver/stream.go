@@ -1,0 +1,100 @@
+package driver
+
+// #include "calls.h"
+import "C"
+
+import (
+	"unsafe"
+
+	"gorgonia.org/cu"
+)
+
+// Stream is a stream's handle. Zero is the legacy default stream.
+type Stream uintptr
+
+// NewStream returns a stream that does not synchronise with the default one.
+func NewStream() (Stream, error) {
+	var stream C.uintptr_t
+	status := C.gk_stream_create(&stream)
+	return Stream(stream), check("creating a stream", status)
+}
+
+// Destroy releases the stream once its work is done.
+func (s Stream) Destroy() error {
+	return check("destroying a stream", C.gk_stream_destroy(C.uintptr_t(s)))
+}
+
+// Synchronize waits for the stream's work.
+func (s Stream) Synchronize() error {
+	return check("waiting for a stream", C.gk_stream_synchronize(C.uintptr_t(s)))
+}
+
+// Wait makes the stream's later work wait for the event as it was last recorded.
+func (s Stream) Wait(e Event) error {
+	return check("ordering two streams", C.gk_stream_wait(C.uintptr_t(s), handle(e.cu)))
+}
+
+// Capture says how a stream stands to graph capture.
+type Capture int
+
+// The states of a stream.
+const (
+	Live      Capture = iota // work runs
+	Recording                // work goes into a graph
+	Barred                   // the default stream, while a stream that synchronises with it is recording
+)
+
+// Capture returns the stream's state.
+func (s Stream) Capture() (Capture, error) {
+	var state C.CUstreamCaptureStatus
+	switch status := C.gk_stream_capturing(C.uintptr_t(s), &state); {
+	case status == C.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+		return Barred, nil
+	case state != C.CU_STREAM_CAPTURE_STATUS_NONE:
+		return Recording, nil
+	default:
+		return Live, check("querying a stream", status)
+	}
+}
+
+// Event marks a point in a stream.
+type Event struct{ cu cu.Event }
+
+// NewEvent returns an event. One without timing is cheaper to record.
+func NewEvent(timing bool) (Event, error) {
+	flags := cu.DefaultEvent
+	if !timing {
+		flags = cu.DisableTiming
+	}
+	event, err := cu.MakeEvent(flags)
+	return Event{event}, wrap("creating an event", err)
+}
+
+// Destroy releases the event, even one that is still pending.
+func (e Event) Destroy() error { return wrap("destroying an event", cu.DestroyEvent(&e.cu)) }
+
+// Record puts the event behind the stream's work so far.
+func (e Event) Record(s Stream) error {
+	return check("recording an event", C.gk_event_record(handle(e.cu), C.uintptr_t(s)))
+}
+
+// Done reports whether the work before the event has ended.
+func (e Event) Done() (bool, error) {
+	status := statusOf(e.cu.Query())
+	if status == C.CUDA_ERROR_NOT_READY {
+		return false, nil
+	}
+	return status == C.CUDA_SUCCESS, check("querying an event", status)
+}
+
+// Until returns the milliseconds from e to end, both of which are done.
+func (e Event) Until(end Event) (float64, error) {
+	ms, err := e.cu.Elapsed(end.cu)
+	return ms, wrap("timing two events", err)
+}
+
+// Handle returns the driver's handle, for [EventOf].
+func (e Event) Handle() uintptr { return uintptr(handle(e.cu)) }
+
+// EventOf returns the event with the given handle.
+func EventOf(handle uintptr) Event { return *(*Event)(unsafe.Pointer(&handle)) }

@@ -1,0 +1,52 @@
+// The inputs and formulas of elementwise kernels.
+#pragma once
+#include "common/vector.cuh"
+
+namespace gk {
+
+// Input number Slot of a formula. Its 8 bytes among the parameters are an address, or the value itself.
+// Each element is converted to Via and then to the type of the arithmetic.
+template <int Slot, class T, class Via, Access How> struct Input {
+  static constexpr int slot = Slot;
+  static constexpr Access access = How;
+  template <int N> using Run = Vec<T, N>;
+
+  template <int N, Access As = How>
+  __device__ static Run<N> fetch(u64 handle, i64 offset, i64 step = 1, int count = N) {
+    if constexpr (How == immediate) {
+      T value = bit_cast<T>(handle);
+      return load<repeated, N>(&value);
+    } else {
+      return load<As, N>(reinterpret_cast<const T *>(handle) + offset, step, count);
+    }
+  }
+
+  template <class Compute> __device__ static Compute value(T x) { return convert<Compute>(convert<Via>(x)); }
+};
+
+// Applies Formula, a struct with a static `apply`, to runs of the inputs.
+template <class Formula, class Compute, int N, class... In>
+__device__ inline Vec<Compute, N> evaluate(const typename In::template Run<N> &...runs) {
+  Vec<Compute, N> result;
+#pragma unroll
+  for (int i = 0; i < N; ++i) result.at[i] = Formula::apply(In::template value<Compute>(runs.at[i])...);
+  return result;
+}
+
+struct Identity {
+  template <class T> __device__ static T apply(T x) { return x; }
+};
+
+struct Add {
+  template <class T> __device__ static T apply(T a, T b) { return wrapping_t<T>(a) + wrapping_t<T>(b); }
+};
+
+struct Mul {
+  template <class T> __device__ static T apply(T a, T b) { return wrapping_t<T>(a) * wrapping_t<T>(b); }
+};
+
+struct Saxpy {
+  template <class T> __device__ static T apply(T alpha, T x, T y) { return fma(alpha, x, y); }
+};
+
+}  // namespace gk

@@ -1,0 +1,101 @@
+// Runs of elements in registers, and the widest loads and stores that move them.
+#pragma once
+#include "common/types.cuh"
+
+namespace gk {
+
+template <class T, int N> struct Vec {
+  T at[N];
+};
+
+// The most bytes, up to 16, in which a run of the given size moves without a remainder.
+__device__ constexpr int unit_of(int bytes) { return bytes % 16 == 0 ? 16 : bytes & -bytes; }
+
+template <int Bytes>
+using unit_t =
+    pick<Bytes == 16, uint4, pick<Bytes == 8, uint2, pick<Bytes == 4, u32, pick<Bytes == 2, u16, u8>>>>;
+
+template <class T, int N> using units_t =
+    Vec<unit_t<unit_of(N * sizeof(T))>, N * sizeof(T) / unit_of(N * sizeof(T))>;
+
+// `from` is aligned to the run's unit.
+template <int N, class T> __device__ inline Vec<T, N> load_aligned(const T *from) {
+  return bit_cast<Vec<T, N>>(*reinterpret_cast<const units_t<T, N> *>(from));
+}
+
+// `to` is aligned to the run's unit.
+template <int N, class T> __device__ inline void store_aligned(T *to, const Vec<T, N> &run) {
+  *reinterpret_cast<units_t<T, N> *>(to) = bit_cast<units_t<T, N>>(run);
+}
+
+// Drops the first `bytes` of `words`, fewer than Unit. Registers cannot be indexed, so whole words move by
+// selects and the rest by a funnel shift.
+template <int Unit, int Grain, int N> __device__ inline void drop_bytes(Vec<u32, N> &words, u32 bytes) {
+#pragma unroll
+  for (int step = Unit / 8; step >= 1 && 4 * step >= Grain; step /= 2) {
+#pragma unroll
+    for (int i = 0; i + step < N; ++i) words.at[i] = bytes & 4 * step ? words.at[i + step] : words.at[i];
+  }
+  if constexpr (Grain < 4) {
+#pragma unroll
+    for (int i = 0; i + 1 < N; ++i) words.at[i] = __funnelshift_r(words.at[i], words.at[i + 1], 8 * bytes);
+  }
+}
+
+// Loads from any element's address at full width, by reading the aligned units round the run.
+// Up to one unit before and after it must be readable.
+template <int N, class T> __device__ inline Vec<T, N> load_shifted(const T *from) {
+  constexpr int bytes = N * sizeof(T), unit = unit_of(bytes);
+  if constexpr (unit < 4) {
+    return *reinterpret_cast<const Vec<T, N> *>(from);
+  } else {
+    u32 shift = reinterpret_cast<u64>(from) % unit;
+    auto around = reinterpret_cast<const Vec<unit_t<unit>, bytes / unit + 1> *>(
+        reinterpret_cast<const u8 *>(from) - shift);
+    auto words = bit_cast<Vec<u32, (bytes + unit) / 4>>(Vec<unit_t<unit>, bytes / unit + 1>(*around));
+    drop_bytes<unit, sizeof(T)>(words, shift);
+    return bit_cast<Vec<T, N>>(words);
+  }
+}
+
+// How a thread reaches a run of an array. ops.Access in Go chooses among them.
+enum Access {
+  aligned,   // consecutive, and aligned to the run's unit
+  shifted,   // consecutive, at any address
+  gathered,  // a step apart
+  repeated,  // one element stands for the whole run
+  immediate  // no array: the value came with the launch
+};
+
+// Loads the first `count` elements of a run. Only a gathered run may be short.
+template <Access How, int N, class T>
+__device__ inline Vec<T, N> load(const T *from, i64 step = 1, int count = N) {
+  if constexpr (How == aligned) return load_aligned<N>(from);
+  else if constexpr (How == shifted) return load_shifted<N>(from);
+  else {
+    Vec<T, N> run = {};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (How == repeated) run.at[i] = *from;
+      else if (i < count) run.at[i] = from[i * step];
+    }
+    return run;
+  }
+}
+
+// Converts a run to the array's type and stores its first `count` elements. Only a gathered run may be short.
+template <Access How, int N, class T, class From>
+__device__ inline void store(T *to, const Vec<From, N> &values, i64 step = 1, int count = N) {
+  Vec<T, N> run;
+#pragma unroll
+  for (int i = 0; i < N; ++i) run.at[i] = convert<T>(values.at[i]);
+  if constexpr (How == aligned) {
+    store_aligned(to, run);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      if (i < count) to[i * step] = run.at[i];
+  }
+}
+
+}  // namespace gk

@@ -1,0 +1,60 @@
+// out[i] = Formula(in[i]...), where every array is dense in the same order or is a single value.
+//
+// A thread takes Unroll runs of Width elements and issues all their loads before it uses any. The runs
+// start where the output is aligned; an input that is not aligned there is loaded shifted.
+//
+// Limited by memory bandwidth.
+#pragma once
+#include "common/index.cuh"
+#include "common/kernel.cuh"
+#include "common/operand.cuh"
+
+namespace gk {
+
+template <class Formula, class Compute, class Out, int Threads, int Width, int Unroll, bool GridStride,
+          class... In>
+struct ElementwiseFlat {
+  static constexpr int threads = Threads;
+
+  struct Params {
+    Out *out;
+    u64 in[sizeof...(In)];
+    Span span;
+  };
+
+  __device__ static void run(const Params &p) {
+    for_each_tile<Threads, Unroll, GridStride>(
+        p.span.runs, [&](i64 first) { finish(p, first, fetch<In>(p, first)...); });
+    if constexpr (Width > 1) {
+      p.span.for_each_edge([&](i64 i) {
+        store<aligned>(p.out + i, evaluate<Formula, Compute, 1, In...>(In::template fetch<1, repeated>(
+                                      p.in[In::slot], In::access == repeated ? 0 : i)...));
+      });
+    }
+  }
+
+  template <class I> using Tile = Vec<typename I::template Run<Width>, Unroll>;
+
+  template <class I> __device__ static Tile<I> fetch(const Params &p, i64 first) {
+    Tile<I> tile;
+#pragma unroll
+    for (int u = 0; u < Unroll; ++u) {
+      // Past the end, load the first run again: a branch here would keep the loads from overlapping.
+      i64 run = first + u * Threads < p.span.runs ? first + u * Threads : first;
+      i64 offset = I::access == repeated ? 0 : p.span.head + run * Width;
+      tile.at[u] = I::template fetch<Width>(p.in[I::slot], offset);
+    }
+    return tile;
+  }
+
+  __device__ static void finish(const Params &p, i64 first, const Tile<In> &...tiles) {
+#pragma unroll
+    for (int u = 0; u < Unroll; ++u) {
+      auto result = evaluate<Formula, Compute, Width, In...>(tiles.at[u]...);
+      i64 run = first + u * Threads;
+      if (run < p.span.runs) store<aligned>(p.out + p.span.head + run * Width, result);
+    }
+  }
+};
+
+}  // namespace gk
