@@ -1,0 +1,59 @@
+// Package gokern is the face of the library that the Python binding uses: calls of operations, and
+// services for everything else.
+package gokern
+
+import (
+	"gokern/gokern/internal/device"
+	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/fault"
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/plan"
+	"gokern/gokern/internal/run"
+	"gokern/gokern/internal/tensor"
+)
+
+// The types in which a call is described.
+type (
+	Call   = run.Call
+	Arg    = ops.Arg
+	Kind   = ops.Kind
+	DType  = tensor.DType
+	Layout = tensor.Layout
+	Stream = driver.Stream
+)
+
+// CPU is the device number of the CPU back end.
+const CPU = -1
+
+// ErrorKind returns the index of an error's class in the Python package's table.
+func ErrorKind(err error) int { return int(fault.KindOf(err)) }
+
+// Panicked returns the error for what recover returned.
+func Panicked(value any) error { return fault.Panicked(value) }
+
+func find(name string) (*ops.Op, error) {
+	for _, op := range plan.Ops {
+		if op.Name == name {
+			return op, nil
+		}
+	}
+	return nil, fault.New(fault.Value, "there is no operation %q", name)
+}
+
+// NewCall begins a call with the given number of arguments, on the CPU or a GPU that has been opened.
+func NewCall(name string, args, ordinal int, stream Stream) (*Call, error) {
+	op, err := find(name)
+	if err != nil {
+		return nil, err
+	}
+	if args != len(op.Params) {
+		return nil, fault.New(fault.Type, "takes %d arguments, but %d were given", len(op.Params), args)
+	}
+	var gpu *device.GPU
+	if ordinal != CPU {
+		if gpu, err = device.Get(ordinal); err != nil {
+			return nil, err
+		}
+	}
+	return run.NewCall(op, gpu, stream), nil
+}

@@ -1,0 +1,128 @@
+// Package device holds what the library keeps for each GPU: its context, its loaded kernels, its memory
+// and the lanes through which host arrays travel.
+package device
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/fault"
+	"gokern/gokern/internal/jit"
+)
+
+// oldestArch is Turing.
+const oldestArch = 75
+
+// Settings are what only Python can find out.
+type Settings struct {
+	NVRTC []string // paths to try, best first
+	Cache string   // the folder of compiled kernels
+}
+
+// GPU is one usable device. Its context is created when something first needs it.
+type GPU struct {
+	Ordinal int
+	driver.Properties
+	Compiler jit.Compiler
+
+	context retried[driver.Context]
+	kernels sync.Map // jit.Source to *retried[driver.Function]
+	memory  memory
+	lanes   chan *Lane
+}
+
+var gpus sync.Map // ordinal to *GPU
+
+// Open returns a GPU once it is known to be usable. Otherwise the error is of the kind NoDevice and says
+// why; a later call looks again.
+func Open(ordinal int, settings Settings) (*GPU, error) {
+	if gpu, err := Get(ordinal); err == nil {
+		return gpu, nil
+	}
+	system, err := driver.Open()
+	if err != nil {
+		return nil, err
+	}
+	if ordinal < 0 || ordinal >= system.GPUs {
+		return nil, fault.New(fault.NoDevice, "there is no cuda:%d; the driver sees %d GPU(s)", ordinal, system.GPUs)
+	}
+	properties, err := driver.Describe(ordinal)
+	if err != nil {
+		return nil, err
+	}
+	if properties.Arch < oldestArch {
+		return nil, fault.New(fault.NoDevice, "cuda:%d (%s) is sm_%d, but gokern needs sm_%d or later",
+			ordinal, properties.Name, properties.Arch, oldestArch)
+	}
+	nvrtc, err := jit.Choose(settings.NVRTC, system.Version, properties.Arch)
+	if err != nil {
+		return nil, err
+	}
+	gpus.LoadOrStore(ordinal, &GPU{
+		Ordinal:    ordinal,
+		Properties: properties,
+		Compiler:   jit.Compiler{NVRTC: nvrtc, Arch: properties.Arch, Cache: jit.Cache(settings.Cache)},
+		lanes:      newLanes(),
+	})
+	return Get(ordinal)
+}
+
+// Get returns a GPU that has been opened.
+func Get(ordinal int) (*GPU, error) {
+	if gpu, ok := gpus.Load(ordinal); ok {
+		return gpu.(*GPU), nil
+	}
+	return nil, fault.New(fault.NoDevice, "cuda:%d has not been opened", ordinal)
+}
+
+// Context returns the GPU's primary context.
+func (g *GPU) Context() (driver.Context, error) {
+	return g.context.get(func() (driver.Context, error) { return driver.Retain(g.Ordinal) })
+}
+
+// Do runs work in the GPU's context, as [driver.Context.Do].
+func (g *GPU) Do(work func() error) error {
+	context, err := g.Context()
+	if err != nil {
+		return err
+	}
+	return context.Do(work)
+}
+
+// Kernel compiles and loads a source, once. Different sources compile in parallel.
+func (g *GPU) Kernel(source jit.Source) (driver.Function, error) {
+	slot, _ := g.kernels.LoadOrStore(source, new(retried[driver.Function]))
+	return slot.(*retried[driver.Function]).get(func() (function driver.Function, err error) {
+		cubin, err := g.Compiler.Cubin(source)
+		if err == nil {
+			err = g.Do(func() (err error) {
+				function, err = driver.Load(cubin, source.Name, g.SharedPerBlock)
+				return err
+			})
+		}
+		return function, err
+	})
+}
+
+// retried is a value made at first use. A failure is not kept, since memory that ran out may come back.
+type retried[T any] struct {
+	mutex sync.Mutex
+	value atomic.Pointer[T]
+}
+
+func (r *retried[T]) get(create func() (T, error)) (T, error) {
+	if value := r.value.Load(); value != nil {
+		return *value, nil
+	}
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	if value := r.value.Load(); value != nil {
+		return *value, nil
+	}
+	value, err := create()
+	if err == nil {
+		r.value.Store(&value)
+	}
+	return value, err
+}

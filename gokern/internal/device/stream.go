@@ -1,0 +1,62 @@
+package device
+
+import (
+	"encoding/binary"
+	"errors"
+	"time"
+
+	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/jit"
+)
+
+// Order makes the later work of one stream wait for the work so far of another, without blocking the host.
+// A graph cannot depend on work outside it, so streams are ordered only if they stand alike to capture.
+func (g *GPU) Order(later, earlier driver.Stream) error {
+	if later == earlier {
+		return nil
+	}
+	return g.Do(func() error {
+		laterState, laterErr := later.Capture()
+		earlierState, earlierErr := earlier.Capture()
+		if err := errors.Join(laterErr, earlierErr); err != nil || laterState != earlierState {
+			return err
+		}
+		event, err := driver.NewEvent(false)
+		if err != nil {
+			return err
+		}
+		if err = event.Record(earlier); err == nil {
+			err = later.Wait(event)
+		}
+		return errors.Join(err, event.Destroy())
+	})
+}
+
+// Delay keeps a stream busy for a time.
+func (g *GPU) Delay(stream driver.Stream, duration time.Duration) error {
+	function, err := g.Kernel(jit.Instantiate("gokern_delay", "delay.cuh", "", "Delay", 8))
+	if err != nil {
+		return err
+	}
+	context, err := g.Context()
+	if err != nil {
+		return err
+	}
+	one := driver.Geometry{Grid: [3]int64{1, 1, 1}, Block: [3]int64{1, 1, 1}}
+	return context.Launch(function, &one, stream, binary.LittleEndian.AppendUint64(nil, uint64(max(duration, 0))))
+}
+
+// Await waits up to limit for an event, and reports whether it is done. The limit lets Python handle Ctrl-C.
+func Await(event driver.Event, limit time.Duration) (bool, error) {
+	const spin = time.Millisecond // a sleep would overshoot a shorter wait
+	for start := time.Now(); ; {
+		done, err := event.Done()
+		waited := time.Since(start)
+		if done || err != nil || waited >= limit {
+			return done, err
+		}
+		if waited > spin {
+			time.Sleep(50 * time.Microsecond)
+		}
+	}
+}

@@ -1,0 +1,123 @@
+package ops
+
+import (
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+
+	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/fault"
+	"gokern/gokern/internal/jit"
+)
+
+// Limits that every supported GPU shares.
+const (
+	MaxThreads = 1024
+	MaxGridX   = math.MaxInt32
+	MaxGridY   = math.MaxUint16
+	WarpSize   = 32
+)
+
+// Launch is one kernel launch of a plan.
+type Launch struct {
+	Source jit.Source
+	driver.Geometry
+	Params *Params
+}
+
+// Builder collects the launches of one variant for one GPU.
+type Builder struct {
+	GPU     *driver.Properties
+	Variant Variant
+
+	wanted, used map[string]int64
+	launches     []Launch
+	err          error
+}
+
+// Build runs a planner, and returns its launches and the value of each knob that it has.
+func Build(gpu *driver.Properties, choice Choice, planner func(*Builder) error) ([]Launch, map[string]int64, error) {
+	b := &Builder{GPU: gpu, Variant: choice.Variant, wanted: choice.Knobs, used: map[string]int64{}}
+	if err := planner(b); err != nil {
+		return nil, nil, err
+	}
+	for _, name := range slices.Sorted(maps.Keys(b.wanted)) {
+		if _, known := b.used[name]; !known {
+			b.refuse("has no knob %q; for this input it has %v", name, slices.Sorted(maps.Keys(b.used)))
+		}
+	}
+	return b.launches, b.used, b.err
+}
+
+// Refuse returns the error for an input that the variant cannot serve. The text follows its name.
+func (b *Builder) Refuse(format string, args ...any) error {
+	return fault.New(fault.Value, "variant %q %s", b.Variant, fmt.Sprintf(format, args...))
+}
+
+// refuse keeps the first refusal for Build, which spares planners a check after every step.
+func (b *Builder) refuse(format string, args ...any) {
+	if b.err == nil {
+		b.err = b.Refuse(format, args...)
+	}
+}
+
+// Knob returns the caller's setting of a knob, which must be a multiple of step up to most, or else tuned.
+func (b *Builder) Knob(name string, tuned, step, most int64) int64 {
+	value, set := b.wanted[name]
+	if set && (value < step || value > most || value%step != 0) {
+		b.refuse("needs %s to be a multiple of %d from %d to %d, but it is %d", name, step, step, most, value)
+		set = false
+	}
+	if !set {
+		value = tuned
+	}
+	b.used[name] = value
+	return value
+}
+
+// Threads returns the knob for a block's size.
+func (b *Builder) Threads(tuned int64) int64 { return b.Knob("threads", tuned, WarpSize, MaxThreads) }
+
+// Unroll returns the knob for the runs that a thread has in flight.
+func (b *Builder) Unroll(tuned int64) int64 { return b.Knob("unroll", tuned, 1, 8) }
+
+// Kernel names a design in kernels/, and its template arguments.
+type Kernel struct {
+	Name    string // as profilers show it
+	Header  string
+	Prelude string // more source that the arguments need
+	Design  string
+	Args    []any
+}
+
+// Launch adds a launch. The default variant's is a dependent launch wherever the GPU has those.
+func (b *Builder) Launch(k Kernel, g driver.Geometry, params *Params) {
+	if g.Grid[0] > MaxGridX {
+		b.refuse("needs %d blocks for this input, and a grid has at most %d", g.Grid[0], MaxGridX)
+	}
+	g.Dependent = b.Variant == Default && b.GPU.Arch >= 90
+	source := jit.Instantiate(k.Name, k.Header, k.Prelude, Template(k.Design, k.Args...), params.Size())
+	b.launches = append(b.launches, Launch{source, g, params})
+}
+
+// Line returns the geometry of a one-dimensional grid in which a block takes perBlock of the items.
+func Line(items, perBlock, threads int64) driver.Geometry {
+	return driver.Geometry{Grid: [3]int64{max(CeilDiv(items, perBlock), 1), 1, 1}, Block: [3]int64{threads, 1, 1}}
+}
+
+// Template spells a C++ template with its arguments. Element types are written as kernels name them.
+func Template(name string, args ...any) string {
+	words := make([]string, len(args))
+	for i, arg := range args {
+		if dtype, ok := arg.(interface{ Short() string }); ok {
+			arg = dtype.Short()
+		}
+		words[i] = fmt.Sprint(arg)
+	}
+	return name + "<" + strings.Join(words, ", ") + ">"
+}
+
+// CeilDiv divides and rounds up.
+func CeilDiv(a, b int64) int64 { return (a + b - 1) / b }

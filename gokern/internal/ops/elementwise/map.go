@@ -1,0 +1,137 @@
+package elementwise
+
+import (
+	"fmt"
+	"slices"
+
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
+)
+
+// Map is a formula to apply at each index on the GPU.
+type Map struct {
+	Name    string
+	Formula string       // a struct with a static apply
+	Prelude string       // the source that defines it, unless common/operand.cuh does
+	Compute tensor.DType // what it takes and returns
+
+	// Promoted rounds each input that has axes to the output's type first, as torch does.
+	Promoted bool
+
+	fixed *tiling // of a textbook variant; the default's is tuned
+}
+
+// tiling is how the elements are dealt to threads.
+type tiling struct {
+	threads, width, unroll int64
+	gridStride             bool
+}
+
+// Plan adds the launch that writes out. The inputs broadcast to its shape.
+func (m Map) Plan(b *ops.Builder, out ops.View, in ...ops.Arg) {
+	views, widest := []ops.View{out}, out.Type.Size()
+	for _, arg := range in {
+		views = append(views, arg.With(arg.BroadcastTo(out.Shape)))
+		if !single(arg) {
+			widest = max(widest, arg.Type.Size())
+		}
+	}
+	loops := ops.NewLoops(-1, views...)
+	loops.Run = ops.Alignment / widest
+	if m.fixed != nil {
+		loops.Run = m.fixed.width
+	}
+	flat := loops.Dense(0)
+	for i, arg := range in {
+		flat = flat && (single(arg) || loops.Dense(1+i))
+	}
+	if flat {
+		m.planFlat(b, loops, in)
+	} else {
+		m.planStrided(b, loops, in)
+	}
+}
+
+// single reports whether one value stands for all of an input.
+func single(arg ops.Arg) bool { return arg.Bytes() == arg.Type.Size() }
+
+func (m Map) planFlat(b *ops.Builder, loops ops.Loops, in []ops.Arg) {
+	span := ops.NewSpan(loops.Views[0], loops.Run)
+	access := make([]ops.Access, len(in))
+	for i, arg := range in {
+		access[i] = ops.Repeated
+		if !single(arg) {
+			access[i] = span.Reach(arg.View, 1)
+		}
+	}
+	if slices.Contains(access, ops.Shifted) {
+		span = span.Inset()
+	}
+	t := m.tile(b, loops.Run, 256, 1)
+	params, inputs := m.operands(loops.Views[0], in, access)
+	kernel := ops.Kernel{Name: "flat", Header: "elementwise_flat.cuh", Design: "ElementwiseFlat", Args: inputs}
+	m.launch(b, kernel, t, span.Runs, loops.Views[0], params.Span(span))
+}
+
+func (m Map) planStrided(b *ops.Builder, loops ops.Loops, in []ops.Arg) {
+	unroll := int64(2)
+	if m.fixed == nil {
+		// Narrow the runs until the output takes them whole: lanes that each scatter a run waste sectors.
+		for loops.Reach(0) != ops.Aligned {
+			loops.Run /= 2
+			unroll = 4
+		}
+	}
+	access := make([]ops.Access, len(in))
+	for i := range in {
+		access[i] = loops.Reach(1 + i)
+	}
+	if loops.KernelRank() > 4 {
+		unroll = 1 // the indices alone fill the registers
+	}
+	t := m.tile(b, loops.Run, 256, unroll)
+	params, inputs := m.operands(loops.Views[0], in, access)
+	kernel := ops.Kernel{Name: "strided", Header: "elementwise_strided.cuh", Design: "ElementwiseStrided",
+		Args: append([]any{loops.KernelRank(), ops.Index(loops.Runs()), loops.Reach(0)}, inputs...)}
+	m.launch(b, kernel, t, loops.Runs(), loops.Views[0], params.Walk(loops))
+}
+
+func (m Map) tile(b *ops.Builder, width, threads, unroll int64) tiling {
+	if m.fixed != nil {
+		return *m.fixed
+	}
+	return tiling{threads: b.Threads(threads), width: width, unroll: b.Unroll(unroll)}
+}
+
+// operands returns the start of either kernel's parameters, and each input's template argument.
+func (m Map) operands(out ops.View, in []ops.Arg, access []ops.Access) (*ops.Params, []any) {
+	params := new(ops.Params).Address(out)
+	inputs := make([]any, len(in))
+	for i, arg := range in {
+		stored, via, how := arg.Type, m.Compute, access[i]
+		if m.Promoted && arg.Rank() > 0 {
+			via = out.Type
+		}
+		if arg.IsNumber() {
+			stored, how = m.Compute, ops.Immediate
+			params.Number(arg, m.Compute)
+		} else {
+			params.Address(arg.View)
+		}
+		inputs[i] = ops.Template("Input", i, stored, via, how)
+	}
+	return params, inputs
+}
+
+// launch completes a kernel with what the two designs share.
+func (m Map) launch(b *ops.Builder, k ops.Kernel, t tiling, runs int64, out ops.View, params *ops.Params) {
+	k.Name = fmt.Sprintf("%s_%s_%sx%d", m.Name, k.Name, out.Type.Short(), t.width)
+	k.Prelude = m.Prelude
+	k.Args = append([]any{m.Formula, m.Compute, out.Type, t.threads, t.width, t.unroll, t.gridStride}, k.Args...)
+	geometry := ops.Line(runs, t.threads*t.unroll, t.threads)
+	if t.gridStride {
+		resident := b.GPU.SMs * max(b.GPU.ThreadsPerSM/t.threads, 1)
+		geometry.Grid[0] = min(geometry.Grid[0], resident)
+	}
+	b.Launch(k, geometry, params)
+}

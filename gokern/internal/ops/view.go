@@ -1,0 +1,52 @@
+package ops
+
+import (
+	"math"
+	"unsafe"
+
+	"gokern/gokern/internal/tensor"
+)
+
+// Pointer is an address on the host or a GPU.
+type Pointer = unsafe.Pointer
+
+// Alignment is the widest access in bytes, and so all that a plan knows of an address.
+const Alignment = 16
+
+// constantBuffer is the Buffer of a number that the planner chose itself.
+const constantBuffer = -1
+
+// View is an array in one of a call's buffers. Plans refer to memory only through views, which is what
+// lets one plan serve every call with the same shapes.
+type View struct {
+	tensor.Layout
+	Buffer  int
+	Offset  int64 // in bytes from the buffer's address
+	Phase   int64 // the view's own address modulo Alignment
+	Swapped bool  // the bytes of each element are in the other order
+}
+
+// Address returns where the view's element at index zero is.
+func (m Memory) Address(v View) Pointer { return unsafe.Add(m[v.Buffer], v.Offset) }
+
+// Moved returns the view that starts the given number of bytes further on.
+func (v View) Moved(bytes int64) View {
+	v.Offset += bytes
+	v.Phase = (v.Phase + bytes) & (Alignment - 1)
+	return v
+}
+
+// With returns the view of the same address with another layout.
+func (v View) With(layout tensor.Layout) View {
+	v.Layout = layout
+	return v
+}
+
+// AsArg returns the view as an array argument.
+func (v View) AsArg() Arg { return Arg{Kind: Array, View: v} }
+
+// Constant returns a number for a kernel that comes from the planner rather than the caller.
+func Constant(value float64) Arg {
+	view := View{Layout: tensor.Layout{Type: tensor.Float64}, Buffer: constantBuffer}
+	return Arg{Kind: Float, View: view, Int: int64(math.Float64bits(value))}
+}

@@ -1,0 +1,68 @@
+package run
+
+import (
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/plan"
+)
+
+// Prepared is a cached plan, and its kernels once they have been loaded.
+type Prepared struct {
+	*plan.Plan
+	functions atomic.Pointer[[]driver.Function] // by step
+}
+
+// generation is how many plans are kept for certain. At most twice as many are.
+const generation = 2048
+
+// cache keeps two generations of plans. One that is used again moves to the young one, and the old one is
+// dropped whenever the young one fills, so a hit needs no bookkeeping.
+var cache struct {
+	sync.RWMutex
+	young, old map[string]*Prepared
+}
+
+// Prepare returns the call's plan.
+func (c *Call) Prepare() (*Prepared, error) {
+	key := c.fingerprint()
+	cache.RLock()
+	p, young := cache.young[string(key)]
+	if !young {
+		p = cache.old[string(key)]
+	}
+	cache.RUnlock()
+	if young {
+		return p, nil
+	}
+	if p == nil {
+		made, err := plan.Make(c.owned())
+		if err != nil {
+			return nil, err
+		}
+		p = &Prepared{Plan: made}
+	}
+	cache.Lock()
+	defer cache.Unlock()
+	if cache.young == nil || len(cache.young) >= generation {
+		cache.young, cache.old = map[string]*Prepared{}, cache.young
+	}
+	cache.young[string(key)] = p
+	return p, nil
+}
+
+// owned returns the request with nothing borrowed.
+func (c *Call) owned() plan.Request {
+	r := c.Request
+	r.Variant, r.Args, r.Out = strings.Clone(r.Variant), slices.Clone(r.Args), slices.Clone(r.Out)
+	for i, arg := range r.Args {
+		r.Args[i].Layout, r.Args[i].Text = arg.Clone(), strings.Clone(arg.Text)
+	}
+	for i, out := range r.Out {
+		r.Out[i].Layout = out.Clone()
+	}
+	return r
+}

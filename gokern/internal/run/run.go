@@ -1,0 +1,139 @@
+package run
+
+import (
+	"cmp"
+
+	"gokern/gokern/internal/cpu"
+	"gokern/gokern/internal/device"
+	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/plan"
+)
+
+// Run carries out the plan of a call that has its outputs. Work on GPU arrays is queued; work on host
+// arrays is complete on return.
+func (c *Call) Run(p *Prepared, scratch ops.Pointer) error {
+	if len(p.Steps) == 0 {
+		return nil
+	}
+	c.memory = append(c.memory, scratch)
+	if c.OnHost {
+		return c.runOnHost(p)
+	}
+	functions, err := c.load(p)
+	if err != nil {
+		return err
+	}
+	return c.ordered(func(context driver.Context) error {
+		for i := range p.Steps {
+			launch := p.Steps[i].Launch
+			params := launch.Params.Fill(c.params[:], c.memory)
+			if err := context.Launch(functions[i], &launch.Geometry, c.Stream, params); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// load returns all the plan's kernels, so that none runs unless every one has compiled.
+func (c *Call) load(p *Prepared) ([]driver.Function, error) {
+	if loaded := p.functions.Load(); loaded != nil {
+		return *loaded, nil
+	}
+	functions := make([]driver.Function, len(p.Steps))
+	for i, step := range p.Steps {
+		var err error
+		if functions[i], err = c.Device.Kernel(step.Launch.Source); err != nil {
+			return nil, err
+		}
+	}
+	p.functions.Store(&functions)
+	return functions, nil
+}
+
+// ordered queues work behind the streams of the other operands, and then makes them wait for it in turn,
+// so that their owners can neither overwrite nor reuse memory that is still being read.
+func (c *Call) ordered(work func(driver.Context) error) error {
+	context, err := c.Device.Context()
+	for _, other := range c.streams {
+		if err == nil {
+			err = c.Device.Order(c.Stream, other)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	err = work(context)
+	for _, other := range c.streams {
+		err = cmp.Or(err, c.Device.Order(other, c.Stream))
+	}
+	return err
+}
+
+func (c *Call) runOnHost(p *Prepared) (err error) {
+	for _, step := range p.Steps {
+		if s := step.Staging; s != nil {
+			err = c.Device.Stage(s.Chunks, plan.ChunkBytes, func(lane *device.Lane, index int64) error {
+				return c.runChunk(lane, s.Chunk(index))
+			})
+		} else {
+			err = step.Task(c.memory)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// runChunk takes one chunk to the GPU and back. Several lanes run it at once, and only read c.
+func (c *Call) runChunk(lane *device.Lane, chunk plan.Chunk) error {
+	packed := func(t plan.Transfer) cpu.Array {
+		return cpu.Array{Data: (lane.Host + driver.Address(t.At)).Pointer(), Layout: t.Packed}
+	}
+	for _, t := range chunk.In {
+		cpu.Copy(packed(t), c.memory.Array(t.Host))
+	}
+	if chunk.Inputs > 0 {
+		if err := lane.Stream.Copy(lane.Device, lane.Host, chunk.Inputs); err != nil {
+			return err
+		}
+	}
+	if err := c.computeChunk(lane, chunk); err != nil {
+		return err
+	}
+	results := driver.Address(chunk.Inputs)
+	if err := lane.Stream.Copy(lane.Host+results, lane.Device+results, chunk.Bytes-chunk.Inputs); err != nil {
+		return err
+	}
+	if err := lane.Stream.Synchronize(); err != nil {
+		return err
+	}
+	for _, t := range chunk.Out {
+		cpu.Copy(c.memory.Array(t.Host), packed(t))
+	}
+	return nil
+}
+
+func (c *Call) computeChunk(lane *device.Lane, chunk plan.Chunk) error {
+	inner := NewCall(c.Op, c.Device, lane.Stream)
+	defer inner.Release()
+	inner.Variant = c.Variant
+	at := func(buffer int) ops.Pointer { return (lane.Device + driver.Address(chunk.Offsets[buffer])).Pointer() }
+	for i, arg := range chunk.Request.Args {
+		if arg.Kind == ops.Array {
+			inner.AddArg(&arg, at(i))
+		} else {
+			inner.AddArg(&arg, c.memory[i])
+		}
+	}
+	for _, out := range chunk.Request.Out {
+		inner.AddOut(&out, at(out.Buffer))
+	}
+	p, err := inner.Prepare()
+	if err != nil {
+		return err
+	}
+	return inner.Run(p, nil)
+}

@@ -1,0 +1,140 @@
+package gokern
+
+import (
+	"runtime"
+	"strings"
+	"time"
+
+	"gokern/gokern/internal/device"
+	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/fault"
+	"gokern/gokern/internal/jit"
+	"gokern/gokern/internal/plan"
+)
+
+// Ask runs a service: anything that Python needs of Go other than an operation. The arguments are integers
+// and strings, which are borrowed. The answer is an int64, nil, or a value for JSON.
+func Ask(name string, args []Arg) (any, error) {
+	if service, ok := services[name]; ok {
+		return service(args)
+	}
+	service, ok := gpuServices[name]
+	if !ok {
+		return nil, fault.New(fault.Internal, "there is no service %q", name)
+	}
+	gpu, err := device.Get(int(args[0].Int))
+	if err != nil {
+		return nil, err
+	}
+	var answer any
+	err = gpu.Do(func() (err error) {
+		answer, err = service(gpu, args[1:])
+		return err
+	})
+	return answer, err
+}
+
+// Lists cross as one string, with a NUL after each item.
+func items(arg Arg) []string {
+	all := strings.Split(strings.Clone(arg.Text), "\x00")
+	return all[:len(all)-1]
+}
+
+func stream(arg Arg) driver.Stream   { return driver.Stream(arg.Int) }
+func address(arg Arg) driver.Address { return driver.Address(arg.Int) }
+func event(arg Arg) driver.Event     { return driver.EventOf(uintptr(arg.Int)) }
+
+var services = map[string]func(args []Arg) (any, error){
+	"operations": func([]Arg) (any, error) {
+		all := map[string]any{}
+		for _, op := range plan.Ops {
+			all[op.Name] = map[string]any{"params": op.Params, "variants": op.Names()}
+		}
+		return all, nil
+	},
+	"system": system,
+	"open": func(args []Arg) (any, error) { // ordinal, cache folder, NVRTC candidates
+		gpu, err := device.Open(int(args[0].Int), device.Settings{Cache: strings.Clone(args[1].Text), NVRTC: items(args[2])})
+		if err != nil {
+			return nil, err
+		}
+		return describeNVRTC(gpu.Compiler.NVRTC), nil
+	},
+	"nvrtc": func(args []Arg) (any, error) { // path
+		nvrtc, err := jit.OpenNVRTC(strings.Clone(args[0].Text))
+		if err != nil {
+			return nil, fault.New(fault.NoDevice, "%v", err)
+		}
+		return describeNVRTC(nvrtc), nil
+	},
+	"owner": func(args []Arg) (any, error) { // address; answers a GPU, or -1
+		if _, err := driver.Open(); err != nil {
+			return nil, err
+		}
+		if ordinal, known := driver.Owner(address(args[0])); known {
+			return int64(ordinal), nil
+		}
+		return int64(CPU), nil
+	},
+}
+
+func describeNVRTC(n *jit.NVRTC) any { return map[string]any{"path": n.Path, "version": n.Version} }
+
+// system describes the machine. A missing driver is part of the answer, not an error.
+func system([]Arg) (any, error) {
+	found, err := driver.Open()
+	gpus := []driver.Properties{}
+	for ordinal := 0; ordinal < found.GPUs && err == nil; ordinal++ {
+		var p driver.Properties
+		if p, err = driver.Describe(ordinal); err == nil {
+			gpus = append(gpus, p)
+		}
+	}
+	answer := map[string]any{
+		"go": runtime.Version(), "cores": runtime.GOMAXPROCS(0),
+		"driver": found.Version, "absent": found.Absent, "gpus": gpus, "problem": nil,
+	}
+	if err != nil {
+		answer["problem"] = err.Error()
+	}
+	return answer, nil
+}
+
+// gpuServices take a GPU's ordinal first, and run in its context.
+var gpuServices = map[string]func(gpu *device.GPU, args []Arg) (any, error){
+	"allocate": func(gpu *device.GPU, args []Arg) (any, error) { // bytes, stream
+		at, err := gpu.Allocate(args[0].Int, stream(args[1]))
+		return int64(at), err
+	},
+	"free": func(gpu *device.GPU, args []Arg) (any, error) { // address, stream
+		return nil, gpu.Free(address(args[0]), stream(args[1]))
+	},
+	"copy": func(_ *device.GPU, args []Arg) (any, error) { // to, from, bytes, stream
+		return nil, stream(args[3]).Copy(address(args[0]), address(args[1]), args[2].Int)
+	},
+	"synchronize": func(*device.GPU, []Arg) (any, error) { return nil, driver.Synchronize() },
+	"order": func(gpu *device.GPU, args []Arg) (any, error) { // later stream, earlier stream
+		return nil, gpu.Order(stream(args[0]), stream(args[1]))
+	},
+	"capturing": func(_ *device.GPU, args []Arg) (any, error) { // stream
+		state, err := stream(args[0]).Capture()
+		return int64(state), err
+	},
+	"delay": func(gpu *device.GPU, args []Arg) (any, error) { // stream, nanoseconds
+		return nil, gpu.Delay(stream(args[0]), time.Duration(args[1].Int))
+	},
+	"event_create": func(_ *device.GPU, args []Arg) (any, error) { // with timing
+		e, err := driver.NewEvent(args[0].Int != 0)
+		return int64(e.Handle()), err
+	},
+	"event_destroy": func(_ *device.GPU, args []Arg) (any, error) { return nil, event(args[0]).Destroy() },
+	"event_record": func(_ *device.GPU, args []Arg) (any, error) { // event, stream
+		return nil, event(args[0]).Record(stream(args[1]))
+	},
+	"event_wait": func(_ *device.GPU, args []Arg) (any, error) { // event, nanoseconds; answers whether it is done
+		return device.Await(event(args[0]), time.Duration(args[1].Int))
+	},
+	"event_elapsed": func(_ *device.GPU, args []Arg) (any, error) { // start, end; answers milliseconds
+		return event(args[0]).Until(event(args[1]))
+	},
+}
