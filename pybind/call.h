@@ -1,0 +1,53 @@
+// What C hands to Go: a call, with every argument reduced to plain data.
+#pragma once
+#include <stdint.h>
+
+enum { GK_MAX_RANK = 64, GK_MAX_ARGS = 10, GK_MAX_RESULTS = 2, GK_CPU = -1 };
+
+// As ops.Kind and tensor.DType in Go.
+enum { GK_NONE, GK_ARRAY, GK_INT, GK_FLOAT, GK_TEXT };
+enum { GK_INVALID, GK_UINT8, GK_INT32, GK_INT64, GK_FLOAT16, GK_BFLOAT16, GK_FLOAT32, GK_FLOAT64, GK_DTYPES };
+
+// As fault.NoDevice in Go.
+enum { GK_NO_DEVICE = 6 };
+
+typedef struct {
+  const char *data;
+  int64_t size;
+} gk_text;
+
+typedef struct {
+  int kind, dtype, rank, swapped;
+  void *data;
+  uintptr_t stream;
+  int64_t number;  // an integer, or the bits of a double
+  gk_text text;
+  int64_t shape[GK_MAX_RANK], strides[GK_MAX_RANK];  // strides in bytes
+} gk_value;
+
+typedef struct {
+  gk_text name, variant;
+  int device, on_host, row_major;
+  uintptr_t stream;
+  void *scratch;
+  int args, outs;
+  gk_value values[GK_MAX_ARGS + GK_MAX_RESULTS];  // the arguments, then the outputs
+
+  int64_t answer;
+  char *reply;  // from malloc
+} gk_call;
+
+// What Go answers.
+enum {
+  GK_DONE,
+  GK_FAILED,         // answer is the kind of error, and reply its message
+  GK_NEEDS_RESULTS,  // answer is how many, and the values after the arguments have their layouts
+  GK_NEEDS_SCRATCH,  // answer is the bytes
+  GK_INTEGER,        // in answer
+  GK_JSON            // in reply
+};
+
+// The exports of exports.go. None needs the GIL.
+int gkExecute(gk_call *call);
+int gkExplain(gk_call *call);
+int gkAsk(gk_call *call);

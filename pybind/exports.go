@@ -1,0 +1,143 @@
+// Command pybind is built with -buildmode=c-shared into gokern._core, a CPython extension on the limited
+// API. The C files talk to Python, and this one to the library. None knows any particular operation.
+package main
+
+// #cgo CFLAGS: -DPy_LIMITED_API=0x030B0000 -fvisibility=hidden
+// #include "call.h"
+import "C"
+
+import (
+	"encoding/json"
+	"unsafe"
+
+	"gokern/gokern"
+)
+
+func main() {}
+
+func text(t C.gk_text) string { return unsafe.String((*byte)(unsafe.Pointer(t.data)), t.size) }
+
+func lengths(array *[C.GK_MAX_RANK]C.int64_t, rank C.int) []int64 {
+	return (*[C.GK_MAX_RANK]int64)(unsafe.Pointer(array))[:rank:rank]
+}
+
+// borrow fills arg with references into v, and returns where its data is.
+func borrow(arg *gokern.Arg, v *C.gk_value) unsafe.Pointer {
+	*arg = gokern.Arg{Kind: gokern.Kind(v.kind)}
+	arg.Type = gokern.DType(v.dtype)
+	switch v.kind {
+	case C.GK_ARRAY:
+		arg.Shape, arg.Strides, arg.Swapped = lengths(&v.shape, v.rank), lengths(&v.strides, v.rank), v.swapped != 0
+		return v.data
+	case C.GK_TEXT:
+		arg.Text = text(v.text)
+	case C.GK_INT:
+		arg.Int = int64(v.number)
+	}
+	return unsafe.Pointer(&v.number)
+}
+
+func begin(c *C.gk_call) (*gokern.Call, error) {
+	call, err := gokern.NewCall(text(c.name), int(c.args), int(c.device), gokern.Stream(c.stream))
+	if err != nil {
+		return nil, err
+	}
+	call.Variant, call.OnHost, call.RowMajor = text(c.variant), c.on_host != 0, c.row_major != 0
+	var arg gokern.Arg
+	for i := range c.args + c.outs {
+		v := &c.values[i]
+		if data := borrow(&arg, v); i < c.args {
+			call.AddArg(&arg, data)
+		} else {
+			call.AddOut(&arg.View, data)
+		}
+		if v.kind == C.GK_ARRAY {
+			call.AddStream(gokern.Stream(v.stream))
+		}
+	}
+	return call, nil
+}
+
+func fail(c *C.gk_call, err error) C.int {
+	c.answer, c.reply = C.int64_t(gokern.ErrorKind(err)), C.CString(err.Error())
+	return C.GK_FAILED
+}
+
+// guard is deferred by every export: a panic that left one would abort Python.
+func guard(c *C.gk_call, status *C.int) {
+	if value := recover(); value != nil {
+		*status = fail(c, gokern.Panicked(value))
+	}
+}
+
+func reply(c *C.gk_call, answer any, err error) C.int {
+	if err != nil {
+		return fail(c, err)
+	}
+	switch answer := answer.(type) {
+	case nil:
+		return C.GK_DONE
+	case int64:
+		c.answer = C.int64_t(answer)
+		return C.GK_INTEGER
+	}
+	encoded, err := json.Marshal(answer)
+	if err != nil {
+		return fail(c, err)
+	}
+	c.reply = C.CString(string(encoded))
+	return C.GK_JSON
+}
+
+// gkExecute runs a call, or says what the caller must allocate before asking again.
+//
+//export gkExecute
+func gkExecute(c *C.gk_call) (status C.int) {
+	defer guard(c, &status)
+	call, err := begin(c)
+	if err != nil {
+		return fail(c, err)
+	}
+	defer call.Release()
+	plan, err := call.Prepare()
+	switch {
+	case err != nil:
+		return fail(c, err)
+	case c.outs == 0:
+		for i, result := range plan.Results {
+			v := &c.values[int(c.args)+i]
+			v.dtype, v.rank = C.int(result.Type), C.int(result.Rank())
+			copy(lengths(&v.shape, v.rank), result.Shape)
+			copy(lengths(&v.strides, v.rank), result.Strides)
+		}
+		c.answer = C.int64_t(len(plan.Results))
+		return C.GK_NEEDS_RESULTS
+	case plan.Scratch > 0 && c.scratch == nil:
+		c.answer = C.int64_t(plan.Scratch)
+		return C.GK_NEEDS_SCRATCH
+	}
+	return reply(c, nil, call.Run(plan, c.scratch))
+}
+
+//export gkExplain
+func gkExplain(c *C.gk_call) (status C.int) {
+	defer guard(c, &status)
+	call, err := begin(c)
+	if err != nil {
+		return fail(c, err)
+	}
+	defer call.Release()
+	explanation, err := gokern.Explain(call)
+	return reply(c, explanation, err)
+}
+
+//export gkAsk
+func gkAsk(c *C.gk_call) (status C.int) {
+	defer guard(c, &status)
+	args := make([]gokern.Arg, c.args)
+	for i := range args {
+		borrow(&args[i], &c.values[i])
+	}
+	answer, err := gokern.Ask(text(c.name), args)
+	return reply(c, answer, err)
+}

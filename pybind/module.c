@@ -1,0 +1,144 @@
+// The entry points of gokern._core.
+//
+//   call(name, out, device, variant, *args)   an operation, by the direct road or else the general one
+//   execute(name, args, outs, variant, device, on_host, row_major, stream, scratch)
+//                                             None when done; else the results' layouts, or the scratch's size
+//   explain(...)                              the plan, given the same
+//   ask(service, *args)                       one of gokern/services.go
+//   bind(general, loads, errors)              before any of those
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "binding.h"
+
+static PyObject *general;   // runs the calls that torch.c does not
+static PyObject *errors;    // the exception for each fault.Kind
+static PyObject *loads;     // json.loads
+static int forked;
+
+// A child inherits the Go runtime's memory but none of its threads, and would hang in it.
+static void note_fork(void) { forked = 1; }
+
+int gk_cross(int (*export)(gk_call *), gk_call *call) {
+  if (forked || !errors) {
+    PyErr_SetString(PyExc_RuntimeError, "this copy of gokern's library belongs to the process that was forked");
+    return -1;
+  }
+  PyThreadState *thread = PyEval_SaveThread();
+  int status = export(call);
+  PyEval_RestoreThread(thread);
+  return status;
+}
+
+static PyObject *take_reply(gk_call *call) {
+  PyObject *text = PyUnicode_DecodeUTF8(call->reply, strlen(call->reply), "replace");
+  free(call->reply);
+  return text;
+}
+
+// Operations put their name before the message. Services have no name that a user would know.
+static PyObject *raise_named(gk_call *call, int named) {
+  PyObject *message = take_reply(call), *type = PyTuple_GetItem(errors, call->answer);
+  if (message && type && named) PyErr_Format(type, "%s: %U", call->name.data, message);
+  else if (message && type) PyErr_SetObject(type, message);
+  Py_XDECREF(message);
+  return NULL;
+}
+
+PyObject *gk_raise(gk_call *call) { return raise_named(call, 1); }
+
+static PyObject *wanted_results(gk_call *call) {
+  PyObject *list = PyList_New(call->answer);
+  for (int i = 0; list && i < call->answer; ++i) {
+    gk_value *v = &call->values[call->args + i];
+    PyObject *item = Py_BuildValue("iNN", v->dtype, gk_tuple(v->shape, v->rank, 1), gk_tuple(v->strides, v->rank, 1));
+    if (!item || PyList_SetItem(list, i, item) < 0) Py_CLEAR(list);
+  }
+  return list;
+}
+
+static PyObject *cross_and_answer(int (*export)(gk_call *), gk_call *call) {
+  switch (gk_cross(export, call)) {
+    case GK_DONE: Py_RETURN_NONE;
+    case GK_FAILED: return raise_named(call, export != gkAsk);
+    case GK_NEEDS_RESULTS: return wanted_results(call);
+    case GK_NEEDS_SCRATCH:
+    case GK_INTEGER: return PyLong_FromLongLong(call->answer);
+    case GK_JSON: return PyObject_CallFunction(loads, "N", take_reply(call));
+    default: return NULL;
+  }
+}
+
+// Reads a tuple's items from `first` on into values, and returns how many.
+static int read_values(PyObject *tuple, int first, gk_value *values, int most) {
+  Py_ssize_t count = PyTuple_Size(tuple) - first;
+  if (count < 0 || count > most) return PyErr_Format(PyExc_ValueError, "%zd values are too many", count), -1;
+  for (int i = 0; i < count; ++i)
+    if (gk_read_value(PyTuple_GetItem(tuple, first + i), &values[i]) < 0) return -1;
+  return count;
+}
+
+static PyObject *submit(int (*export)(gk_call *), PyObject *args) {
+  gk_call call;
+  PyObject *name, *values, *outs, *variant;
+  unsigned long long stream, scratch;
+  if (!PyArg_ParseTuple(args, "UO!O!OippKK", &name, &PyTuple_Type, &values, &PyTuple_Type, &outs, &variant,
+                        &call.device, &call.on_host, &call.row_major, &stream, &scratch) ||
+      gk_read_text(name, &call.name) < 0 || gk_read_text(variant, &call.variant) < 0 ||
+      (call.args = read_values(values, 0, call.values, GK_MAX_ARGS)) < 0 ||
+      (call.outs = read_values(outs, 0, call.values + call.args, GK_MAX_RESULTS)) < 0)
+    return NULL;
+  call.stream = stream, call.scratch = (void *)scratch;
+  return cross_and_answer(export, &call);
+}
+
+static PyObject *execute(PyObject *module, PyObject *args) { return submit(gkExecute, args); }
+static PyObject *explain(PyObject *module, PyObject *args) { return submit(gkExplain, args); }
+
+static PyObject *ask(PyObject *module, PyObject *args) {
+  gk_call call;
+  PyObject *name = PyTuple_GetItem(args, 0);
+  if (!name || gk_read_text(name, &call.name) < 0 || (call.args = read_values(args, 1, call.values, GK_MAX_ARGS)) < 0)
+    return NULL;
+  return cross_and_answer(gkAsk, &call);
+}
+
+static PyObject *call(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+  enum { NAME, OUT, DEVICE, VARIANT, FIRST };
+  if (count < FIRST || count > FIRST + GK_MAX_ARGS || !general)
+    return PyErr_Format(PyExc_TypeError, "call needs a name, out, device, variant and the arguments");
+  if (args[DEVICE] == Py_None && !forked) {
+    PyObject *result = gk_call_torch(args[NAME], args[OUT], args[VARIANT], args + FIRST, count - FIRST);
+    if (result || PyErr_Occurred()) return result;
+  }
+  PyObject *all = PyTuple_New(count);
+  if (!all) return NULL;
+  for (int i = 0; i < count; ++i) PyTuple_SetItem(all, i, Py_NewRef(args[i]));
+  PyObject *result = PyObject_CallObject(general, all);
+  Py_DECREF(all);
+  return result;
+}
+
+static PyObject *bind(PyObject *module, PyObject *args) {
+  if (!PyArg_ParseTuple(args, "OOO!", &general, &loads, &PyTuple_Type, &errors)) return NULL;
+  Py_INCREF(args);  // keeps them for good
+  Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {{"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL},
+                                {"execute", execute, METH_VARARGS},
+                                {"explain", explain, METH_VARARGS},
+                                {"ask", ask, METH_VARARGS},
+                                {"bind", bind, METH_VARARGS},
+                                {"bind_torch", gk_bind_torch, METH_VARARGS},
+                                {"peek_dlpack", gk_peek_dlpack, METH_O},
+                                {"export_dlpack", gk_export_dlpack, METH_VARARGS},
+                                {NULL}};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "gokern._core", NULL, 0, methods};
+
+PyMODINIT_FUNC PyInit__core(void) {
+  if (pthread_atfork(NULL, NULL, note_fork) != 0) return PyErr_NoMemory();
+  return PyModuleDef_Init(&definition);
+}

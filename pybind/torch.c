@@ -1,0 +1,163 @@
+// The direct road: calls whose arrays are all plain torch tensors on one device run no Python.
+//
+// It never words a refusal of a tensor. Whatever is unusual goes to the general road, which accepts it or
+// says why not.
+#include <stdlib.h>
+#include <string.h>
+
+#include "binding.h"
+
+// Set by gk_bind_torch.
+static struct {
+  const dl_exchange *exchange;
+  PyObject *tensor, *parameter;  // the two types that are taken
+  PyObject *dtypes;              // by GK_ number
+  PyObject *empty;               // (shape, strides, dtype, device)
+  PyObject *empty_here;          // (shape, strides, dtype) on the current GPU, sooner; or None
+  PyObject *current_gpu;         // (); None if there is only one
+  PyObject *increment_version, *grad_enabled, *is_tracing;
+  PyObject *forward_ad, *level_key;  // a module's dict, and the key of its level, which is -1 when unused
+  const PyGetSetDef *requires_grad;
+  PyCFunction is_neg;
+} torch;
+
+// Finding the C functions behind two attributes once saves a lookup and a bound method per tensor.
+static void find_accessors(PyTypeObject *base) {
+  for (PyGetSetDef *g = PyType_GetSlot(base, Py_tp_getset); g && g->name; ++g)
+    if (!strcmp(g->name, "requires_grad")) torch.requires_grad = g;
+  for (PyMethodDef *m = PyType_GetSlot(base, Py_tp_methods); m && m->ml_name; ++m)
+    if (!strcmp(m->ml_name, "is_neg") && m->ml_flags == METH_NOARGS) torch.is_neg = m->ml_meth;
+}
+
+// Returns whether this torch has what the direct road needs.
+PyObject *gk_bind_torch(PyObject *module, PyObject *args) {
+  PyObject *capsule, *base;
+  torch.exchange = NULL;
+  if (!PyArg_ParseTuple(args, "OO!OOO!OOOOOOO!U", &capsule, &PyType_Type, &base, &torch.tensor, &torch.parameter,
+                        &PyTuple_Type, &torch.dtypes, &torch.empty, &torch.empty_here, &torch.current_gpu,
+                        &torch.increment_version, &torch.grad_enabled, &torch.is_tracing, &PyDict_Type,
+                        &torch.forward_ad, &torch.level_key))
+    return NULL;
+  Py_INCREF(args);  // keeps them for good
+  find_accessors((PyTypeObject *)base);
+  if (PyCapsule_IsValid(capsule, "dlpack_exchange_api") && torch.requires_grad && torch.is_neg) {
+    const dl_exchange *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    if (table->version.major == 1 && table->describe) torch.exchange = table;
+  }
+  return PyBool_FromLong(torch.exchange != NULL);
+}
+
+// Consumes an answer. An error is not False.
+static int is_false(PyObject *answer) {
+  Py_XDECREF(answer);
+  return answer == Py_False;
+}
+
+// Whether torch is recording calls in a way that would miss ours.
+static int recording(void) {
+  PyObject *level = PyDict_GetItem(torch.forward_ad, torch.level_key);
+  return !level || PyLong_AsLong(level) >= 0 || !is_false(PyObject_CallNoArgs(torch.is_tracing));
+}
+
+enum { UNKNOWN = -2 };
+
+// Describes a tensor, which must be on *device unless that is still UNKNOWN.
+static int describe(PyObject *object, gk_value *value, int *device) {
+  PyObject *type = (PyObject *)Py_TYPE(object);
+  dl_tensor tensor;
+  if ((type != torch.tensor && type != torch.parameter) || torch.exchange->describe(object, &tensor) != 0 ||
+      (tensor.device_type != DL_CUDA && tensor.device_type != DL_CPU) || !tensor.data ||
+      !gk_read_dlpack(&tensor, value))
+    return 0;
+  int here = tensor.device_type == DL_CPU ? GK_CPU : tensor.device_id;
+  if (*device == UNKNOWN) *device = here;
+  return here == *device;
+}
+
+// The exchange table describes memory alone, and knows nothing of autograd or lazy negation.
+static int take(PyObject *object, gk_value *value, int *device) {
+  return describe(object, value, device) && is_false(torch.is_neg(object, NULL)) &&
+         (is_false(torch.requires_grad->get(object, torch.requires_grad->closure)) ||
+          (!PyErr_Occurred() && is_false(PyObject_CallNoArgs(torch.grad_enabled))));
+}
+
+static int is_current(int device) {
+  if (device == GK_CPU || torch.empty_here == Py_None) return 0;
+  if (torch.current_gpu == Py_None) return 1;
+  PyObject *current = PyObject_CallNoArgs(torch.current_gpu);
+  int same = current && PyLong_AsLong(current) == device;
+  Py_XDECREF(current);
+  PyErr_Clear();
+  return same;
+}
+
+// Allocates the layout in `value`, and describes the new tensor there. NULL with no exception means that
+// it is not a plain tensor with memory, as when it is empty.
+static PyObject *allocate(gk_call *call, gk_value *value) {
+  PyObject *shape = gk_tuple(value->shape, value->rank, 1), *tensor = NULL;
+  PyObject *strides = gk_tuple(value->strides, value->rank, gk_itemsize[value->dtype]);
+  PyObject *dtype = PyTuple_GetItem(torch.dtypes, value->dtype);
+  if (shape && strides && dtype)
+    tensor = is_current(call->device) ? PyObject_CallFunctionObjArgs(torch.empty_here, shape, strides, dtype, NULL)
+                                      : PyObject_CallFunction(torch.empty, "OOOi", shape, strides, dtype, call->device);
+  Py_XDECREF(shape);
+  Py_XDECREF(strides);
+  if (tensor && !describe(tensor, value, &call->device)) {
+    PyErr_Clear();
+    Py_CLEAR(tensor);
+  }
+  value->stream = call->stream;
+  return tensor;
+}
+
+static int read_call(gk_call *call, PyObject *name, PyObject *out, PyObject *variant, PyObject *const *args) {
+  call->device = UNKNOWN, call->outs = out != Py_None, call->row_major = 0, call->scratch = NULL;
+  for (int i = 0; i < call->args; ++i)
+    if (!gk_read_plain(args[i], &call->values[i]) && !take(args[i], &call->values[i], &call->device)) return 0;
+  if (call->device == UNKNOWN || (call->outs && !take(out, &call->values[call->args], &call->device)) ||
+      gk_read_text(name, &call->name) < 0 || gk_read_text(variant, &call->variant) < 0 || recording())
+    return 0;
+  void *stream = NULL;
+  call->on_host = call->device == GK_CPU;
+  if (!call->on_host && torch.exchange->current_stream(DL_CUDA, call->device, &stream) != 0) return 0;
+  call->stream = (uintptr_t)stream;
+  for (int i = 0; i < call->args + call->outs; ++i) call->values[i].stream = call->stream;
+  return 1;
+}
+
+// Lets autograd see that a tensor which it may have saved has changed.
+static PyObject *mark_written(PyObject *out) {
+  PyObject *answer = PyObject_CallFunction(torch.increment_version, "((O))", out);
+  Py_XDECREF(answer);
+  return answer ? Py_NewRef(out) : NULL;
+}
+
+PyObject *gk_call_torch(PyObject *name, PyObject *out, PyObject *variant, PyObject *const *args, int count) {
+  gk_call call;
+  call.args = count;
+  if (!torch.exchange || !read_call(&call, name, out, variant, args)) return PyErr_Clear(), NULL;
+
+  PyObject *results[GK_MAX_RESULTS] = {NULL}, *scratch = NULL, *answer = NULL;
+  int status = gk_cross(gkExecute, &call);
+  if (status == GK_NEEDS_RESULTS) {
+    while (call.outs < call.answer && (results[call.outs] = allocate(&call, &call.values[count + call.outs])))
+      ++call.outs;
+    status = call.outs == call.answer ? gk_cross(gkExecute, &call) : -1;
+  }
+  if (status == GK_NEEDS_SCRATCH) {
+    gk_value bytes = {.dtype = GK_UINT8, .rank = 1, .shape = {call.answer}, .strides = {1}};
+    scratch = allocate(&call, &bytes);
+    call.scratch = bytes.data;
+    status = scratch ? gk_cross(gkExecute, &call) : -1;
+  }
+
+  if (status == GK_DONE && out != Py_None) answer = mark_written(out);
+  else if (status == GK_DONE && call.outs == 1) answer = Py_NewRef(results[0]);
+  else if (status == GK_DONE) answer = PyTuple_Pack(2, results[0], results[1]);
+  else if (status == GK_FAILED && call.answer == GK_NO_DEVICE) free(call.reply);  // the general road opens GPUs
+  else if (status == GK_FAILED) gk_raise(&call);
+  Py_XDECREF(results[0]);
+  Py_XDECREF(results[1]);
+  Py_XDECREF(scratch);
+  return answer;
+}

@@ -1,0 +1,99 @@
+"""Turns an operation's arguments into operands, numbers and settings."""
+
+import functools
+import numbers
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import _dtypes, _library
+from ._frameworks import describe
+from ._operand import Operand
+
+# Go's ops.Role.
+_ARRAY_ONLY, _ARRAY_OR_NUMBER, _NUMBER, _SETTING = range(4)
+
+
+class Operation(NamedTuple):
+    params: tuple[tuple[str, int], ...]  # each one's name and role
+    variants: list[str]
+
+
+class Listed(NamedTuple):
+    """A nested list, which has yet to take the other operands' type and device."""
+
+    values: np.ndarray[Any, Any]
+
+
+Argument = Operand | Listed | int | float | str | None
+
+
+@functools.cache
+def operations() -> dict[str, Operation]:
+    return {
+        name: Operation(tuple((param["Name"], param["Role"]) for param in op["params"]), op["variants"])
+        for name, op in _library.ask("operations").items()
+    }
+
+
+def read(operation: str, args: tuple[Any, ...]) -> dict[str, Argument]:
+    """Return the arguments by name. Go checks what is left: their kinds, types and shapes."""
+    params = operations()[operation].params
+    return {name: _read(arg, operation, name, role) for (name, role), arg in zip(params, args, strict=True)}
+
+
+def _read(arg: Any, operation: str, name: str, role: int) -> Argument:
+    if role == _SETTING:
+        if arg is None or isinstance(arg, str):
+            return arg and str(arg)
+        if not hasattr(arg, "__index__"):
+            raise TypeError(f"{operation}: {name} is {arg!r}, but must be an integer")
+        return _integer(operator.index(arg), operation, name)
+    if isinstance(arg, np.generic) and role != _ARRAY_ONLY and arg.dtype.kind in "biufV":
+        arg = float(arg) if isinstance(arg, np.floating) else arg.item()
+    if isinstance(arg, numbers.Integral) and not isinstance(arg, np.generic):
+        return _integer(int(arg), operation, name)
+    if isinstance(arg, numbers.Real) and not isinstance(arg, np.generic):
+        return float(arg)
+    if arg is None:
+        return None
+    if isinstance(arg, list | tuple):
+        return _listed(arg, operation, name)
+    return describe(arg, operation, name)
+
+
+def _integer(value: int, operation: str, name: str) -> int:
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{operation}: {name} is an integer of {value.bit_length()} bits, but must fit int64")
+    return value
+
+
+def _listed(items: Any, operation: str, name: str) -> Listed:
+    try:
+        values = np.array(items)
+    except ValueError as error:
+        raise ValueError(f"{operation}: {name} is a list that is not rectangular") from error
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{operation}: {name} is a list that NumPy cannot read: {error}") from error
+    if values.dtype.kind == "f":
+        return Listed(values.astype(np.float64, copy=False))
+    if not np.can_cast(values.dtype, np.int64):
+        raise TypeError(f"{operation}: {name} is a list of {values.dtype}, but must hold floats or int64 values")
+    return Listed(values.astype(np.int64, copy=False))
+
+
+def type_list(listed: Listed, arrays: list[Operand], operation: str, name: str) -> np.ndarray[Any, Any]:
+    """Return a list in the other operands' type. Beside integers, floats become float32 as a scalar would."""
+    values = listed.values
+    if not arrays:
+        return values
+    dtype = max(array.dtype for array in arrays)
+    if values.size and not _dtypes.is_float(dtype):
+        limits = np.iinfo(_dtypes.NAMES[dtype])
+        if values.dtype.kind == "f":
+            dtype = _dtypes.FLOAT32
+        elif values.min() < limits.min or values.max() > limits.max:
+            raise ValueError(f"{operation}: {name} has values that the other operands' {limits.dtype} cannot hold")
+    typed: np.ndarray[Any, Any] = _library.call("astype", None, "cpu", None, values, _dtypes.NAMES[dtype])
+    return typed

@@ -1,0 +1,141 @@
+"""Which GPUs there are, and which device a call on host arrays uses."""
+
+import dataclasses
+import glob
+import os
+import re
+import sys
+import warnings
+from typing import Any
+
+from . import _library
+from ._errors import NoDeviceError
+from ._operand import CPU, device_name
+
+ANY_GPU = -2  # "cuda": GPU 0 for host arrays, and no constraint on GPU arrays
+
+_chosen: int | None = None  # by set_default_device
+_found: int | None = None  # GPU 0 if it is usable, else the CPU
+_opened: dict[int, dict[str, Any]] = {}  # each GPU's NVRTC
+
+
+@dataclasses.dataclass(frozen=True)
+class GPU:
+    """One GPU, as `devices` lists it."""
+
+    index: int
+    name: str
+    compute_capability: tuple[int, int]
+    multiprocessors: int
+    memory_bytes: int
+    l2_bytes: int
+    peak_bytes_per_second: int
+
+
+def devices() -> list[GPU]:
+    """Return the GPUs that the driver sees: none if there is no driver. No context is created."""
+    facts = ("multiprocessors", "memory_bytes", "l2_bytes", "peak_bytes_per_second")
+    return [
+        GPU(index, gpu["name"], divmod(gpu["arch"], 10), **{fact: gpu[fact] for fact in facts})
+        for index, gpu in enumerate(_library.ask("system")["gpus"])
+    ]
+
+
+def is_available() -> bool:
+    """Return whether GPU 0 is usable: there is a driver, and an NVRTC that suits both."""
+    try:
+        open_gpu(0)
+    except NoDeviceError:
+        return False
+    return True
+
+
+def set_default_device(device: Any) -> None:
+    """Set where host arrays are computed: "cpu", "cuda" or "cuda:1". None restores the automatic choice.
+
+    It overrides GOKERN_DEVICE. A GPU that is missing raises NoDeviceError.
+    """
+    global _chosen
+    _chosen = None if device is None else resolve(parse(device))
+
+
+def default_device() -> str:
+    """Return where host arrays are computed when a call names no device."""
+    return device_name(resolve(None))
+
+
+def parse(device: Any, name: str = "device") -> int:
+    """Return the number of a device given as a string or a torch.device."""
+    if not isinstance(device, str) and type(device).__module__ != "torch":
+        raise TypeError(f'{name} is of type {type(device).__name__}, but must be "cpu", "cuda" or "cuda:N"')
+    match = re.fullmatch(r"cpu|cuda(?::([0-9]{1,4}))?", str(device))
+    if not match:
+        raise ValueError(f'{name} is {device!r}, but must be "cpu", "cuda" or "cuda:N"')
+    return CPU if match[0] == "cpu" else ANY_GPU if match[1] is None else int(match[1])
+
+
+def resolve(device: int | None) -> int:
+    """Return the device for host arrays, ready for use. None means the default."""
+    if device is None:
+        device = _chosen
+    if device is None and (setting := os.environ.get("GOKERN_DEVICE")):
+        device = parse(setting, "GOKERN_DEVICE")
+    if device is None:
+        return _find_default()
+    if device != CPU:
+        device = max(device, 0)
+        open_gpu(device)
+    return device
+
+
+def _find_default() -> int:
+    global _found
+    if _found is None:
+        try:
+            open_gpu(0)
+            _found = 0
+        except NoDeviceError as error:
+            _found = CPU
+            if not _library.ask("system")["absent"]:
+                warnings.warn(f"gokern is using the CPU: {error}", RuntimeWarning, stacklevel=2)
+    return _found
+
+
+def open_gpu(device: int) -> dict[str, Any]:
+    """Make a GPU ready for calls and return its NVRTC's path and version, or raise NoDeviceError."""
+    if device not in _opened:
+        # The search for NVRTC takes a while, so it is left out when there is nothing to compile for.
+        candidates = nvrtc_candidates() if _library.ask("system")["gpus"] else []
+        paths = "".join(path + "\0" for path in candidates)
+        _opened[device] = _library.ask("open", device, cache_folder(), paths)
+    return _opened[device]
+
+
+def nvrtc_candidates() -> list[str]:
+    """Return the copies of NVRTC, best first. The first may be too new for the driver, so there are more."""
+    paths = []
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        paths.append(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except (ImportError, OSError, RuntimeError):
+        pass
+    for folder in sys.path:
+        pattern = os.path.join(glob.escape(folder), "nvidia", "cu*", "lib", "libnvrtc.so.??")
+        paths += sorted(glob.glob(pattern), key=os.path.basename, reverse=True)
+    return list(dict.fromkeys(os.path.realpath(path) for path in paths if path))
+
+
+def cache_folder() -> str:
+    """Return the folder of compiled kernels."""
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.abspath(os.environ.get("GOKERN_CACHE_DIR") or os.path.join(caches, "gokern"))
+
+
+def _forget() -> None:
+    global _found
+    _found = None
+    _opened.clear()
+
+
+os.register_at_fork(after_in_child=_forget)

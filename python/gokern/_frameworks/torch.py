@@ -1,0 +1,96 @@
+"""torch tensors. Most calls take the direct road in pybind/torch.c, which this module sets up."""
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from .. import _dtypes, _library
+from .._operand import CPU, Framework, Layout, Operand, device_name, plain_stream
+
+_DTYPES = tuple(getattr(torch, name, None) for name in _dtypes.NAMES)
+
+
+def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, device: int) -> Any:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device_name(device))
+
+
+def _open_direct_road(core: Any) -> None:
+    """Hand C what it needs. Much of it is private to torch, and without it every call comes here."""
+    private: Any = torch._C
+    try:
+        core.bind_torch(
+            getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+            private.TensorBase,
+            torch.Tensor,
+            torch.nn.Parameter,
+            _DTYPES,
+            _empty,
+            getattr(private._dynamo.guards, "_empty_strided_cuda", None),
+            # Counting through NVML leaves CUDA uninitialised, and so still usable in a forked child.
+            private._cuda_getDevice if torch.cuda.device_count() > 1 else None,
+            private._increment_version,
+            torch.is_grad_enabled,
+            private._is_tracing,
+            vars(forward_ad),
+            "_current_level",
+        )
+    except AttributeError:
+        pass
+
+
+def _refusal(tensor: Any) -> str:
+    """Return why a tensor cannot be read, if it cannot."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"is a {type(tensor).__name__}, but must be a plain tensor with memory of its own"
+    if tensor.is_nested or tensor.layout != torch.strided:
+        return f"is a {'nested' if tensor.is_nested else tensor.layout} tensor, but must be a dense one"
+    if tensor.device.type not in ("cpu", "cuda") or (tensor.is_cuda and torch.version.hip):
+        return f"is on the device {tensor.device}, but must be on the CPU or an NVIDIA GPU"
+    needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
+    if needs_gradient or forward_ad.unpack_dual(tensor).tangent is not None:
+        return "requires a gradient, which gokern does not compute; detach it, or use torch.no_grad()"
+    if torch._C._get_tracing_state():
+        return "is being traced by torch.jit, which would record the result as a constant"
+    return ""
+
+
+class Torch(Framework):
+    has_stream = stream_ordered = stays_on_cpu = True
+
+    def __init__(self) -> None:
+        self._bound: Any = None
+
+    def describe(self, array: Any) -> Operand:
+        core = _library.core()
+        if self._bound is not core:  # a forked child has a library of its own
+            self._bound = core
+            _open_direct_road(core)
+        if refusal := _refusal(array):
+            raise TypeError(refusal)
+        dtype, unwritable = _dtypes.code_of(array.dtype), ""
+        if array.is_neg():
+            array, unwritable = array.resolve_neg(), "is a lazily negated view"
+        try:
+            address = array.data_ptr()
+        except RuntimeError:
+            address = 0
+        if not address and array.numel():
+            raise TypeError("has no memory that can be read, as under torch.vmap or once its storage is freed")
+        device, stream = CPU, 0
+        if array.is_cuda:
+            device = array.device.index
+            stream = plain_stream(torch.cuda.current_stream(device).cuda_stream)
+        strides = tuple(stride * _dtypes.SIZES[dtype] for stride in array.stride())
+        return Operand(address, dtype, tuple(array.shape), strides, stream, False, device, self, array, unwritable)
+
+    def allocate(self, layout: Layout, device: int, stream: int) -> Operand:
+        strides = tuple(stride // _dtypes.SIZES[layout.dtype] for stride in layout.strides)
+        return self.describe(_empty(layout.shape, strides, _DTYPES[layout.dtype], device))
+
+    def written(self, array: Any) -> None:
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)
+
+
+TORCH = Torch()

@@ -1,0 +1,75 @@
+"""Loads the Go library at first use, and a fresh copy of it in a forked child.
+
+A child inherits the Go runtime's memory but none of its threads, so the inherited copy would hang.
+"""
+
+import importlib.machinery
+import importlib.util
+import json
+import os
+import shutil
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from . import _errors
+
+_NAME = "gokern._core"
+
+_module: Any = None
+_inherited = False
+_lock = threading.Lock()
+
+
+def core() -> Any:
+    """Return the extension module, whose functions pybind/module.c describes."""
+    global _module, call
+    if _module is None:
+        from ._dispatch import dispatch
+
+        with _lock:
+            if _module is None:
+                module = _load()
+                module.bind(dispatch, json.loads, _errors.BY_KIND)
+                _module, call = module, module.call
+    return _module
+
+
+def _load() -> Any:
+    spec = importlib.util.find_spec(_NAME)
+    if spec is None or spec.origin is None:
+        raise ImportError("gokern's library has not been built: install the package with pip")
+    if _inherited:
+        # The loader knows a library by its path and inode, so only a copy starts a new runtime. The
+        # descriptor stays open, or a grandchild's copy would get the same path.
+        copy = os.memfd_create("gokern")
+        with open(spec.origin, "rb") as source, open(copy, "wb", closefd=False) as target:
+            shutil.copyfileobj(source, target)
+        path = f"/proc/self/fd/{copy}"
+        spec = importlib.machinery.ModuleSpec(
+            _NAME, importlib.machinery.ExtensionFileLoader(_NAME, path), origin=path
+        )
+    return importlib.util.module_from_spec(spec)
+
+
+def _first_call(*args: Any) -> Any:
+    return core().call(*args)
+
+
+# call(name, out, device, variant, *arguments) runs an operation. Once the library is loaded it is the C
+# function itself, so look it up on this module each time.
+call: Callable[..., Any] = _first_call
+
+
+def ask(service: str, *args: int | str) -> Any:
+    """Run one of the services in gokern/services.go."""
+    return core().ask(service, *args)
+
+
+def _forget() -> None:
+    global _module, _inherited, _lock, call
+    _inherited = _inherited or _module is not None or _lock.locked()
+    _module, _lock, call = None, threading.Lock(), _first_call
+
+
+os.register_at_fork(after_in_child=_forget)
