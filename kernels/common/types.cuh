@@ -39,11 +39,13 @@ template <class T> using compute_t = pick<is_half<T>, f32, T>;
 template <class T> using wrapping_t = pick<is_float<T>, T, pick<sizeof(T) == 8, u64, u32>>;
 
 // Reads the first bytes of `from` as a To.
-template <class To, class From> __device__ inline To bit_cast(const From &from) {
+template <class To, class From> __device__ inline To bit_cast(From from) {
   static_assert(sizeof(To) <= sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof(To));
-  return to;
+  union {
+    From from;
+    To to;
+  } both = {from};
+  return both.to;
 }
 
 __device__ inline f32 widen(f16 x) {

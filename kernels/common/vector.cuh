@@ -11,22 +11,53 @@ template <class T, int N> struct Vec {
 // The most bytes, up to 16, in which a run of the given size moves without a remainder.
 __device__ constexpr int unit_of(int bytes) { return bytes % 16 == 0 ? 16 : bytes & -bytes; }
 
-template <int Bytes>
-using unit_t =
-    pick<Bytes == 16, uint4, pick<Bytes == 8, uint2, pick<Bytes == 4, u32, pick<Bytes == 2, u16, u8>>>>;
+// One access to global memory of 4, 8 or 16 bytes. They are PTX because the compiler splits a wide access
+// whenever it loses track of the alignment.
+template <int Unit> __device__ inline void load_unit(u32 *w, const void *from) {
+  if constexpr (Unit == 16)
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(from));
+  else if constexpr (Unit == 8) asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+  else asm volatile("ld.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
+}
 
-template <class T, int N> using units_t =
-    Vec<unit_t<unit_of(N * sizeof(T))>, N * sizeof(T) / unit_of(N * sizeof(T))>;
+template <int Unit> __device__ inline void store_unit(void *to, const u32 *w) {
+  if constexpr (Unit == 16)
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+                 : "memory");
+  else if constexpr (Unit == 8) asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w[0]), "r"(w[1]) : "memory");
+  else asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(w[0]) : "memory");
+}
+
+template <int Unit, int Bytes> __device__ inline Vec<u32, Bytes / 4> load_words(const void *from) {
+  Vec<u32, Bytes / 4> words;
+#pragma unroll
+  for (int i = 0; i < Bytes; i += Unit) load_unit<Unit>(words.at + i / 4, static_cast<const u8 *>(from) + i);
+  return words;
+}
 
 // `from` is aligned to the run's unit.
 template <int N, class T> __device__ inline Vec<T, N> load_aligned(const T *from) {
-  return bit_cast<Vec<T, N>>(*reinterpret_cast<const units_t<T, N> *>(from));
+  constexpr int bytes = N * sizeof(T), unit = unit_of(bytes);
+  if constexpr (N == 1 || unit < 4) return *reinterpret_cast<const Vec<T, N> *>(from);
+  else return bit_cast<Vec<T, N>>(load_words<unit, bytes>(from));
 }
 
 // `to` is aligned to the run's unit.
 template <int N, class T> __device__ inline void store_aligned(T *to, const Vec<T, N> &run) {
-  *reinterpret_cast<units_t<T, N> *>(to) = bit_cast<units_t<T, N>>(run);
+  constexpr int bytes = N * sizeof(T), unit = unit_of(bytes);
+  if constexpr (N == 1 || unit < 4) {
+    *reinterpret_cast<Vec<T, N> *>(to) = run;
+  } else {
+    auto words = bit_cast<Vec<u32, bytes / 4>>(run);
+#pragma unroll
+    for (int i = 0; i < bytes; i += unit) store_unit<unit>(reinterpret_cast<u8 *>(to) + i, words.at + i / 4);
+  }
 }
+
+// Takes values: between two elements, `?:` may become a choice of address and send the array to local memory.
+template <class T> __device__ inline T select(bool first, T a, T b) { return first ? a : b; }
 
 // Drops the first `bytes` of `words`, fewer than Unit. Registers cannot be indexed, so whole words move by
 // selects and the rest by a funnel shift.
@@ -34,7 +65,8 @@ template <int Unit, int Grain, int N> __device__ inline void drop_bytes(Vec<u32,
 #pragma unroll
   for (int step = Unit / 8; step >= 1 && 4 * step >= Grain; step /= 2) {
 #pragma unroll
-    for (int i = 0; i + step < N; ++i) words.at[i] = bytes & 4 * step ? words.at[i + step] : words.at[i];
+    for (int i = 0; i < N; ++i)
+      if (i + step < N) words.at[i] = select(bytes & 4 * step, words.at[i + step], words.at[i]);
   }
   if constexpr (Grain < 4) {
 #pragma unroll
@@ -50,9 +82,7 @@ template <int N, class T> __device__ inline Vec<T, N> load_shifted(const T *from
     return *reinterpret_cast<const Vec<T, N> *>(from);
   } else {
     u32 shift = reinterpret_cast<u64>(from) % unit;
-    auto around = reinterpret_cast<const Vec<unit_t<unit>, bytes / unit + 1> *>(
-        reinterpret_cast<const u8 *>(from) - shift);
-    auto words = bit_cast<Vec<u32, (bytes + unit) / 4>>(Vec<unit_t<unit>, bytes / unit + 1>(*around));
+    auto words = load_words<unit, bytes + unit>(reinterpret_cast<const u8 *>(from) - shift);
     drop_bytes<unit, sizeof(T)>(words, shift);
     return bit_cast<Vec<T, N>>(words);
   }

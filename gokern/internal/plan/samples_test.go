@@ -1,0 +1,79 @@
+package plan
+
+import (
+	"slices"
+
+	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/ops/blur"
+	"gokern/gokern/internal/ops/elementwise"
+	"gokern/gokern/internal/ops/gray"
+	"gokern/gokern/internal/tensor"
+)
+
+// sampleGPUs are the oldest architecture that is served, the newest, and two between.
+var sampleGPUs = []driver.Properties{
+	{Name: "T4", Arch: 75, SMs: 40, ThreadsPerSM: 1024, SharedPerBlock: 64 << 10},
+	{Name: "A100", Arch: 80, SMs: 108, ThreadsPerSM: 2048, SharedPerBlock: 163 << 10},
+	{Name: "H100", Arch: 90, SMs: 132, ThreadsPerSM: 2048, SharedPerBlock: 227 << 10},
+	{Name: "RTX 5090", Arch: 120, SMs: 170, ThreadsPerSM: 1536, SharedPerBlock: 99 << 10},
+}
+
+func sampleArray(t tensor.DType, shape ...int64) ops.Arg {
+	return ops.View{Layout: tensor.Dense(t, shape, nil)}.AsArg()
+}
+
+// sampleLayouts returns an array of the shape in each layout that leads to another kernel.
+func sampleLayouts(t tensor.DType, shape ...int64) []ops.Arg {
+	dense := sampleArray(t, shape...)
+	stepped, padded := dense.Clone(), dense.Clone()
+	for i := range shape {
+		stepped.Strides[i] *= 2
+	}
+	padded.Strides[0] += 64
+	huge := slices.Concat([]int64{1 << 31}, shape[1:])
+	return []ops.Arg{dense, dense.Moved(t.Size()).AsArg(), dense.With(stepped).AsArg(), dense.With(padded).AsArg(),
+		sampleArray(t, huge...)}
+}
+
+// sampleCalls returns calls that reach every kernel design in every type, though not every combination.
+func sampleCalls() (calls []Request) {
+	add := func(op *ops.Op, args ...ops.Arg) {
+		for i := range args {
+			args[i].Buffer = i
+		}
+		calls = append(calls, Request{Op: op, Args: args})
+	}
+	number, none := ops.Constant(2), ops.Arg{}
+	axis := func(n int64) ops.Arg { return ops.Arg{Kind: ops.Int, Int: n} }
+	for _, t := range tensor.DTypes {
+		layouts, images := sampleLayouts(t, 64, 256), sampleLayouts(t, 64, 256, 3)
+		if !slices.Contains([]tensor.DType{tensor.Uint8, tensor.Float16, tensor.Float32}, t) {
+			layouts, images = layouts[:1], images[:1]
+		}
+		for _, x := range layouts {
+			add(elementwise.Add, x, sampleArray(t, x.Shape...))
+			add(blur.Blur1D, x, axis(-1))
+		}
+		x := layouts[0]
+		add(elementwise.Add, sampleArray(t, 1<<32, 255), sampleArray(t, 255))
+		add(elementwise.Mul, x, number)
+		add(blur.Blur1D, x, axis(0))
+		for _, to := range tensor.DTypes {
+			add(elementwise.Astype, x, ops.Arg{Kind: ops.Text, Text: to.String()})
+		}
+		if t.IsFloat() {
+			add(elementwise.Saxpy, number, x, x)
+		}
+		if t.IsFloat() || t == tensor.Uint8 {
+			for _, image := range append(images, sampleArray(t, 64, 256, 4)) {
+				add(gray.RGBToGray, image, none, none, none, none)
+			}
+		}
+	}
+	image := sampleArray(tensor.Uint8, 64, 256, 3)
+	add(gray.RGBToGray, image, ops.Arg{Kind: ops.Text, Text: "bt601"}, none, none, none)
+	add(gray.RGBToGray, image, none, number, number, number)
+	add(elementwise.Add, sampleArray(tensor.Float32, 2, 1, 2, 1, 2, 1, 8), sampleArray(tensor.Float32, 3, 1, 3, 1, 3, 1))
+	return calls
+}
