@@ -1,0 +1,116 @@
+# Needs Python, Go and a C compiler. Each target installs the rest. docs/install.md describes them.
+
+PYTHON ?= python3
+VENV ?= .venv
+DEMO_VENV ?= .venv-demo
+PYTEST_ARGS ?=
+GOLANGCI_LINT_VERSION := v2.12.2
+
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+.DEFAULT_GOAL := demo
+.PHONY: demo tools library test test-go test-python test-gpu sanitize lint format wheel clean
+
+BIN := $(abspath $(VENV))/bin
+DEV_TOOLS := $(VENV)/.installed-dev
+GPU_TOOLS := $(VENV)/.installed-dev-gpu
+GO_TOOLS := $(VENV)/.installed-golangci-lint-$(GOLANGCI_LINT_VERSION)
+
+SOURCE_FOLDERS := gokern kernels pybind tests
+# A header named for a processor is Go assembly.
+C_SOURCES = $(shell find $(SOURCE_FOLDERS) \( -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' \) \
+	! -name '*_amd64.h' ! -name '*_arm64.h')
+
+# The assignment stands apart from the eval so that a failure stops the recipe.
+CGO := cgo=$$("$(BIN)/python" gobuild.py env); eval "$$cgo";
+IN_TREE := PYTHONPATH="$(CURDIR)/python" "$(BIN)/python"
+PYTEST := $(IN_TREE) -m pytest --timeout=600
+# setuptools never removes what it has copied here, so a deleted module would stay in the wheel.
+FORGET_STAGED := rm -rf build/lib.* build/bdist.*
+
+# Prints what building and running need, and the extras named as arguments, but not gokern itself.
+define REQUIREMENTS
+import sys, tomllib
+with open("pyproject.toml", "rb") as file:
+    config = tomllib.load(file)
+extras = [need for extra in sys.argv[1:] for need in config["project"]["optional-dependencies"][extra]]
+print(*config["build-system"]["requires"], *config["project"]["dependencies"], *extras, sep="\n")
+endef
+
+# Prints the extra that suits the driver, if there is a GPU and no NVRTC for it yet.
+define MISSING_EXTRA
+import gokern
+if gokern.devices() and not gokern.is_available():
+    print("cu13" if gokern._library.ask("system")["driver"] >= 13000 else "cu12")
+endef
+
+export REQUIREMENTS MISSING_EXTRA
+
+demo: | $(DEMO_VENV)/pyvenv.cfg
+	$(FORGET_STAGED)
+	$(DEMO_VENV)/bin/python -m pip install .
+	extra=$$($(DEMO_VENV)/bin/python -c "$$MISSING_EXTRA"); \
+	if [[ $$extra ]]; then $(DEMO_VENV)/bin/python -m pip install ".[$$extra]"; fi
+	$(DEMO_VENV)/bin/python -m gokern info
+	$(DEMO_VENV)/bin/python -m gokern bench --quick
+
+wheel: | $(DEMO_VENV)/pyvenv.cfg
+	$(FORGET_STAGED)
+	$(DEMO_VENV)/bin/python -m pip wheel --no-deps --wheel-dir dist .
+
+tools: $(DEV_TOOLS) $(GO_TOOLS)
+
+library: $(DEV_TOOLS)
+	"$(BIN)/python" gobuild.py build python/gokern/_core.abi3.so
+
+test: test-go test-python
+
+test-go: $(DEV_TOOLS)
+	$(CGO) nvrtc=$$($(IN_TREE) -c 'import gokern; print(gokern._devices.nvrtc_candidates()[0])'); \
+	GOKERN_TEST_NVRTC=$$nvrtc go test -race ./...
+
+test-python: library
+	$(PYTEST) -n auto $(PYTEST_ARGS)
+
+# Each worker holds a context and a framework's memory pool, so there are fewer of them than cores.
+test-gpu: library $(GPU_TOOLS)
+	$(PYTEST) -n auto --maxprocesses=8 --require-gpu -m 'not slow_build' $(PYTEST_ARGS)
+
+# With torch's caching allocator, an access past a tensor's end would land in memory that memcheck sees as valid.
+sanitize: library $(GPU_TOOLS)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTHONPATH="$(CURDIR)/python" compute-sanitizer --tool memcheck \
+		--error-exitcode 1 "$(BIN)/python" -m pytest -m sanitize --require-gpu $(PYTEST_ARGS)
+
+lint: tools
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	@"$(BIN)/clang-format" --dry-run --Werror $(C_SOURCES)
+	changes=$$(gofmt -d $(SOURCE_FOLDERS)) && [[ ! $$changes ]] || { echo "$$changes"; exit 1; }
+	"$(BIN)/mypy"
+	$(CGO) "$(BIN)/golangci-lint" run
+
+format: $(DEV_TOOLS)
+	"$(BIN)/ruff" check --fix-only --select I
+	"$(BIN)/ruff" format
+	@"$(BIN)/clang-format" -i $(C_SOURCES)
+	gofmt -w $(SOURCE_FOLDERS)
+
+clean:
+	rm -rf build dist python/*.egg-info python/gokern/*.so .mypy_cache .pytest_cache .ruff_cache __pycache__
+	find python tests -name __pycache__ -prune -exec rm -r {} +
+
+$(VENV)/pyvenv.cfg $(DEMO_VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(@D)
+
+$(DEV_TOOLS): EXTRAS := dev
+$(GPU_TOOLS): EXTRAS := dev dev-gpu
+$(GPU_TOOLS): $(DEV_TOOLS)
+$(DEV_TOOLS) $(GPU_TOOLS): pyproject.toml | $(VENV)/pyvenv.cfg
+	"$(BIN)/python" -c "$$REQUIREMENTS" $(EXTRAS) > $@.txt
+	"$(BIN)/python" -m pip install --no-compile --requirement $@.txt
+	touch $@
+
+$(GO_TOOLS): | $(VENV)/pyvenv.cfg
+	CGO_ENABLED=0 GOBIN="$(BIN)" go install \
+		github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+	touch $@
