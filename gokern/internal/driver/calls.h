@@ -13,7 +13,7 @@ typedef struct {
 
 // Launches in the given context and leaves the thread's own as it was, in one crossing from Go.
 static inline CUresult gk_launch(uintptr_t context, uintptr_t function, uintptr_t stream,
-                                 const gk_geometry *g, void *params, size_t size) {
+                                 const gk_geometry *g, char *params, size_t size) {
   CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                .value.programmaticStreamSerializationAllowed = 1};
   CUlaunchConfig config = {g->grid[0],  g->grid[1], g->grid[2],       g->block[0], g->block[1],
