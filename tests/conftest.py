@@ -1,5 +1,7 @@
 """What every test shares: the GPU switch, the markers, and one kernel cache for the run."""
 
+import functools
+import importlib.util
 import os
 import shutil
 import tempfile
@@ -8,7 +10,7 @@ import pytest
 
 # JAX would otherwise take three quarters of the GPU in each worker.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-pytest.register_assert_rewrite("harness", "backends", "operations")
+pytest.register_assert_rewrite("harness")
 
 
 def pytest_addoption(parser):
@@ -20,7 +22,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a GPU; skipped without one unless --require-gpu is given")
+    config.addinivalue_line("markers", "gpu(*frameworks): needs a GPU, which torch, cupy or jax must see too if named")
     config.addinivalue_line("markers", "sanitize: the quick subset for compute-sanitizer")
     if not os.environ.get("GOKERN_CACHE_DIR"):
         # xdist starts its workers after this, so they inherit the folder.
@@ -28,22 +30,22 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
 
 
-def _unavailable(config, what):
-    if config.getoption("--require-gpu"):
-        pytest.fail(f"{what} is required but not available", pytrace=False)
-    pytest.skip(f"needs {what}")
+@functools.cache
+def _sees_gpu(name):
+    if importlib.util.find_spec(name) is None:
+        return False
+    module = importlib.import_module(name)
+    if name == "jax":
+        return module.default_backend() == "gpu"
+    return module.is_available() if name == "gokern" else module.cuda.is_available()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import gokern
-
-        if not gokern.is_available():
-            _unavailable(item.config, "a GPU")
-
-
-@pytest.fixture(scope="session")
-def unavailable(pytestconfig):
-    """Call with the name of what a GPU test lacks: it skips, or fails under --require-gpu."""
-    return lambda what: _unavailable(pytestconfig, what)
+    for marker in item.iter_markers("gpu"):
+        for name in ("gokern", *marker.args):
+            if _sees_gpu(name):
+                continue
+            if item.config.getoption("--require-gpu"):
+                pytest.fail(f"a GPU is required, but {name} is missing or sees none", pytrace=False)
+            pytest.skip(f"needs {name} with a GPU")

@@ -1,0 +1,156 @@
+"""Runs any operation on any back end, and checks every element, the guard bands and the inputs."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import gokern as gk
+from backends import Backend
+from layouts import GUARD, INTEGERS, buffer_of, empty, view_on
+from operations import OPERATIONS, Expected, Operation
+
+
+def assert_matches(got, expected):
+    """Compare element by element. NaN must be exactly where it is expected, with any sign and payload."""
+    __tracebackhide__ = True
+    want, wide, bound = expected if isinstance(expected, Expected) else Expected(np.asarray(expected))
+    assert (got.dtype.name, got.shape) == (want.dtype.name, want.shape)
+    got, want = (x.astype(x.dtype.name) for x in (got, want))  # in native byte order
+    right = got.view(f"u{got.itemsize}") == want.view(f"u{got.itemsize}")
+    if not right.all() and got.dtype.name not in INTEGERS:
+        with np.errstate(all="ignore"):
+            right = right | (np.isnan(got) & np.isnan(want))
+            if bound is not None:
+                right = right | (np.isfinite(wide) & (np.abs(got.astype(wide.dtype) - wide) <= bound))
+    if not right.all():
+        wrong = [tuple(index.tolist()) for index in np.argwhere(~right)[:5]]
+        examples = "; ".join(f"{index} is {got[index]}, not {want[index]}" for index in wrong)
+        raise AssertionError(f"{np.count_nonzero(~right)} of {got.size} {got.dtype} in {got.shape} differ: {examples}")
+
+
+class Scene:
+    """A call's arrays on a back end. Views that share a buffer on the host share one there."""
+
+    def __init__(self, backend):
+        self.backend, self._copies = backend, {}
+
+    def put(self, value):
+        if not isinstance(value, np.ndarray):
+            return value
+        buffer = buffer_of(value)
+        if buffer.ctypes.data not in self._copies:
+            self._copies[buffer.ctypes.data] = buffer, self.backend.upload(buffer)
+        return self.backend.view(self._copies[buffer.ctypes.data][1], value)
+
+    def collect(self, out=None):
+        """Return what `out` now holds, and check that no other byte has changed."""
+        written = None
+        for address, (before, memory) in self._copies.items():
+            after = self.backend.download(memory)
+            if out is not None and buffer_of(out).ctypes.data == address:
+                written = view_on(after, out).copy()
+                view_on(after, out)[...] = out
+            changed = np.flatnonzero(before != after)[:8].tolist()
+            assert not changed, f"an input or a guard band was written, in a buffer of {before.size} bytes"
+        return written
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """An operation's variant on a back end, and the type for its generated arguments."""
+
+    backend: Backend
+    op: Operation
+    dtype: str = "float32"
+    variant: str = "default"
+
+    def __str__(self):
+        return f"{self.backend}-{self.op}-{self.variant}-{self.dtype}"
+
+    @property
+    def marks(self):
+        return self.backend.marks
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    def arguments(self, shape, layout="dense", **options):
+        return self.op.arguments(shape, self.dtype, layout, **options)
+
+    def _keywords(self, given):
+        return self.backend.options | ({} if self.variant == "default" else {"variant": self.variant}) | given
+
+    def call(self, *args, **kwargs):
+        """Call the operation on arrays that are already on the back end."""
+        return getattr(gk, self.op.name)(*args, **self._keywords(kwargs))
+
+    def explain(self, *args, out=None, **kwargs):
+        scene = Scene(self.backend)
+        return gk.explain(self.op.name, *map(scene.put, args), out=scene.put(out), **self._keywords(kwargs))
+
+    def check(self, *args, out=None, guard=GUARD, **kwargs):
+        """Run on views, check everything, and return the result. `out` is a view, or the name of a layout."""
+        expected = self.op.expected(*args, **kwargs)
+        if isinstance(out, str):
+            out = empty(expected.values.shape, expected.values.dtype, out, guard=guard)
+        scene = Scene(self.backend)
+        target = scene.put(out)
+        result = self.call(*map(scene.put, args), out=target, **kwargs)
+        got = scene.collect(out)
+        if out is None:
+            assert self.backend.made(result), type(result)
+            got = self.backend.to_numpy(result)
+        else:
+            assert result is target
+        assert_matches(got, expected)
+        return got
+
+    def check_both(self, *args, **kwargs):
+        """Check with a new result and, where the back end allows, with a poisoned `out`."""
+        if self.backend.writable:
+            self.check(*args, out="dense", **kwargs)
+        return self.check(*args, **kwargs)
+
+    def refuses(self, error, words, *args, out=None, **kwargs):
+        """Check that a call raises, names the operation and each of the words, and writes nothing."""
+        scene = Scene(self.backend)
+        args, out = [scene.put(arg) for arg in args], scene.put(out)
+        with pytest.raises(error) as raised:
+            self.call(*args, out=out, **kwargs)
+        for word in (f"{self.op}: ", *words):
+            assert word in str(raised.value)
+        scene.collect()
+
+
+def cases(backends, ops=OPERATIONS, dtypes=("float32",), *, ladder=False):
+    """Return each operation on each back end, in those of the types that both take; None means all types.
+
+    With `ladder`, a GPU also gets every variant, in its own first type if it serves none of those.
+    """
+    found = []
+    for backend in backends:
+        for op in ops:
+            for variant, served in ({"default": op.dtypes} | (op.ladder if ladder and backend.on_gpu else {})).items():
+                chosen = [dtype for dtype in served if dtypes is None or dtype in dtypes] or served[:1]
+                found += [Case(backend, op, dtype, variant) for dtype in chosen if dtype in backend.dtypes]
+    return found
+
+
+def each(names, rows):
+    """Parametrize a test, marking the rows whose back end or case needs a GPU."""
+    params = []
+    for row in rows:
+        values = row if "," in names else (row,)
+        marks = [mark for value in values for mark in getattr(value, "marks", ())]
+        params.append(pytest.param(*values, marks=marks, id="-".join(map(str, values)).replace(" ", "")))
+    return pytest.mark.parametrize(names, params)
+
+
+def in_layouts(some_cases, layouts):
+    """Pair each case with those of the layouts that its back end can describe."""
+    return [(case, layout) for case in some_cases for layout in layouts if layout in case.backend.layouts]
+
+
+def arrays_in(args):
+    return [arg for arg in args if isinstance(arg, np.ndarray)]

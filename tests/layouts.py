@@ -1,0 +1,89 @@
+"""Test data, and the ways in which an array can lie in memory.
+
+Every array is first a NumPy view of a buffer of bytes. A back end copies the buffer and rebuilds the view.
+"""
+
+import functools
+import math
+
+import ml_dtypes
+import numpy as np
+
+INTEGERS = ("uint8", "int32", "int64")
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+DTYPES = INTEGERS + FLOATS
+
+GUARD = 256  # bytes on either side of an array
+POISON = 0xA5  # in and round an output; not NaN, so that a NaN there has been written
+NAN = 0xFF  # round an input
+
+
+def blank(shape, dtype, *, skip=0, gap=0, guard=GUARD, fill=POISON):
+    """Return a row-major array `skip` bytes past an aligned address, with `gap` bytes after each element."""
+    pitch = np.dtype(dtype).itemsize + gap
+    buffer = np.full(guard + skip + math.prod(shape) * pitch + guard, fill, np.uint8)
+    strides = [pitch * math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape))]
+    return np.ndarray(shape, dtype, buffer, guard + skip, strides)
+
+
+LAYOUTS = {
+    "dense": lambda new, shape, dtype: new(shape, dtype),
+    "offset": lambda new, shape, dtype: new(shape, dtype, skip=dtype.itemsize),
+    "transposed": lambda new, shape, dtype: new(shape[::-1], dtype).T,
+    "stepped": lambda new, shape, dtype: new(shape, dtype, gap=dtype.itemsize),
+    "padded": lambda new, shape, dtype: new((*shape[:-1], shape[-1] + 1), dtype)[..., :-1],
+    "broadcast": lambda new, shape, dtype: np.broadcast_to(new(shape[1:], dtype), shape),
+    "reversed": lambda new, shape, dtype: np.flip(new(shape, dtype)),
+    "swapped": lambda new, shape, dtype: new(shape, dtype.newbyteorder()),
+    "misaligned": lambda new, shape, dtype: new(shape, dtype, skip=1),
+    "record": lambda new, shape, dtype: new(shape, dtype, gap=1),
+}
+FORWARD = ("dense", "offset", "transposed", "stepped", "padded", "broadcast")
+IRREGULAR = ("swapped", "misaligned", "record")
+
+
+def empty(shape, dtype, layout="dense", **options):
+    """Return a poisoned array between guard bands."""
+    return LAYOUTS[layout](functools.partial(blank, **options), tuple(shape), np.dtype(dtype))
+
+
+def holding(values, layout="dense", *, guard=GUARD):
+    """Return the values in the given layout, between guard bands. A broadcast repeats one slice of them."""
+    array = empty(values.shape, values.dtype, layout, guard=guard, fill=NAN)
+    view_on(buffer_of(array), array)[...] = values
+    return array
+
+
+def random(shape, dtype, seed=0):
+    """Return integers from the type's whole range, or floats of both signs and several magnitudes."""
+    rng = np.random.default_rng(seed)
+    if dtype in INTEGERS:
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    return np.array(rng.standard_normal(shape) * 10, dtype)
+
+
+def extremes(dtype):
+    """Return the values at which arithmetic in a type goes wrong."""
+    if dtype in INTEGERS:
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        return np.array([0, 1, 2, low, low + 1, high // 2, high - 1, high], dtype)
+    info = ml_dtypes.finfo(dtype)
+    sizes = [0, 1, 1 + float(info.eps), info.eps, info.smallest_subnormal, info.tiny, float(info.max) * 0.75, np.inf]
+    return np.array([np.nan, *(sign * float(size) for size in sizes for sign in (1, -1))], dtype)
+
+
+def buffer_of(view):
+    """Return all the bytes of the allocation that a view lies in."""
+    while view.base is not None:
+        view = view.base
+    return view.ravel("K").view(np.uint8)
+
+
+def offset_of(view):
+    """Return where in its buffer a view starts, in bytes."""
+    return view.ctypes.data - buffer_of(view).ctypes.data if view.size else 0
+
+
+def view_on(buffer, like):
+    """Return the view that lies in `buffer` as `like` does in its own."""
+    return np.ndarray(like.shape, like.dtype, buffer, offset_of(like), like.strides)

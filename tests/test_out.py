@@ -1,0 +1,125 @@
+"""`out=`: in place, overlapping, and what may not be written."""
+
+import numpy as np
+import pytest
+import torch
+
+from backends import CUPY, INTERFACE, JAX, JAX_CPU, NUMPY, STAGED, TORCH, TORCH_CPU, WRITABLE, OnlyInterface
+from harness import Case, arrays_in, assert_matches, cases, each, in_layouts
+from layouts import buffer_of, empty, offset_of
+from operations import ADD, BLUR1D, MUL, SAXPY
+
+EVERYWHERE = cases([TORCH], ladder=True) + cases([NUMPY, TORCH_CPU, STAGED, INTERFACE, CUPY])
+
+
+@each("case", EVERYWHERE)
+def test_out_on_top_of_each_input(case):
+    for length in 5, 70_001:
+        args = case.arguments((length,))
+        result = case.op.expected(*args).values
+        for array in arrays_in(args):
+            for shift in 0, 1, -1, 8:
+                start = offset_of(array) + shift * result.itemsize
+                case.check(*args, out=np.ndarray(result.shape, result.dtype, buffer_of(array), start))
+
+
+@each(
+    "case, layout", in_layouts(cases(WRITABLE, [ADD, SAXPY, BLUR1D]), ["transposed", "stepped", "reversed", "swapped"])
+)
+def test_in_place_on_a_view(case, layout):
+    args = case.arguments((37, 65), layout)
+    case.check(*args, out=args[-1])
+
+
+@each("case", cases(WRITABLE, [ADD], ladder=True))
+def test_a_matrix_plus_its_transpose_into_itself(case):
+    a, _ = case.arguments((100, 100))
+    case.check(a, a.T, out=a)
+    case.check(a, a, out=a.T)
+
+
+@each("case", cases(WRITABLE, [ADD, MUL]))
+def test_out_contains_an_operand_that_is_broadcast(case):
+    a, _ = case.arguments((300, 257))
+    for part in a[0], a[:, :1], a[0, 0, ...]:
+        case.check(a, part, out=a)
+
+
+@each("case", cases([NUMPY, STAGED, CUPY], [ADD]))
+def test_out_reverses_or_interleaves_with_an_input(case):
+    a, b = case.arguments((70_002,))
+    case.check(a, b, out=a[::-1])
+    case.check(a[::2], b[::2], out=a[1::2])
+
+
+@each("case", cases(WRITABLE, [ADD, SAXPY]))
+def test_only_a_true_overlap_needs_scratch(case):
+    args = case.arguments((64, 64))
+    assert case.explain(*args, out=args[-1]).scratch == 0
+    assert case.explain(*args, out=args[-1].T).scratch == args[-1].nbytes
+
+
+@each("case", cases(WRITABLE))
+def test_an_out_of_the_wrong_shape_type_or_strides(case):
+    args = case.arguments((4, 6))
+    dtype = case.op.expected(*args).values.dtype
+    for shape in (6, 4), (24,), (2, 4, 6), (0,):
+        case.refuses(ValueError, ["out", str(shape), "(4, 6)"], *args, out=empty(shape, dtype))
+    case.refuses(TypeError, ["out", "float64", dtype.name], *args, out=empty((4, 6), "float64"))
+    case.refuses(ValueError, ["out", "overlaps itself"], *args, out=empty((4, 6), dtype, "broadcast"))
+    windows = np.ndarray((4, 6), dtype, buffer_of(empty((24,), dtype)), 0, (2 * dtype.itemsize, dtype.itemsize))
+    case.refuses(ValueError, ["out", "overlaps itself"], *args, out=windows)
+
+
+@each("case", cases([NUMPY, STAGED]))
+def test_a_read_only_array_is_an_input_but_no_output(case):
+    args = case.arguments((9,))
+    expected = case.op.expected(*args)
+    out = np.zeros_like(expected.values)
+    for array in (*arrays_in(args), out):
+        array.flags.writeable = False
+    assert_matches(case.call(*args), expected)
+    with pytest.raises(ValueError, match="out is read-only"):
+        case.call(*args, out=out)
+    assert not out.any()
+
+
+@pytest.mark.gpu("torch")
+def test_read_only_gpu_memory_is_no_output():
+    x = torch.ones(4, device="cuda")
+    frozen = OnlyInterface(x, data=(x.data_ptr(), True))
+    Case(TORCH, ADD).refuses(ValueError, ["out is read-only"], x, x, out=frozen)
+    assert Case(TORCH, ADD).call(x, frozen).tolist() == [2] * 4
+
+
+@each("case", cases([JAX_CPU, JAX]))
+def test_a_jax_array_is_no_output(case):
+    args = case.arguments((9,))
+    case.refuses(ValueError, ["out", "JAX"], *args, out=np.zeros_like(case.op.expected(*args).values))
+
+
+def test_out_must_be_one_array():
+    add, x = Case(NUMPY, ADD), np.float32([1, 2])
+    for out in [0.0, 0.0], 3.0, "x":
+        add.refuses(TypeError, ["out"], x, x, out=out)
+    add.refuses(ValueError, ["out"], x, x, out=(x.copy(), x.copy()))
+
+
+@each("case", cases([TORCH_CPU, TORCH]))
+@each("named_device", [False, True])
+def test_backward_notices_that_a_saved_tensor_was_written(case, named_device):
+    args = case.arguments((9,))
+    saved = case.backend.put(np.ones_like(case.op.expected(*args).values))
+    loss = (torch.ones_like(saved, requires_grad=True) * saved).sum()
+    case.call(*map(case.backend.put, args), out=saved, device=case.backend.device if named_device else None)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@each("backend", [TORCH_CPU, TORCH])
+def test_out_under_inference_mode(backend):
+    with torch.inference_mode():
+        x = torch.ones(3, device=backend.device)
+        for device in None, backend.device:
+            Case(backend, ADD).call(x, x, out=x, device=device)
+        assert x.tolist() == [4, 4, 4]

@@ -1,0 +1,58 @@
+"""Every kernel design and variant on allocations that end where the arrays do.
+
+Guard bands show stray writes, but only compute-sanitizer shows stray reads:
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m pytest -m sanitize
+"""
+
+import pytest
+
+from backends import TORCH
+from harness import cases, each, in_layouts
+from layouts import holding, random
+from operations import ADD, BLUR1D, RGB_TO_GRAY, SAXPY
+
+pytestmark = pytest.mark.sanitize
+
+
+def check_tightly(case, *args, out="dense", **kwargs):
+    case.check(*args, out=out, guard=0, **kwargs)
+
+
+def tight(shape, dtype, layout="dense"):
+    return holding(random(shape, dtype), layout, guard=0)
+
+
+@each("case", cases([TORCH], dtypes=("uint8", "float16", "float32"), ladder=True))
+@each("layout, out", [("dense", "dense"), ("offset", "dense"), ("dense", "offset")])
+def test_flat(case, layout, out):
+    for length in 3, 1025:
+        check_tightly(case, *case.arguments((length,), layout, only=0, guard=0), out=out)
+
+
+@each("case, layout", in_layouts(cases([TORCH], dtypes=("float16",), ladder=True), ["transposed", "stepped"]))
+def test_strided(case, layout):
+    for shape in (7, 37), (5, 48):
+        check_tightly(case, *case.arguments(shape, layout, only=0, guard=0))
+
+
+@each("case", cases([TORCH], [ADD, SAXPY], ladder=True))
+def test_broadcast(case):
+    for shape in (48,), (5, 1), ():
+        check_tightly(case, *case.arguments((5, 48), guard=0)[:-1], tight(shape, case.dtype))
+
+
+@each("case", cases([TORCH], [BLUR1D], ("uint8", "float32"), ladder=True))
+def test_blur1d_along_each_axis_and_in_place(case):
+    x = tight((3, 11, 16), case.dtype)
+    for dim in range(3):
+        check_tightly(case, x, dim=dim)
+    if case.dtype != "uint8":
+        check_tightly(case, x, out=x)
+
+
+@each("case", cases([TORCH], [RGB_TO_GRAY], ("uint8", "float32"), ladder=True))
+def test_gray_with_alpha_and_with_the_last_alpha_missing(case):
+    check_tightly(case, tight((1025, 4), case.dtype, "offset"), weights="bt601")
+    check_tightly(case, tight((1025, 4), case.dtype), weights=(0.5, 0.25, 0.25))
+    check_tightly(case, tight((1024, 4), case.dtype)[:, 1:])
