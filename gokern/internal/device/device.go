@@ -29,7 +29,7 @@ type GPU struct {
 	context retried[driver.Context]
 	kernels sync.Map // jit.Source to *retried[driver.Function]
 	memory  memory
-	lanes   chan *Lane
+	lanes   *lanes
 }
 
 var gpus sync.Map // ordinal to *GPU
@@ -49,7 +49,7 @@ func Open(ordinal int, settings Settings) (*GPU, error) {
 	}
 	properties, err := driver.Describe(ordinal)
 	if err != nil {
-		return nil, err
+		return nil, fault.New(fault.NoDevice, "cuda:%d cannot be used: %v; check that nvidia-smi works", ordinal, err)
 	}
 	if properties.Arch < oldestArch {
 		return nil, fault.New(fault.NoDevice, "cuda:%d (%s) is sm_%d, but gokern needs sm_%d or later",

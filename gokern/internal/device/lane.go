@@ -2,8 +2,8 @@ package device
 
 import (
 	"cmp"
-	"errors"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -21,52 +21,84 @@ type Lane struct {
 	Host, Device driver.Address
 }
 
-// newLanes returns the idle lanes, none of which has its resources yet. There are at least two, so that
-// even one core overlaps its copying with the GPU's.
-func newLanes() chan *Lane {
-	lanes := make(chan *Lane, min(max(runtime.GOMAXPROCS(0), 2), maxLanes))
-	for range cap(lanes) {
-		lanes <- new(Lane)
-	}
-	return lanes
+// lanes are a GPU's idle lanes. The one used last is taken first, so that calls of one chunk equip only
+// one lane between them, and find its buffer in the processor's cache.
+type lanes struct {
+	turns chan struct{} // holds a token for each lane in use
+
+	mutex sync.Mutex
+	idle  []*Lane
 }
 
-// equip creates whatever the lane still lacks.
+// newLanes allows at least two, so that even one core overlaps its copying with the GPU's.
+func newLanes() *lanes {
+	return &lanes{turns: make(chan struct{}, min(max(runtime.GOMAXPROCS(0), 2), maxLanes))}
+}
+
+// take waits for a lane, which may not have its resources yet.
+func (l *lanes) take() *Lane {
+	l.turns <- struct{}{}
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	if len(l.idle) == 0 {
+		return new(Lane)
+	}
+	lane := l.idle[len(l.idle)-1]
+	l.idle = l.idle[:len(l.idle)-1]
+	return lane
+}
+
+// give takes a lane back. One that could not be equipped goes behind those that were.
+func (l *lanes) give(lane *Lane) {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	if lane.Host == 0 {
+		l.idle = slices.Insert(l.idle, 0, lane)
+	} else {
+		l.idle = append(l.idle, lane)
+	}
+	<-l.turns
+}
+
+// equip creates whatever the lane still lacks, Host last.
 func (l *Lane) equip(bytes int64) (err error) {
 	if l.Stream == 0 {
 		l.Stream, err = driver.NewStream()
 	}
-	if l.Host == 0 && err == nil {
-		l.Host, err = driver.AllocatePinned(bytes)
-	}
 	if l.Device == 0 && err == nil {
 		l.Device, err = driver.Allocate(bytes)
+	}
+	if l.Host == 0 && err == nil {
+		l.Host, err = driver.AllocatePinned(bytes)
 	}
 	return err
 }
 
 // Stage calls work once for each chunk, on as many lanes as there are and in the GPU's context, and stops
-// at the first error. laneBytes is the same in every call. work leaves its lane's stream idle.
+// at the first error. A lane that finds no memory leaves its share to the others. laneBytes is the same in
+// every call. work leaves its lane's stream idle.
 func (g *GPU) Stage(chunks, laneBytes int64, work func(lane *Lane, chunk int64) error) error {
-	var next atomic.Int64
+	var next, done atomic.Int64
 	drive := func() (err error) {
 		defer fault.Recover(&err)
-		lane := <-g.lanes
-		defer func() { g.lanes <- lane }()
+		lane := g.lanes.take()
+		defer g.lanes.give(lane)
 		return g.Do(func() error {
-			err := lane.equip(laneBytes)
-			for err == nil {
-				chunk := next.Add(1) - 1
-				if chunk >= chunks {
-					return nil
-				}
-				err = work(lane, chunk)
+			if err := lane.equip(laneBytes); err != nil {
+				return err
 			}
-			next.Store(chunks)
-			return errors.Join(err, lane.Stream.Synchronize())
+			for chunk := next.Add(1) - 1; chunk < chunks; chunk = next.Add(1) - 1 {
+				if err := work(lane, chunk); err != nil {
+					next.Store(chunks)
+					_ = lane.Stream.Synchronize() // the first error is the one to report
+					return err
+				}
+				done.Add(1)
+			}
+			return nil
 		})
 	}
-	errs := make([]error, min(chunks, int64(cap(g.lanes))))
+	errs := make([]error, min(chunks, int64(cap(g.lanes.turns))))
 	var others sync.WaitGroup
 	for i := 1; i < len(errs); i++ {
 		others.Add(1)
@@ -77,5 +109,8 @@ func (g *GPU) Stage(chunks, laneBytes int64, work func(lane *Lane, chunk int64) 
 	}
 	errs[0] = drive()
 	others.Wait()
+	if done.Load() == chunks {
+		return nil
+	}
 	return cmp.Or(errs...)
 }
