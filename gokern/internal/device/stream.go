@@ -1,8 +1,8 @@
 package device
 
 import (
+	"cmp"
 	"encoding/binary"
-	"errors"
 	"time"
 
 	"gokern/gokern/internal/driver"
@@ -18,7 +18,7 @@ func (g *GPU) Order(later, earlier driver.Stream) error {
 	return g.Do(func() error {
 		laterState, laterErr := later.Capture()
 		earlierState, earlierErr := earlier.Capture()
-		if err := errors.Join(laterErr, earlierErr); err != nil || laterState != earlierState {
+		if err := cmp.Or(laterErr, earlierErr); err != nil || laterState != earlierState {
 			return err
 		}
 		event, err := driver.NewEvent(false)
@@ -28,7 +28,7 @@ func (g *GPU) Order(later, earlier driver.Stream) error {
 		if err = event.Record(earlier); err == nil {
 			err = later.Wait(event)
 		}
-		return errors.Join(err, event.Destroy())
+		return cmp.Or(err, event.Destroy())
 	})
 }
 
