@@ -3,6 +3,7 @@ package run
 
 import (
 	"encoding/binary"
+	"slices"
 	"sync"
 
 	"gokern/gokern/internal/device"
@@ -60,7 +61,7 @@ func (c *Call) AddOut(view *ops.View, data ops.Pointer) {
 
 // AddStream notes the stream on which an operand is produced and freed.
 func (c *Call) AddStream(stream driver.Stream) {
-	if stream != c.Stream {
+	if stream != c.Stream && !slices.Contains(c.streams, stream) {
 		c.streams = append(c.streams, stream)
 	}
 }
