@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/fault"
 )
 
 // memory is a GPU's stream-ordered pool.
@@ -32,6 +33,10 @@ func (g *GPU) Allocate(bytes int64, stream driver.Stream) (address driver.Addres
 		if !g.Pools {
 			address, err = driver.Allocate(bytes)
 			return err
+		}
+		if state, _ := stream.Capture(); state == driver.Barred { // any error comes again below
+			return fault.New(fault.Value, "new GPU memory needs the default stream, which the graph capture "+
+				"in progress bars; pass out=, or capture on a non-blocking stream")
 		}
 		pool, err := g.pool()
 		if err == nil {
