@@ -59,7 +59,9 @@ static inline CUresult gk_pool_create(uintptr_t *pool, int device, cuuint64_t ke
                           .location = {CU_MEM_LOCATION_TYPE_DEVICE, device}};
   CUresult status = cuMemPoolCreate((CUmemoryPool *)pool, &props);
   if (status) return status;
-  return cuMemPoolSetAttribute((CUmemoryPool)*pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep);
+  status = cuMemPoolSetAttribute((CUmemoryPool)*pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep);
+  if (status) cuMemPoolDestroy((CUmemoryPool)*pool);
+  return status;
 }
 static inline CUresult gk_pool_allocate(CUdeviceptr *address, size_t bytes, uintptr_t pool,
                                         uintptr_t stream) {
