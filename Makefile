@@ -9,7 +9,8 @@ GOLANGCI_LINT_VERSION := v2.12.2
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .DEFAULT_GOAL := demo
-.PHONY: demo tools library test test-go test-python test-gpu sanitize lint format wheel clean
+.PHONY: demo tools library test test-go test-python test-gpu sanitize
+.PHONY: lint lint-python lint-c lint-go format wheel clean
 
 BIN := $(abspath $(VENV))/bin
 DEV_TOOLS := $(VENV)/.installed-dev
@@ -81,12 +82,18 @@ sanitize: library $(GPU_TOOLS)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTHONPATH="$(CURDIR)/python" compute-sanitizer --tool memcheck \
 		--error-exitcode 1 "$(BIN)/python" -m pytest -m sanitize --require-gpu $(PYTEST_ARGS)
 
-lint: tools
+lint: lint-python lint-c lint-go
+
+lint-python: $(DEV_TOOLS)
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
-	@"$(BIN)/clang-format" --dry-run --Werror $(C_SOURCES)
-	changes=$$(gofmt -d $(SOURCE_FOLDERS)) && [[ ! $$changes ]] || { echo "$$changes"; exit 1; }
 	"$(BIN)/mypy"
+
+lint-c: $(DEV_TOOLS)
+	@"$(BIN)/clang-format" --dry-run --Werror $(C_SOURCES)
+
+lint-go: tools
+	changes=$$(gofmt -d $(SOURCE_FOLDERS)) && [[ ! $$changes ]] || { echo "$$changes"; exit 1; }
 	$(CGO) "$(BIN)/golangci-lint" run
 
 format: $(DEV_TOOLS)
