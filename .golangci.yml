@@ -7,7 +7,6 @@ linters:
     - errorlint
     - intrange
     - nolintlint
-    - unconvert
     - usestdlibvars
     - wastedassign
   exclusions:
