@@ -1,0 +1,375 @@
+// The driver calls of a stand-in libcuda.so.1. Device memory is host memory, copies happen at once, and
+// launches are only logged. A call that is missing here answers that the driver is too old.
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "state.h"
+
+// Devices and contexts.
+
+enum { SHARED_DEFAULT = 48 << 10, SHARED_OPT_IN = 227 << 10 };
+
+int cuInit(unsigned flags) {
+  ENTER(ANY_TIME);
+  const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+  if (forked) return NOT_INITIALIZED;
+  if (!standin_gpus || (visible && !*visible)) return NO_DEVICE;
+  initialised = 1;
+  return SUCCESS;
+}
+
+int cuDriverGetVersion(int *version) {
+  ENTER(ANY_TIME);
+  *version = standin_version;
+  return SUCCESS;
+}
+
+int cuGetErrorName(int status, const char **name) {
+  static __thread char text[32];
+  snprintf(text, sizeof text, "CUDA_ERROR_%d", status);
+  *name = text;
+  return SUCCESS;
+}
+
+int cuGetErrorString(int status, const char **meaning) {
+  *meaning = "from the stand-in";
+  return SUCCESS;
+}
+
+int cuDeviceGetCount(int *count) {
+  ENTER(STARTED);
+  *count = standin_gpus;
+  return SUCCESS;
+}
+
+int cuDeviceGet(int *gpu, int ordinal) {
+  ENTER(STARTED);
+  REQUIRE(ordinal >= 0 && ordinal < standin_gpus, INVALID_DEVICE);
+  *gpu = ordinal;
+  return SUCCESS;
+}
+
+int cuDeviceGetName(char *name, int room, int gpu) {
+  ENTER(STARTED);
+  snprintf(name, room, "Stand-in %d", gpu);
+  return SUCCESS;
+}
+
+int cuDeviceTotalMem_v2(size_t *bytes, int gpu) {
+  ENTER(STARTED);
+  *bytes = standin_memory;
+  return SUCCESS;
+}
+
+int cuDeviceGetAttribute(int *value, int attribute, int gpu) {
+  ENTER(STARTED);
+  switch (attribute) {
+    case 16: *value = 132; break;       // multiprocessors
+    case 36: *value = 2619000; break;   // the memory's clock in kHz
+    case 37: *value = 5120; break;      // and its width in bits
+    case 38: *value = 50 << 20; break;  // L2
+    case 39: *value = 2048; break;      // threads on a multiprocessor
+    case 75: *value = standin_arch / 10; break;
+    case 76: *value = standin_arch % 10; break;
+    case 97: *value = SHARED_OPT_IN; break;
+    case 115: *value = standin_pools; break;
+    default: return misuse(INVALID_VALUE, "an attribute that the stand-in lacks");
+  }
+  return SUCCESS;
+}
+
+int cuDevicePrimaryCtxRetain(long **context, int gpu) {
+  ENTER(STARTED);
+  REQUIRE(gpu >= 0 && gpu < standin_gpus, INVALID_DEVICE);
+  *context = &contexts[gpu];
+  return SUCCESS;
+}
+
+int cuCtxGetCurrent(long **context) {
+  ENTER(STARTED);
+  *context = depth ? stack[depth - 1] : NULL;
+  return SUCCESS;
+}
+
+int cuCtxPushCurrent_v2(long *context) {
+  ENTER(STARTED);
+  REQUIRE(context >= contexts && context < contexts + standin_gpus && depth < MAX_DEPTH, INVALID_CONTEXT);
+  stack[depth++] = context;
+  return SUCCESS;
+}
+
+// Neither this nor the next can fail in the real driver, so they are not logged and take no injected error.
+int cuCtxPopCurrent_v2(long **context) {
+  if (!depth) abort();
+  *context = stack[--depth];
+  return SUCCESS;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+  int old = capture_mode;
+  capture_mode = *mode, *mode = old;
+  return SUCCESS;
+}
+
+int cuCtxSynchronize(void) {
+  ENTER(BLOCKING);
+  return SUCCESS;
+}
+
+// Streams and events.
+
+static int release(kind kind, uintptr_t handle) {
+  note("handle", handle);
+  object *live = find(kind, handle);
+  REQUIRE(live, INVALID_HANDLE);
+  destroy(live);
+  return SUCCESS;
+}
+
+int cuStreamCreate(object **stream, unsigned flags) {
+  ENTER(IN_CONTEXT);
+  *stream = create(STREAM, standin_current(), 0);
+  (*stream)->blocking = !(flags & 1);
+  return SUCCESS;
+}
+
+int cuStreamDestroy_v2(uintptr_t stream) {
+  ENTER(IN_CONTEXT);
+  return release(STREAM, stream);
+}
+
+int cuStreamSynchronize(uintptr_t stream) {
+  ENTER(BLOCKING);
+  USE_STREAM(stream);
+  REQUIRE(!is_capturing(stream), CAPTURE_UNSUPPORTED);
+  return SUCCESS;
+}
+
+int cuStreamIsCapturing(uintptr_t stream, int *state) {
+  ENTER(IN_CONTEXT);
+  if (is_capturing(stream) < 0) return CAPTURE_IMPLICIT;  // asking does the capture no harm
+  USE_STREAM(stream);
+  *state = is_capturing(stream);
+  return SUCCESS;
+}
+
+int cuStreamWaitEvent(uintptr_t stream, uintptr_t handle, unsigned flags) {
+  ENTER(IN_CONTEXT);
+  USE_STREAM(stream);
+  object *event = find(EVENT, handle);
+  REQUIRE(event, INVALID_HANDLE);
+  REQUIRE(is_capturing(stream) == is_capturing(event->recorded_on), CAPTURE_ISOLATION);
+  note("behind", event->recorded_on);
+  return SUCCESS;
+}
+
+int cuEventCreate(object **event, unsigned flags) {
+  ENTER(IN_CONTEXT);
+  *event = create(EVENT, standin_current(), 0);
+  return SUCCESS;
+}
+
+int cuEventDestroy_v2(uintptr_t event) {
+  ENTER(IN_CONTEXT);
+  return release(EVENT, event);
+}
+
+int cuEventRecord(uintptr_t handle, uintptr_t stream) {
+  ENTER(IN_CONTEXT);
+  USE_STREAM(stream);
+  object *event = find(EVENT, handle);
+  REQUIRE(event && event->gpu == standin_current(), INVALID_HANDLE);
+  event->recorded_on = stream;
+  return SUCCESS;
+}
+
+int cuEventQuery(uintptr_t handle) {
+  ENTER(UNSAFE);
+  REQUIRE(find(EVENT, handle), INVALID_HANDLE);
+  return standin_busy ? NOT_READY : SUCCESS;
+}
+
+int cuEventElapsedTime(float *ms, uintptr_t start, uintptr_t end) {
+  ENTER(IN_CONTEXT);
+  REQUIRE(find(EVENT, start) && find(EVENT, end), INVALID_HANDLE);
+  *ms = 1;
+  return SUCCESS;
+}
+
+// Memory. standin_memory bounds each kind, over all GPUs.
+
+static int allocate(char **address, kind kind, size_t bytes) {
+  note("bytes", bytes);
+  REQUIRE(bytes > 0, INVALID_VALUE);
+  if (bytes + standin_live_bytes(kind) > (size_t)standin_memory) return OUT_OF_MEMORY;
+  *address = create(kind, standin_current(), bytes)->data;
+  return SUCCESS;
+}
+
+int cuMemAlloc_v2(char **address, size_t bytes) {
+  ENTER(UNSAFE);
+  return allocate(address, DEVICE, bytes);
+}
+
+int cuMemFree_v2(uintptr_t address) {
+  ENTER(BLOCKING);
+  return release(DEVICE, address);
+}
+
+int cuMemHostAlloc(char **address, size_t bytes, unsigned flags) {
+  ENTER(UNSAFE);
+  return allocate(address, PINNED, bytes);
+}
+
+int cuMemFreeHost(uintptr_t address) {
+  ENTER(BLOCKING);
+  return release(PINNED, address);
+}
+
+typedef struct {
+  int type, handle_types, location_type, gpu;
+} pool_properties;
+
+int cuMemPoolCreate(object **pool, const pool_properties *properties) {
+  ENTER(UNSAFE);
+  REQUIRE(standin_pools && properties->type == 1 && properties->location_type == 1, INVALID_VALUE);
+  *pool = create(POOL, properties->gpu, 0);
+  return SUCCESS;
+}
+
+int cuMemPoolDestroy(uintptr_t pool) {
+  ENTER(UNSAFE);
+  return release(POOL, pool);
+}
+
+int cuMemPoolSetAttribute(uintptr_t pool, int attribute, void *value) {
+  ENTER(STICKY);
+  REQUIRE(find(POOL, pool), INVALID_HANDLE);
+  return SUCCESS;
+}
+
+// In a capture this and the next would become nodes of the graph, which gokern never means to add.
+int cuMemAllocFromPoolAsync(char **address, size_t bytes, uintptr_t handle, uintptr_t stream) {
+  ENTER(UNSAFE);
+  USE_STREAM(stream);
+  object *pool = find(POOL, handle);
+  REQUIRE(pool && pool->gpu == standin_current() && !is_capturing(stream), INVALID_VALUE);
+  return allocate(address, DEVICE, bytes);
+}
+
+int cuMemFreeAsync(uintptr_t address, uintptr_t stream) {
+  ENTER(UNSAFE);
+  USE_STREAM(stream);
+  REQUIRE(standin_pools && !is_capturing(stream), INVALID_VALUE);
+  return release(DEVICE, address);
+}
+
+int cuMemcpyAsync(uintptr_t to, uintptr_t from, size_t bytes, uintptr_t stream) {
+  ENTER(IN_CONTEXT);
+  USE_STREAM(stream);
+  note("bytes", bytes);
+  note("pageable", !find_memory(to, 1) || !find_memory(from, 1));
+  REQUIRE(find_memory(to, 1) == find_memory(to, bytes), INVALID_VALUE);
+  REQUIRE(find_memory(from, 1) == find_memory(from, bytes), INVALID_VALUE);
+  memmove((void *)to, (void *)from, bytes);
+  return SUCCESS;
+}
+
+int cuPointerGetAttribute(int *value, int attribute, uintptr_t address) {
+  ENTER(STICKY);
+  REQUIRE(attribute == 9, INVALID_VALUE);  // the GPU's ordinal
+  object *memory = find_memory(address, 1);
+  if (!memory) return INVALID_VALUE;
+  *value = memory->gpu;
+  return SUCCESS;
+}
+
+// Kernels.
+
+// Takes a real cubin, or what the stand-in for NVRTC makes, which it checks for completeness.
+int cuModuleLoadData(object **module, const char *image) {
+  ENTER(UNSAFE);
+  REQUIRE(!strncmp(image, "\177ELF", 4) || strstr(image, "<end of cubin>"), INVALID_IMAGE);
+  *module = create(MODULE, standin_current(), 0);
+  return SUCCESS;
+}
+
+int cuModuleUnload(uintptr_t module) {
+  ENTER(UNSAFE);
+  return release(MODULE, module);
+}
+
+int cuModuleGetFunction(object **function, uintptr_t module, const char *name) {
+  ENTER(IN_CONTEXT);
+  REQUIRE(find(MODULE, module), INVALID_HANDLE);
+  *function = create(FUNCTION, standin_current(), strlen(name));
+  strcpy((*function)->data, name);
+  (*function)->shared_limit = SHARED_DEFAULT;
+  return SUCCESS;
+}
+
+int cuFuncGetAttribute(int *value, int attribute, uintptr_t function) {
+  ENTER(IN_CONTEXT);
+  REQUIRE(find(FUNCTION, function), INVALID_HANDLE);
+  *value = 0;
+  return SUCCESS;
+}
+
+int cuFuncSetAttribute(uintptr_t handle, int attribute, int value) {
+  ENTER(IN_CONTEXT);
+  object *function = find(FUNCTION, handle);
+  REQUIRE(function && attribute == 8 && value <= SHARED_OPT_IN, INVALID_VALUE);  // dynamic shared memory
+  function->shared_limit = value;
+  return SUCCESS;
+}
+
+typedef struct {
+  int id, padding, value[16];
+} launch_attribute;
+
+typedef struct {
+  unsigned grid[3], block[3], shared;
+  uintptr_t stream;
+  launch_attribute *attributes;
+  unsigned count;
+} launch_config;
+
+static int launch(const launch_config *c, uintptr_t handle, const unsigned char *params, size_t size) {
+  __attribute__((cleanup(leave))) int entered = enter("cuLaunchKernelEx", IN_CONTEXT);
+  if (entered) return entered;
+  USE_STREAM(c->stream);
+  object *function = find(FUNCTION, handle);
+  REQUIRE(function && function->gpu == standin_current(), INVALID_HANDLE);
+  REQUIRE(c->grid[0] - 1 < 0x7fffffff && c->grid[1] - 1 < 0xffff && c->grid[2] - 1 < 0xffff, INVALID_VALUE);
+  REQUIRE(c->block[0] * c->block[1] * c->block[2] - 1 < 1024, INVALID_VALUE);
+  REQUIRE(c->shared <= (unsigned)function->shared_limit && size <= 4096 && c->count <= 16, INVALID_VALUE);
+  note_json("kernel", "\"%s\"", function->data);
+  note_json("grid", "[%u,%u,%u]", c->grid[0], c->grid[1], c->grid[2]);
+  note_json("block", "[%u,%u,%u]", c->block[0], c->block[1], c->block[2]);
+  note("shared", c->shared);
+
+  char text[2 * 4096 + 1] = "", *end = text;
+  for (unsigned i = 0; i < c->count; ++i)
+    end += sprintf(end, "%s[%d,%d]", i ? "," : "", c->attributes[i].id, c->attributes[i].value[0]);
+  note_json("attributes", "[%s]", text);
+  *text = 0;
+  for (size_t i = 0; i < size; ++i) sprintf(text + 2 * i, "%02x", params[i]);
+  note_json("params", "\"%s\"", text);
+  return SUCCESS;
+}
+
+// A test may set this to play the kernel's part. It runs without the lock.
+void (*standin_kernel)(const void *params, size_t size);
+
+int cuLaunchKernelEx(const launch_config *config, uintptr_t function, void **separate, void **extra) {
+  void *params = NULL;
+  size_t size = 0;
+  for (; extra && *extra; extra += 2) {
+    if (*extra == (void *)1) params = extra[1];
+    if (*extra == (void *)2) size = *(size_t *)extra[1];
+  }
+  int status = launch(config, function, params, size);
+  if (!status && standin_kernel) standin_kernel(params, size);
+  return status;
+}
