@@ -1,0 +1,43 @@
+"""The command line: `python -m gokern info` and `python -m gokern bench`."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Sequence
+
+from ._errors import NoDeviceError
+from .bench import _info, _suite
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m gokern")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show what was found on this machine, and what is missing")
+    bench = commands.add_parser("bench", help="check and time the operations beside their peers")
+    bench.add_argument("families", nargs="*", metavar="FAMILY", help=f"any of {', '.join(_suite.FAMILIES)}")
+    bench.add_argument("--json", metavar="FILE", help="write the results there too")
+    bench.add_argument("--quick", action="store_true", help="fewer and smaller cases, in a few seconds")
+    args = parser.parse_args(argv)
+    if args.command == "info":
+        print(_info.as_text(_info.gather()))
+        return 0
+
+    for family in args.families:
+        if family not in _suite.FAMILIES:
+            bench.error(f"there is no family {family!r}; there are {', '.join(_suite.FAMILIES)}")
+    with contextlib.ExitStack() as stack:
+        try:  # before the run, so that a bad path does not waste it
+            file = stack.enter_context(open(args.json, "w", encoding="utf-8")) if args.json else None
+        except OSError as error:
+            bench.error(f"cannot write {args.json}: {error.strerror}")
+        try:
+            return 0 if _suite.run(args.families, quick=args.quick, json_file=file) else 1
+        except NoDeviceError as error:
+            print(error, file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

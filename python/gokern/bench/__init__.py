@@ -1,0 +1,9 @@
+"""Checks and times any callable, on the GPU or the CPU. docs/benchmarking.md describes the method."""
+
+from ._compare import compare, gpu_time, sweep
+from ._loop import run_benchmark
+from ._peers import against_torch
+from ._report import Report
+from ._rows import Row
+
+__all__ = ["Report", "Row", "against_torch", "compare", "gpu_time", "run_benchmark", "sweep"]

@@ -1,0 +1,284 @@
+"""What a benchmark needs of an array, whatever its framework and element type.
+
+Any callable can be timed, so this takes more than the operations do: booleans, complex numbers, gradients.
+"""
+
+import contextlib
+import copy
+import math
+import numbers
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import gokern as gk
+
+from .. import _devices, _dtypes
+from .._frameworks import describe
+from .._memory import upload
+from .._operand import CPU, plain_stream
+
+
+class Region(NamedTuple):
+    """The memory under an array."""
+
+    device: int
+    stream: int
+    nbytes: int  # of its distinct elements
+    address: int = 0  # of its first element
+    low: int = 0
+    high: int = 0  # equal to `low` when it is empty or its place is unknown
+
+    @classmethod
+    def of(
+        cls, device: int, stream: int, address: int, itemsize: int, shape: Sequence[int], strides: Sequence[int]
+    ) -> "Region":
+        if 0 in shape:
+            return cls(device, stream, 0)
+        reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+        low = address + sum(reach for reach in reaches if reach < 0)
+        high = address + sum(reach for reach in reaches if reach > 0) + itemsize
+        count = math.prod(size for size, stride in zip(shape, strides, strict=True) if stride)
+        return cls(device, stream, min(count * itemsize, high - low), address, low, high)
+
+    def overlaps(self, other: "Region") -> bool:
+        return self.device == other.device and self.low < other.high and other.low < self.high
+
+
+class Kind:
+    """One framework's arrays. This base serves gokern's own, and those known only by a protocol."""
+
+    #: It has a current stream, on which its work is expected.
+    has_stream = False
+
+    def region(self, array: Any) -> Region:
+        found = describe(array, "bench", "an array")
+        itemsize = _dtypes.SIZES[found.dtype]
+        return Region.of(found.device, found.stream, found.address, itemsize, found.shape, found.strides)
+
+    def is_plain(self, array: Any) -> bool:
+        """Return whether `buffer` and `view` can rebuild the array. Others are copied by `clone`."""
+        return False
+
+    def buffer(self, like: Any, nbytes: int) -> Any:
+        """Return new bytes in the same sort of memory as an array."""
+        raise NotImplementedError
+
+    def view(self, like: Any, buffer: Any, offset: int) -> Any:
+        """Return an array's twin whose first element lies at an offset into a buffer."""
+        raise NotImplementedError
+
+    def clone(self, array: Any) -> Any:
+        """Return a copy, or the array itself if there is no way to make one of its own type."""
+        if isinstance(array, gk.Array):
+            return gk.astype(array, array.dtype)
+        if self.region(array).device == CPU:
+            with contextlib.suppress(TypeError):
+                return copy.deepcopy(array)
+        return array
+
+    def fill(self, array: Any, value: float) -> None:
+        found = describe(array, "bench", "out")
+        values = np.full(found.shape, value, _dtypes.as_numpy(found.dtype))
+        if found.device == CPU:
+            gk.astype(values, values.dtype, out=array, device="cpu")
+        else:
+            gk.astype(on_gpu(values, found.device), values.dtype, out=array)
+
+    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
+        return gk.asnumpy(array)
+
+    def head(self, array: Any, count: int) -> list[Any]:
+        return list(self.to_numpy(array).flat[:count].tolist())
+
+
+class _NumPy(Kind):
+    def region(self, array: Any) -> Region:
+        return Region.of(CPU, 0, array.ctypes.data, array.itemsize, array.shape, array.strides)
+
+    def is_plain(self, array: Any) -> bool:
+        return type(array) is np.ndarray and not array.dtype.hasobject
+
+    def buffer(self, like: Any, nbytes: int) -> Any:
+        return np.empty(nbytes, np.uint8)
+
+    def view(self, like: Any, buffer: Any, offset: int) -> Any:
+        twin = np.ndarray(like.shape, like.dtype, buffer, offset, like.strides)
+        twin.flags.writeable = like.flags.writeable
+        return twin
+
+    def fill(self, array: Any, value: float) -> None:
+        array.fill(value)
+
+
+class _Torch(Kind):
+    has_stream = True
+
+    def region(self, array: Any) -> Region:
+        device, stream, itemsize = CPU, 0, array.element_size()
+        if array.is_cuda:
+            device = array.device.index
+            stream = plain_stream(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+        if not self.is_plain(array):
+            return Region(device, stream, array.numel() * itemsize)
+        strides = [stride * itemsize for stride in array.stride()]
+        return Region.of(device, stream, array.data_ptr(), itemsize, array.shape, strides)
+
+    def is_plain(self, array: Any) -> bool:
+        torch = sys.modules["torch"]
+        return (
+            type(array) in (torch.Tensor, torch.nn.Parameter)
+            and array.layout == torch.strided
+            and array.device.type in ("cpu", "cuda")
+            and not (array.is_nested or array.is_quantized or array.is_conj() or array.is_neg())
+        )
+
+    def buffer(self, like: Any, nbytes: int) -> Any:
+        torch = sys.modules["torch"]
+        return torch.empty(nbytes, dtype=torch.uint8, device=like.device, pin_memory=like.is_pinned())
+
+    def view(self, like: Any, buffer: Any, offset: int) -> Any:
+        twin = buffer.new_empty(0, dtype=like.dtype)
+        twin.set_(buffer.untyped_storage(), offset // like.element_size(), like.shape, like.stride())
+        return twin.requires_grad_(like.requires_grad)
+
+    def clone(self, array: Any) -> Any:
+        return array.detach().clone().requires_grad_(array.requires_grad)
+
+    def fill(self, array: Any, value: float) -> None:
+        array.detach().fill_(value)
+
+    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
+        narrow = array.is_floating_point() and array.element_size() < 4  # NumPy lacks most of these
+        return np.asarray((array.float() if narrow else array).numpy(force=True))
+
+    def head(self, array: Any, count: int) -> list[Any]:
+        return list(array.reshape(-1)[:count].tolist())
+
+
+class _CuPy(Kind):
+    has_stream = True
+
+    def region(self, array: Any) -> Region:
+        device = array.data.device_id
+        stream = plain_stream(sys.modules["cupy"].cuda.get_current_stream(device).ptr)
+        return Region.of(device, stream, array.data.ptr, array.itemsize, array.shape, array.strides)
+
+    def is_plain(self, array: Any) -> bool:
+        return True
+
+    def buffer(self, like: Any, nbytes: int) -> Any:
+        with like.device:
+            return sys.modules["cupy"].empty(nbytes, np.uint8)
+
+    def view(self, like: Any, buffer: Any, offset: int) -> Any:
+        return sys.modules["cupy"].ndarray(like.shape, like.dtype, buffer.data + offset, like.strides)
+
+    def clone(self, array: Any) -> Any:
+        return array.copy()
+
+    def fill(self, array: Any, value: float) -> None:
+        with array.device:
+            array.fill(value)
+
+    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
+        return np.asarray(array.get())
+
+    def head(self, array: Any, count: int) -> list[Any]:
+        return super().head(array.ravel()[:count], count)
+
+
+class _Jax(Kind):
+    def region(self, array: Any) -> Region:
+        place = next(iter(array.devices()))
+        return Region(place.local_hardware_id if place.platform == "gpu" else CPU, 0, array.nbytes)
+
+    def clone(self, array: Any) -> Any:
+        return array.copy().block_until_ready()
+
+    def fill(self, array: Any, value: float) -> None:
+        raise ValueError("bench: out is a JAX array, and those cannot be changed")
+
+    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
+        return np.asarray(array)
+
+
+NUMPY, TORCH, CUPY, JAX, _OTHER = _NumPy(), _Torch(), _CuPy(), _Jax(), Kind()
+_CLASSES = (("numpy", "ndarray", NUMPY), ("torch", "Tensor", TORCH), ("cupy", "ndarray", CUPY), ("jax", "Array", JAX))
+
+
+def kind_of(array: Any) -> Kind:
+    for module, name, kind in _CLASSES:
+        if isinstance(array, getattr(sys.modules.get(module), name, ())):
+            return kind
+    return _OTHER
+
+
+def region_of(array: Any) -> Region:
+    return kind_of(array).region(array)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Number | np.generic) and not isinstance(value, str | bytes)
+
+
+def is_array(value: Any) -> bool:
+    if value is None or isinstance(value, numbers.Number | np.generic | str | bytes | type):
+        return False
+    try:
+        region_of(value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def leaves(value: Any) -> list[Any]:
+    """Return what nested tuples, lists and dictionaries hold."""
+    if isinstance(value, tuple | list | dict):
+        return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
+    return [value]
+
+
+def arrays_in(value: Any) -> list[Any]:
+    return [leaf for leaf in leaves(value) if is_array(leaf)]
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """Return nested tuples, lists and dictionaries with what they hold changed."""
+    if isinstance(value, dict):
+        twin = copy.copy(value)
+        twin.update({key: map_leaves(change, item) for key, item in value.items()})
+        return twin
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))([map_leaves(change, item) for item in value])
+    return change(value)
+
+
+def pure_outputs(out: Any, inputs: Any) -> list[Any]:
+    """Return the arrays of `out` that overlap no input, and so may be overwritten before a call."""
+    taken = [region_of(array) for array in arrays_in(inputs)]
+    return [array for array in arrays_in(out) if not any(map(region_of(array).overlaps, taken))]
+
+
+def on_gpu(array: np.ndarray[Any, Any], device: int) -> Any:
+    """Return a dense NumPy array as a gokern Array on a given GPU."""
+    _devices.open_gpu(device)
+    return upload(describe(array, "bench", "an array"), device).owner
+
+
+def as_torch(array: Any) -> Any:
+    """Return a tensor on the array's device, over the same memory where torch allows."""
+    torch, kind, region = sys.modules["torch"], kind_of(array), region_of(array)
+    if kind is TORCH:
+        return array
+    reversed_ = region.low < region.address  # torch has no negative strides
+    if region.device != CPU:
+        return torch.from_dlpack(kind.clone(array) if reversed_ else array)
+    host = kind.to_numpy(array)
+    if reversed_ or not host.flags.writeable or not host.dtype.isnative:
+        host = host.astype(host.dtype.newbyteorder("="))
+    if host.dtype.name == "bfloat16":
+        return torch.from_numpy(host.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(host)

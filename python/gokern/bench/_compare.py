@@ -1,0 +1,162 @@
+"""Comparisons: check, time in turns, report."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from .._operand import CPU
+from . import _check, _machine, _nvml, _timing
+from ._clock import stream_handle
+from ._contender import Arguments, Contender
+from ._copies import Copier
+from ._progress import Progress
+from ._report import Report
+from ._rows import Workload, make_row
+from ._tables import size_label
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The keywords of `compare`."""
+
+    bytes: float | None = None
+    flops: float | None = None
+    cache: str = "cold"
+    check: bool = True
+    rtol: float | None = None
+    atol: float | None = None
+    stream: Any = None
+
+    def __post_init__(self) -> None:
+        if self.cache not in ("cold", "warm"):
+            raise ValueError(f'bench: cache is {self.cache!r}, but must be "cold" or "warm"')
+        for name in ("bytes", "flops", "rtol", "atol"):
+            if (value := getattr(self, name)) is None:
+                continue
+            if not isinstance(value, numbers.Real):
+                raise TypeError(f"bench: {name} is {value!r}, but must be a number")
+            if not 0 <= float(value) < math.inf:
+                raise ValueError(f"bench: {name} is {value}, but must be finite and not negative")
+            object.__setattr__(self, name, int(value) if isinstance(value, numbers.Integral) else float(value))
+
+
+def compare(
+    fns: Mapping[str, Callable[..., Any]],
+    /,
+    *args: Any,
+    out: Any = None,
+    bytes: float | None = None,
+    flops: float | None = None,
+    cache: str = "cold",
+    check: bool = True,
+    rtol: float | None = None,
+    atol: float | None = None,
+    stream: Any = None,
+) -> Report:
+    """Check each function's result against the first's, then time them in turns.
+
+    Each is called as `fn(*args)`, or `fn(*args, out=out)`, on copies: the caller's arrays are never changed. One that
+    returns None is judged by `out`, or else by what it did to its arguments.
+
+    `bytes` and `flops` are what one call moves and computes; they give the rates and the verdict. `cache="cold"`
+    rotates enough copies to keep the data out of L2, and "warm" reuses one. An element passes within
+    `atol + rtol * abs(first's)`. The default `rtol` depends on the type, and the default `atol` is that times the mean
+    magnitude of the first's result. `stream` is as for `run_benchmark`.
+    """
+    options = Options(bytes, flops, cache, check, rtol, atol, stream)
+    return race(_contenders(fns), Arguments(args, {}, out), options)
+
+
+def sweep(
+    fns: Mapping[str, Callable[..., Any]],
+    make_args: Callable[[Any], Any],
+    sizes: Iterable[Any],
+    *,
+    out: Callable[[Any], Any] | None = None,
+    bytes: Callable[[Any], float] | float | None = None,
+    flops: Callable[[Any], float] | float | None = None,
+    cache: str = "cold",
+    check: bool = True,
+    rtol: float | None = None,
+    atol: float | None = None,
+    stream: Any = None,
+) -> Report:
+    """Run `compare` at each size, and return one report.
+
+    `make_args(size)` returns a tuple of arguments, or the only one. `out`, `bytes` and `flops` are functions of the
+    size too.
+    """
+    contenders, sizes = _contenders(fns), list(sizes)
+    if not sizes:
+        raise ValueError("sweep: sizes is empty")
+    if not callable(make_args) or not (out is None or callable(out)):
+        raise TypeError("sweep: make_args and out must be functions of the size")
+
+    def at(size: Any) -> Report:
+        work = [amount(size) if callable(amount) else amount for amount in (bytes, flops)]
+        options = Options(work[0], work[1], cache, check, rtol, atol, stream)
+        args = make_args(size)
+        shared = Arguments(args if isinstance(args, tuple) else (args,), {}, out and out(size))
+        return race(contenders, shared, options, quiet=True)
+
+    rows = []
+    with Progress(len(sizes)) as progress:
+        for done, size in enumerate(sizes):
+            progress.show(done, size_label(size))
+            report = at(size)
+            rows += [dataclasses.replace(row, size=size) for row in report.rows]
+    return dataclasses.replace(report, rows=rows)
+
+
+def gpu_time(fn: Callable[[], Any], /, name: str | None = None) -> Report:
+    """Time one callable that takes no arguments, as `compare` would. This is what `%gpu_time` does."""
+    return compare({name or str(getattr(fn, "__name__", "call")): fn}, cache="warm", check=False)
+
+
+def _contenders(fns: Mapping[str, Callable[..., Any]]) -> list[Contender]:
+    if not isinstance(fns, Mapping):
+        raise TypeError(f'bench: the functions are a {type(fns).__name__}, but must be like {{"name": function}}')
+    if not fns:
+        raise ValueError("bench: there are no functions to compare")
+    for name, fn in fns.items():
+        if not callable(fn):
+            raise TypeError(f"bench: {name!r} is of type {type(fn).__name__}, but must be callable")
+    return [Contender(str(name), fn) for name, fn in fns.items()]
+
+
+def race(
+    contenders: Sequence[Contender], shared: Arguments, options: Options, title: str = "", *, quiet: bool = False
+) -> Report:
+    stream = None if options.stream is None else stream_handle(options.stream)
+    findings = [_check.Finding(None, {})] * len(contenders)
+    if options.check:
+        findings = _check.check(contenders, shared, stream, options.rtol, options.atol)
+
+    copier = Copier(shared)
+    device = max(copier.devices, default=CPU)
+    target = _machine.cold_bytes(device) if options.cache == "cold" and copier.nbytes else 0
+    rotation = _timing.Rotation(copier.enough_for(target), target)
+    runners = [_timing.Runner(contender, rotation, stream) for contender in contenders]
+    gpus, throttled = {runner.clock.device for runner in runners} - {CPU}, set[str]()
+    with Progress(_timing.ROUNDS) as progress:
+        for done, _ in enumerate(_timing.turns(runners), 1):
+            throttled.update(*map(_nvml.throttled_by, gpus))
+            if not quiet:
+                progress.show(done, "rounds")
+    timings = [runner.timing() for runner in runners]
+    rotated_bytes = copier.nbytes * len(rotation.copies)
+    del runners, rotation  # measuring the ceilings takes memory too
+
+    if not copier.nbytes:  # closures show where they work only by their timing
+        device = max(timing.device_used for timing in timings)
+    machine = _machine.machine(device)
+    ceilings = _machine.ceilings(device) if options.bytes or options.flops else None
+    work = Workload(options.bytes, options.flops, rotated_bytes, machine, ceilings)
+    rows = [
+        make_row(contender.name, finding, timing, work, throttled)
+        for contender, finding, timing in zip(contenders, findings, timings, strict=True)
+    ]
+    name = machine.name if device != CPU or not gpus else f"host memory, beside {_machine.machine(max(gpus)).name}"
+    return Report(rows, title, name, options.cache, *(ceilings or (None, None)))

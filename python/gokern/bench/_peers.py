@@ -1,0 +1,125 @@
+"""The contenders for a built-in operation: its variants, and other frameworks' equivalents."""
+
+import dataclasses
+import functools
+import importlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import gokern as gk
+
+from .._operand import CPU
+from ._arrays import CUPY, arrays_in, as_torch, kind_of, region_of
+from ._compare import Options, race
+from ._contender import Arguments, Contender
+from ._copies import Copier
+from ._equivalents import EQUIVALENTS
+from ._report import Report
+
+
+def _as_cupy(array: Any) -> Any:
+    return array if kind_of(array) is CUPY else importlib.import_module("cupy").from_dlpack(array)
+
+
+# By module: the peer's name, and how it takes an array.
+_FRAMEWORKS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "torch": ("torch", as_torch),
+    "cupy": ("CuPy", _as_cupy),
+    "numpy": ("NumPy", gk.asnumpy),
+}
+
+
+def peer(operation: str, framework: str) -> Contender:
+    module, form = importlib.import_module(framework), getattr(EQUIVALENTS[operation], framework)
+    fn = getattr(module, form) if isinstance(form, str) else functools.partial(form, module)
+    name, convert = _FRAMEWORKS[framework]
+    return Contender(name, fn, convert=convert)
+
+
+def compiled_peer(operation: str) -> Contender:
+    eager = peer(operation, "torch")
+    formula = eager.fn
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        return formula(*args, **keywords)
+
+    # torch compiles one code object only a few times, and from then on runs it eagerly.
+    call.__code__ = call.__code__.replace()
+    # A pool of compiling processes would still be starting up while the timing runs.
+    fn = importlib.import_module("torch").compile(call, fullgraph=True, dynamic=False, options={"compile_threads": 1})
+    return dataclasses.replace(eager, name="torch.compile", fn=fn, takes_out=False)  # `out` can cost it a copy
+
+
+def if_it_runs(make: Callable[[], Contender], name: str, shared: Arguments) -> list[Contender]:
+    """Return a peer that has a compiler of its own, unless that fails here."""
+    try:
+        contender = make()
+        args, keywords = contender.bind(Copier(shared).copy())
+        contender.fn(*args, **keywords)
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        warnings.warn(f"{name} is left out of the comparison: {reason}", RuntimeWarning, stacklevel=2)
+        return []
+    return [contender]
+
+
+def torch_peers(operation: str, shared: Arguments, *, compiled: bool) -> list[Contender]:
+    peers = [peer(operation, "torch")]
+    if compiled and EQUIVALENTS[operation].fuses:
+        peers += if_it_runs(lambda: compiled_peer(operation), "torch.compile", shared)
+    return peers
+
+
+def ours(operation: str, variant: str = "default", **keywords: Any) -> Contender:
+    if variant == "default":
+        return Contender("gokern", getattr(gk, operation), keywords)
+    return Contender(f"gokern {variant}", getattr(gk, operation), keywords | {"variant": variant})
+
+
+def ladder(operation: str, shared: Arguments, **keywords: Any) -> list[Contender]:
+    """Return the variants that serve a call, ending with the default."""
+    names = gk.variants(operation, *shared.args, out=shared.out, **shared.keywords, **keywords)
+    return [ours(operation, name, **keywords) for name in names]
+
+
+def against_torch(
+    operation: str,
+    /,
+    *args: Any,
+    out: Any = None,
+    device: Any = None,
+    variant: str | None = None,
+    cache: str = "cold",
+    check: bool = True,
+    rtol: float | None = None,
+    atol: float | None = None,
+    **kwargs: Any,
+) -> Report:
+    """Run `compare` on torch's equivalent of `gokern.<operation>(*args, **kwargs)` and on its variants.
+
+    All variants that serve the call take part, unless `variant` names one. Bytes and FLOPs come from `explain`.
+    Where eager torch takes several kernels, torch.compile takes part too on a GPU, and is slow to start.
+    """
+    keywords = {} if device is None else {"device": device}
+    plan = gk.explain(operation, *args, out=out, variant=variant, **keywords, **kwargs)
+    try:
+        importlib.import_module("torch")
+    except ImportError as error:
+        raise ImportError("against_torch needs torch: pip install torch, or use compare") from error
+    arrays = arrays_in(args)
+    if not arrays:
+        raise TypeError("against_torch: the operands must include an array; lists and numbers are not enough")
+    shared = Arguments(args, kwargs, out)
+    on_gpu = region_of(arrays[0]).device != CPU
+    contenders = torch_peers(operation, shared, compiled=on_gpu)
+    if not on_gpu and plan.device != "cpu":
+        contenders = [dataclasses.replace(contenders[0], name="torch on the CPU")]
+    contenders += ladder(operation, shared, **keywords) if variant is None else [ours(operation, variant, **keywords)]
+    title = f"{operation} of {', '.join(map(_described, arrays))}"
+    return race(contenders, shared, Options(plan.bytes, plan.flops, cache, check, rtol, atol), title)
+
+
+def _described(array: Any) -> str:
+    tensor = as_torch(array)
+    return f"{tuple(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"

@@ -1,0 +1,137 @@
+"""A report's pictures."""
+
+import numbers
+from typing import TYPE_CHECKING, Any
+
+from ._rows import Row
+from ._tables import figure, size_label
+
+if TYPE_CHECKING:
+    from ._report import Report
+
+_BLUE, _RED, _GRAY = "#2f6fb3", "#d1242f", "#57606a"
+_MARKERS = "osD^vP*"
+_WIDE_RANGE = 30  # beyond this ratio, a linear axis hides the small values
+
+
+def _axes(report: "Report", ax: Any, height: float) -> Any:
+    if ax is None:
+        try:
+            from matplotlib import pyplot
+        except ImportError as error:
+            raise ImportError('plots need matplotlib: pip install "gokern[plot]"') from error
+        ax = pyplot.subplots(figsize=(8, height), layout="constrained")[1]
+    ax.set_title(_literal(f"{report.title}\n{report.device}, {report.cache} cache".strip()), loc="left", fontsize=10)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.set_axisbelow(True)
+    return ax
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", r"\$")  # matplotlib reads what is between dollars as a formula
+
+
+def _series(report: "Report") -> list[tuple[str, list[Row], dict[str, Any]]]:
+    """Return each contender's label, rows and style. Markers are hollow, because close rivals coincide."""
+    grouped: dict[str, list[Row]] = {}
+    for row in report.rows:
+        grouped.setdefault(row.name, []).append(row)
+    return [
+        (
+            _literal(name) + " (wrong)" * any(row.correct is False for row in rows),
+            rows,
+            {"marker": _MARKERS[index % len(_MARKERS)], "markerfacecolor": "none", "markeredgewidth": 1.5},
+        )
+        for index, (name, rows) in enumerate(grouped.items())
+    ]
+
+
+def _legend(ax: Any, lines: list[Any]) -> None:
+    # Labels are passed by hand, since matplotlib would drop any that start with an underscore.
+    ax.legend(lines, [line.get_label() for line in lines], frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def bars(report: "Report", ax: Any) -> Any:
+    rows = report.rows
+    ax = _axes(report, ax, 1.5 + 0.4 * len(rows))
+    places, times = range(len(rows)), [row.device_us for row in rows]
+    ax.barh(places, times, 0.6, color=[_RED if row.correct is False else _BLUE for row in rows])
+    timed = [(row.call_us, place) for place, row in enumerate(rows) if row.clock == "events"]
+    if timed:
+        ax.plot(*zip(*timed, strict=True), "|", color="black", markersize=16, label="time per call, in a plain loop")
+        ax.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), fontsize=9, borderaxespad=0)
+    ends = [max(row.device_us, row.call_us) for row in rows]
+    for place, row in enumerate(rows):
+        words = [f"{figure(row.device_us)} µs"] + [f"{figure(row.gb_per_s)} GB/s"] * bool(row.gb_per_s)
+        words += ["wall clock"] * (bool(timed) and row.clock == "wall") + ["WRONG"] * (row.correct is False)
+        ax.annotate(", ".join(words), (ends[place], place), (6, 0), textcoords="offset points", va="center", fontsize=9)
+    if max(ends) > _WIDE_RANGE * min(times):
+        ax.set_xscale("log")
+        ax.set_xlim(min(times) / 2, max(ends) * (2 * max(ends) / min(times)) ** 0.6)
+    else:
+        ax.set_xlim(0, 1.6 * max(ends))
+    ax.set_yticks(places, [_literal(row.name) for row in rows])
+    ax.invert_yaxis()
+    ax.set_xlabel(f"{'device' if timed else 'wall-clock'} time, µs (less is better)")
+    return ax
+
+
+def lines(report: "Report", ax: Any) -> Any:
+    """Draw a sweep as the rate that comes nearer to its ceiling, or as time if there are no rates."""
+    ax, rows = _axes(report, ax, 4.2), report.rows
+    field, label, ceiling = "device_us", "time, µs (less is better)", None
+    if all(row.tflop_per_s for row in rows) and any(row.limited_by == "arithmetic" or not row.bytes for row in rows):
+        field, label, ceiling = "tflop_per_s", "TFLOP/s", report.ceiling_tflop_per_s
+    elif all(row.gb_per_s for row in rows):
+        field, label, ceiling = "gb_per_s", "GB/s", report.ceiling_gb_per_s
+    labels = list(dict.fromkeys(size_label(row.size) for row in rows))
+    numeric = all(isinstance(row.size, numbers.Real) and float(row.size) > 0 for row in rows)
+    drawn = []
+    for name, own, style in _series(report):
+        places = [row.size if numeric else labels.index(size_label(row.size)) for row in own]
+        drawn += ax.plot(places, [getattr(row, field) for row in own], label=name, **style)
+    if ceiling:
+        name = "measured ceiling" if field == "gb_per_s" else "measured float32 ceiling"
+        drawn.append(ax.axhline(ceiling, color=_GRAY, linestyle="--", linewidth=1, label=name))
+    if not numeric:
+        ax.set_xticks(range(len(labels)), map(_literal, labels), rotation=30, ha="right")
+    elif max(row.size for row in rows) >= 8 * min(row.size for row in rows):
+        ax.set_xscale("log", base=2)
+    if field == "device_us":
+        ax.set_yscale("log")
+    else:
+        ax.set_ylim(bottom=0)
+    ax.set(xlabel="size", ylabel=label)
+    ax.grid(alpha=0.3)
+    _legend(ax, drawn)
+    return ax
+
+
+def roofline(report: "Report", ax: Any) -> Any:
+    if not all(row.bytes and row.flops for row in report.rows):
+        raise ValueError("roofline: it needs both bytes= and flops= of the comparison, above zero")
+    if not report.ceiling_gb_per_s:
+        raise ValueError("roofline: there was not enough free memory to measure the ceilings")
+    ax = _axes(report, ax, 4.6)
+    slope, roof = report.ceiling_gb_per_s / 1e3, report.ceiling_tflop_per_s
+
+    def intensity(row: Row) -> float:
+        return (row.flops or 0) / (row.bytes or 1)
+
+    marks = [intensity(row) for row in report.rows] + ([roof / slope] if roof else [])
+    left, right = min(marks) / 4, max(marks) * 8
+    ridge = roof / slope if roof else right
+    name = f"bandwidth, measured:\n{figure(report.ceiling_gb_per_s)} GB/s"
+    drawn = ax.plot([left, ridge], [left * slope, ridge * slope], color=_GRAY, label=name)
+    name = f"float32, measured:\n{figure(roof)} TFLOP/s" if roof else "arithmetic is not\nmeasured on a CPU"
+    flat = ([ridge, right], [roof, roof]) if roof else ([], [])
+    drawn += ax.plot(*flat, color=_GRAY, linestyle="--" if roof else "none", label=name)
+    for name, own, style in _series(report):
+        if len(own) == 1 and own[0].share is not None:
+            name += f", {own[0].share:.0%}"
+        points = [intensity(row) for row in own], [row.tflop_per_s for row in own]
+        drawn += ax.plot(*points, linestyle="none", markersize=8, label=name, **style)
+    ax.set(xscale="log", yscale="log", xlim=(left, right), xlabel="FLOPs per byte", ylabel="TFLOP/s")
+    ax.grid(alpha=0.3)
+    _legend(ax, drawn)
+    return ax

@@ -1,0 +1,77 @@
+"""The suite behind `python -m gokern bench`. A family is a function that lists its jobs."""
+
+import json
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, TextIO
+
+from .. import _info
+from .._progress import Progress
+from .._tables import align
+from . import add_table, cases, host, startup
+from .harness import Bench, Job, Section
+
+FAMILIES: dict[str, Callable[[Bench], list[Job]]] = {
+    "streaming": cases.streaming,
+    "add": add_table.jobs,
+    "overhead": cases.overhead,
+    "host": host.jobs,
+    "startup": startup.jobs,
+}
+
+_GPU_METHOD = """\
+Device time is between two events around calls that wait behind a delay kernel, so the host's time is left out.
+Call time is a plain loop's. Both are medians of 9 rounds in turns; cold runs rotate the data out of L2.
+From Hopper on, dependent launch lets a gokern kernel start while the one before it drains. Back-to-back calls gain
+a microsecond or two from that, which the peers do not; a lone call gains nothing."""
+_CPU_METHOD = """\
+No GPU is in use, so this times the CPU back end on the wall clock, at small sizes.
+Times are medians of 9 rounds in turns; cold runs rotate the data out of the CPU's cache."""
+
+
+def run(families: Sequence[str], *, quick: bool = False, json_file: TextIO | None = None) -> bool:
+    """Print the families' tables and a summary, and return whether every job ran and gave right results."""
+    bench, facts = Bench(quick), _info.gather()
+    quick_families = ["streaming", "overhead"] if bench.frameworks else ["streaming"]
+    families = list(dict.fromkeys(families or (quick_families if quick else FAMILIES)))
+    jobs = [(family, job) for family in families for job in FAMILIES[family](bench)]
+    print(bench.describe(), _GPU_METHOD if bench.on_gpu else _CPU_METHOD, sep="\n", flush=True)
+    done: list[tuple[str, str, Section]] = []
+    try:
+        with Progress(len(jobs)) as progress:
+            for family, job in jobs:
+                progress.show(len(done), job.title)
+                section = _attempt(job)
+                progress.clear()
+                print(f"\n{section.text}", flush=True)
+                done.append((family, job.title, section))
+    finally:  # what was measured before a Ctrl-C is worth keeping
+        if json_file is not None:
+            json.dump({"machine": facts, "results": [_record(*entry) for entry in done]}, json_file, indent=2)
+    _summarise([section for _, _, section in done], bench)
+    failed = [title for _, title, section in done if not section.correct]
+    if failed:
+        print(f"\nWRONG or failed: {'; '.join(failed)}", file=sys.stderr)
+    return not failed
+
+
+def _attempt(job: Job) -> Section:
+    try:
+        return job.run()
+    except Exception as error:  # one case that runs out of memory should not cost the rest
+        return Section(f"{job.title}\n{traceback.format_exc()}", {"error": repr(error)}, False, [])
+
+
+def _record(family: str, title: str, section: Section) -> dict[str, Any]:
+    ratios = [ratio._asdict() | {"ratio": ratio.value} for ratio in section.ratios]
+    return {"family": family, "title": title, "correct": section.correct, "ratios": ratios} | section.data
+
+
+def _summarise(sections: list[Section], bench: Bench) -> None:
+    lines = [ratio.cells() for section in sections for ratio in section.ratios]
+    if lines:
+        heading = ["case", "gokern us", "best peer", "peer us", "gokern's speed"]
+        print("", *align([heading, *lines], left=(0, 2)), sep="\n")
+    if ceilings := bench.ceilings:
+        print(ceilings)

@@ -1,0 +1,100 @@
+"""The classic table of `add`: each rung of the ladder in the usual loop, at sizes that mostly fit in L2."""
+
+import functools
+import importlib
+import statistics
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gokern as gk
+
+from .. import _machine, _peers
+from .._check import check
+from .._contender import Arguments, Contender
+from .._loop import run_benchmark
+from .._tables import align, figure
+from .harness import Bench, Case, Job, Random, Ratio, Section
+
+_SHAPES = ((2096, 4096), (2048, 2048), (2048, 1024), (1024, 1024), (512, 512), (256, 256))
+_RUNGS = {"float32": ("f32", "f32x4"), "float16": ("f16x2", "f16x8")}
+_WARM_UP, _CALLS, _REPEATS = 10, 1000, 3
+_KEY = "/t: 256 threads a block; /e: 256 elements a block"
+_EVENT_KEY = "Event: a torch.cuda.Event loop; agree: run_benchmark's time over that loop's"
+
+
+def jobs(bench: Bench) -> list[Job]:
+    calls = _CALLS if bench.frameworks else 10  # NumPy's float16 takes tens of milliseconds a call
+    titles = {dtype: f"add {dtype} by run_benchmark, us a call over {calls} calls" for dtype in _RUNGS}
+    return [Job(title, functools.partial(_table, bench, title, dtype, calls)) for dtype, title in titles.items()]
+
+
+def _table(bench: Bench, title: str, dtype: str, calls: int) -> Section:
+    cache = _machine.machine(bench.device).cache_bytes
+    records, lines, ratios, wrong = [], [], [], []
+    for shape in _SHAPES[3:] if bench.quick or not bench.on_gpu else _SHAPES:
+        case = Case(f"add {dtype} {shape} in the usual loop", "add", (Random(shape, dtype),) * 2)
+        args = bench.make(case.args)
+        shared = Arguments(args, {}, gk.add(*args))
+        peer = bench.peers(case, shared)[0]
+        contenders = [peer, *(_rungs(dtype) if bench.on_gpu else []), _peers.ours("add")]
+        for contender, finding in zip(contenders, check(contenders, shared, None, None, None), strict=True):
+            if finding.correct is False:
+                wrong.append(f"WRONG: {contender.name} at {shape}: {finding.flags['wrong']}")
+
+        doubled = [contenders[-1], peer] if peer.name == "torch" else []
+        loops = {c.name: functools.partial(_usual_loop, c, shared, calls) for c in [*contenders[1:], peer]}
+        loops |= {f"{c.name} Event": functools.partial(_event_loop, c, shared, calls) for c in doubled}
+        times = _in_turns(loops)
+        ratio = Ratio(case.title, times["gokern"], peer.name, times[peer.name])
+        agreement = {c.name: times[c.name] / times[f"{c.name} Event"] for c in doubled}
+        fits = gk.explain("add", *args).bytes <= cache
+        cells = {"shape": str(shape), "in L2" if bench.on_gpu else "in cache": "yes" if fits else "no"}
+        cells |= {contender.name: figure(times[contender.name]) for contender in [*contenders[1:], peer]}
+        cells["speed"] = f"{ratio.value:.2f}x"
+        for name, value in agreement.items():
+            cells |= {f"{name} Event": figure(times[f"{name} Event"]), f"{name} agree": f"{value:.3f}"}
+        lines.append(list(cells.values()))
+        ratios.append(ratio)
+        records.append({"shape": shape, "fits_cache": fits, "call_us": times, "agreement": agreement})
+    keys = [_KEY] * bench.on_gpu + [_EVENT_KEY] * bool(doubled)
+    text = "\n  ".join([title, *align([list(cells), *lines]), *keys, *wrong])
+    return Section(text, {"rows": records}, not wrong, ratios)
+
+
+def _rungs(dtype: str) -> list[Contender]:
+    settings: dict[str, dict[str, int]] = {"t": {}, "e": {"elements_per_block": 256}}
+    return [
+        Contender(f"{name}/{mark}", gk.add, {"variant": gk.variant(name, **knobs)})
+        for mark, knobs in settings.items()
+        for name in _RUNGS[dtype]
+    ]
+
+
+def _in_turns(loops: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    """Return each loop's median, in microseconds."""
+    samples: dict[str, list[float]] = {name: [] for name in loops}
+    for repeat in range(_REPEATS):
+        for name in list(loops)[::-1] if repeat % 2 else loops:
+            samples[name].append(loops[name]() * 1e3)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _usual_loop(contender: Contender, shared: Arguments, calls: int) -> float:
+    args, keywords = contender.bind(shared)
+    return run_benchmark(contender.fn, *args, warmup=_WARM_UP, iters=calls, kwargs=keywords)[1]
+
+
+def _event_loop(contender: Contender, shared: Arguments, calls: int) -> float:
+    """Time with nothing of ours, as a check on `run_benchmark`."""
+    cuda: Any = importlib.import_module("torch").cuda
+    fn, (args, keywords) = contender.fn, contender.bind(shared)
+    start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+    for _ in range(_WARM_UP):
+        fn(*args, **keywords)
+    cuda.synchronize()
+    start.record()
+    for _ in range(calls):
+        fn(*args, **keywords)
+    end.record()
+    cuda.synchronize()
+    return float(start.elapsed_time(end)) / calls

@@ -1,0 +1,171 @@
+"""What all families share: the arrays and peers that this machine offers, and the running of a case."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import gokern as gk
+
+from ... import _devices, _dtypes
+from ..._operand import CPU
+from .. import _machine, _peers, _tables
+from .._arrays import on_gpu
+from .._compare import Options, race
+from .._contender import Arguments, Contender
+from .._report import Report
+
+
+class Ratio(NamedTuple):
+    """Our time beside the best peer's."""
+
+    case: str
+    gokern_us: float
+    peer: str
+    peer_us: float
+
+    @property
+    def value(self) -> float:
+        return self.peer_us / self.gokern_us
+
+    def cells(self) -> list[str]:
+        times = _tables.figure(self.gokern_us), _tables.figure(self.peer_us)
+        return [self.case, times[0], self.peer, times[1], f"{self.value:.3f}x"]
+
+
+class Section(NamedTuple):
+    text: str
+    data: dict[str, Any]  # for the JSON file
+    correct: bool
+    ratios: list[Ratio]
+
+
+class Job(NamedTuple):
+    title: str
+    run: Callable[[], Section]
+
+
+class Random(NamedTuple):
+    """Stands for an array: normal if its type is a float, and any bytes if it is uint8."""
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    offset: int = 0  # of a vector into its buffer, in elements
+
+
+class Case(NamedTuple):
+    """An operation to time beside its peers."""
+
+    title: str
+    operation: str
+    args: tuple[Any, ...]
+    ladder: bool = False  # all its variants take part
+    out: bool = True
+    per_call: bool = False  # it is judged by its time a call, on warm data
+
+
+class Bench:
+    """One run of the suite."""
+
+    def __init__(self, quick: bool) -> None:
+        self.quick, self.device = quick, _devices.resolve(None)
+        self.on_gpu = self.device != CPU
+        self.frameworks = [name for name in ("torch", "cupy") if self.on_gpu and self._select(name)]
+        #: The sizes are those that a GPU needs to reach its limits, and that NumPy would be too slow for.
+        self.full_size = bool(self.frameworks) and not quick
+        self.ceilings = ""
+
+    def _select(self, framework: str) -> bool:
+        """Make our GPU a framework's current one, and return whether it can use it."""
+        try:
+            module = importlib.import_module(framework)
+            if framework == "torch":
+                module.cuda.set_device(self.device)
+                module.zeros(1, device="cuda")
+            else:
+                module.cuda.Device(self.device).use()
+                module.ones(1)
+        except Exception:  # absent, built for the CPU only, or built for another CUDA
+            return False
+        return True
+
+    def describe(self) -> str:
+        peers = [f"{name} {importlib.import_module(name).__version__}" for name in self.frameworks or ["numpy"]]
+        where = " on the CPU" if self.on_gpu and not self.frameworks else ""
+        return f"gokern {gk.__version__} on {_machine.machine(self.device).name}, beside {' and '.join(peers)}{where}"
+
+    def serving(self, args: Sequence[Any]) -> list[str]:
+        """Return the GPU frameworks for a case, the one that makes its arrays first."""
+        types = [arg.dtype if isinstance(arg, Random) else arg for arg in args]
+        return [name for name in self.frameworks if name == "torch" or "bfloat16" not in types]
+
+    def make(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        framework = next(iter(self.serving(args)), None)
+        return tuple(
+            self._array(arg, framework, seed) if isinstance(arg, Random) else arg for seed, arg in enumerate(args)
+        )
+
+    def _array(self, wanted: Random, framework: str | None, seed: int) -> Any:
+        shape = (wanted.shape[0] + wanted.offset, *wanted.shape[1:])
+        if framework == "torch":
+            torch = importlib.import_module("torch")
+            array = torch.empty(shape, dtype=getattr(torch, wanted.dtype), device="cuda")
+            array = array.normal_() if array.is_floating_point() else array.random_()
+        elif framework == "cupy":
+            array = importlib.import_module("cupy").asarray(host_array(shape, wanted.dtype, seed))
+        else:
+            array = host_array(shape, wanted.dtype, seed)
+            array = on_gpu(array, self.device) if self.on_gpu else array
+        return array[wanted.offset :] if wanted.offset else array
+
+    def peers(self, case: Case, shared: Arguments) -> list[Contender]:
+        frameworks, peers = self.serving(case.args), []
+        if "torch" in frameworks:
+            peers += _peers.torch_peers(case.operation, shared, compiled=not self.quick)
+        if "cupy" in frameworks:
+            peers += _peers.if_it_runs(lambda: _peers.peer(case.operation, "cupy"), "CuPy", shared)
+        return peers or [_peers.peer(case.operation, "numpy")]
+
+    def job(self, case: Case) -> Job:
+        def run() -> Section:
+            args = self.make(case.args)
+            shared = Arguments(args, {}, getattr(gk, case.operation)(*args) if case.out else None)
+            plan = gk.explain(case.operation, *args)
+            ours = _peers.ladder(case.operation, shared) if case.ladder else [_peers.ours(case.operation)]
+            options = Options(plan.bytes, plan.flops, "warm" if case.per_call else "cold")
+            return self.contest(case.title, self.peers(case, shared), ours, shared, options, per_call=case.per_call)
+
+        return Job(case.title, run)
+
+    def contest(
+        self,
+        title: str,
+        peers: list[Contender],
+        ours: list[Contender],
+        shared: Arguments,
+        options: Options,
+        *,
+        per_call: bool = False,
+    ) -> Section:
+        """Race the peers and ours, the last of which is the one that counts."""
+        report = race([*peers, *ours], shared, options, title, quiet=True)
+        times = [row.call_us if per_call else row.device_us for row in report.rows]
+        best = min(range(len(peers)), key=times.__getitem__)
+        ratio = Ratio(title, times[-1], peers[best].name, times[best])
+        text = f"{_tables.as_text(report, footer=False)}\n  gokern has {ratio.value:.3f}x the speed of {ratio.peer}"
+        self._note_ceilings(report)
+        correct = all(row.correct is not False for row in report.rows)
+        return Section(text + ", per call" * per_call, {"report": dataclasses.asdict(report)}, correct, [ratio])
+
+    def _note_ceilings(self, report: Report) -> None:
+        if report.ceiling_gb_per_s and not self.ceilings:
+            self.ceilings = _tables.ceilings_line(report)
+
+
+def host_array(shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray[Any, Any]:
+    random = np.random.default_rng(seed)
+    if dtype == "uint8":
+        return random.integers(0, 256, shape, np.uint8)
+    return random.standard_normal(shape, np.float32).astype(_dtypes.as_numpy(_dtypes.CODES[dtype]), copy=False)

@@ -1,0 +1,61 @@
+"""What a new process waits for before its first result, with an empty kernel cache and with a filled one."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+
+from ..._operand import device_name
+from .._tables import align, figure
+from .harness import Bench, Job, Section
+
+_TITLE = "start-up of a new process, ms"
+_SCRIPT = """
+import json, time
+import numpy as np
+
+laps, last = {}, time.perf_counter()
+
+def lap(name):
+    global last
+    laps[name], last = (time.perf_counter() - last) * 1e3, time.perf_counter()
+
+import gokern as gk
+lap("import")
+from gokern.bench._arrays import on_gpu
+last = time.perf_counter()
+a = np.ones(1 << 16, np.float32)
+if gk.default_device() != "cpu":
+    a = on_gpu(a, int(gk.default_device().removeprefix("cuda:")))
+    gk.asnumpy(a)
+lap("open the device")
+for name in ("first add", "second add"):
+    result = gk.asnumpy(gk.add(a, a))
+    lap(name)
+assert (result == 2).all()
+print(json.dumps(laps))
+"""
+
+
+def jobs(bench: Bench) -> list[Job]:
+    def run() -> Section:
+        with tempfile.TemporaryDirectory() as folder:
+            # NVRTC keeps a cache of its own in the driver's, which would hide the compilation.
+            settings = {"GOKERN_CACHE_DIR": folder, "CUDA_CACHE_DISABLE": "1"}
+            settings["GOKERN_DEVICE"] = device_name(bench.device)
+            names = ("empty cache", "filled cache") if bench.on_gpu else ("CPU",)
+            runs = {name: _laps(settings) for name in names}
+        lines = [["", *runs[names[0]]], *([name, *map(figure, laps.values())] for name, laps in runs.items())]
+        return Section("\n  ".join([_TITLE, *align(lines)]), {"milliseconds": runs}, True, [])
+
+    return [Job(_TITLE, run)]
+
+
+def _laps(settings: dict[str, str]) -> dict[str, float]:
+    # -P keeps a folder named gokern in the working directory from hiding the package.
+    command = [sys.executable, "-P", "-c", _SCRIPT]
+    child = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=False)
+    if child.returncode:
+        raise RuntimeError(f"the new process failed:\n{child.stderr}")
+    return dict(json.loads(child.stdout))
