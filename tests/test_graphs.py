@@ -20,6 +20,14 @@ from operations import ADD, BLUR1D
 pytestmark = pytest.mark.gpu("torch")
 
 
+@pytest.fixture(autouse=True)
+def no_automatic_collection():
+    """Collecting an earlier test's graph or stream in the middle of a capture would break it."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 class Graph:
     """A graph of torch's or CuPy's. CuPy's is on a blocking stream, which any use of the default one would break."""
 
@@ -114,7 +122,7 @@ def test_collecting_our_array_leaves_the_capture_valid(backend):
     cycle = [gk.add(other, other)]
     cycle.append(cycle)
     doomed = weakref.ref(cycle[0])
-    gc.collect()  # of other tests' graphs and streams, whose owners are not so careful
+    gc.collect()
     with graph.capture():
         gk.add(x, x, out=x)
         del cycle

@@ -69,7 +69,7 @@ def test_right_to_the_last_element(case, rows, room):
     """One row is flat. Three, with gaps between the output's, are strided."""
     width = COUNT // rows
     args = case.arguments((rows, 2 * PERIOD + width % PERIOD), values=periodic)
-    expected = TORCH.put(case.check(*args))
+    expected = TORCH.put(case.check(*args).copy())
     assert verdicts(case, args, expected, width) == [True] * 4
 
 

@@ -161,7 +161,10 @@ def test_asnumpy_waits_for_the_producer(side):
         assert_matches(gk.asnumpy(a.copy_(source)), A)
 
 
-@each("kind", ["torch", "dlpack", "interface"])
+DISGUISES = {"torch": lambda x: x, "dlpack": OnlyDLPack, "interface": OnlyInterface}
+
+
+@each("kind", DISGUISES)
 def test_a_temporary_dropped_while_its_kernel_is_queued(kind, side):
     a, source = TORCH.put(A), TORCH.put(B)
     for race in races():
@@ -172,7 +175,7 @@ def test_a_temporary_dropped_while_its_kernel_is_queued(kind, side):
             torch.zeros_like(source)  # leaves a spare block, so that the allocator need not ask the driver
         race.delay(side)
         with torch.cuda.stream(side):
-            result = gk.add(a, {"dlpack": OnlyDLPack, "interface": OnlyInterface}.get(kind, lambda x: x)(b))
+            result = gk.add(a, DISGUISES[kind](b))
         with torch.cuda.stream(home):
             del b
             reused = [torch.zeros_like(source) for _ in range(2)]
