@@ -174,7 +174,12 @@ class _CuPy(Kind):
             return sys.modules["cupy"].empty(nbytes, np.uint8)
 
     def view(self, like: Any, buffer: Any, offset: int) -> Any:
-        return sys.modules["cupy"].ndarray(like.shape, like.dtype, buffer.data + offset, like.strides)
+        # Reversed axes are built forwards and then flipped, since CuPy does not document negative strides here.
+        region, strides = self.region(like), tuple(map(abs, like.strides))
+        start = buffer.data + (offset - (region.address - region.low))
+        twin = sys.modules["cupy"].ndarray(like.shape, like.dtype, start, strides)
+        flips = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in like.strides)
+        return twin if strides == like.strides else twin[flips]
 
     def clone(self, array: Any) -> Any:
         return array.copy()

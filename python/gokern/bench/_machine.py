@@ -2,7 +2,6 @@
 
 import functools
 import pathlib
-import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -82,10 +81,12 @@ def _bandwidth(gpu: GPU, clock: Clock) -> float:
 
 
 def _seconds(clock: Clock, call: Callable[[], Any], calls: int) -> float:
+    """Return the best of several timings: whatever else runs can only lower a ceiling."""
+
     def batch() -> None:
         for _ in range(calls):
             call()
 
     batch()
     clock.settle()
-    return statistics.median(clock.lap(batch).events for _ in range(7)) / calls
+    return min(clock.lap(batch).events for _ in range(7)) / calls

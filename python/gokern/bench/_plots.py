@@ -63,13 +63,14 @@ def bars(report: "Report", ax: Any) -> Any:
     ends = [max(row.device_us, row.call_us) for row in rows]
     for place, row in enumerate(rows):
         words = [f"{figure(row.device_us)} µs"] + [f"{figure(row.gb_per_s)} GB/s"] * bool(row.gb_per_s)
+        words += [f"{figure(row.call_us)} µs a call"] * (row.call_us > 1.05 * row.device_us)
         words += ["wall clock"] * (bool(timed) and row.clock == "wall") + ["WRONG"] * (row.correct is False)
         ax.annotate(", ".join(words), (ends[place], place), (6, 0), textcoords="offset points", va="center", fontsize=9)
     if max(ends) > _WIDE_RANGE * min(times):
         ax.set_xscale("log")
         ax.set_xlim(min(times) / 2, max(ends) * (2 * max(ends) / min(times)) ** 0.6)
     else:
-        ax.set_xlim(0, 1.6 * max(ends))
+        ax.set_xlim(0, 1.8 * max(ends))
     ax.set_yticks(places, [_literal(row.name) for row in rows])
     ax.invert_yaxis()
     ax.set_xlabel(f"{'device' if timed else 'wall-clock'} time, µs (less is better)")

@@ -48,6 +48,8 @@ class Workload(NamedTuple):
 def make_row(name: str, finding: Finding, timing: Timing, work: Workload, throttled: set[str]) -> Row:
     gb_per_s = None if work.bytes is None else work.bytes / timing.device / 1e9
     tflop_per_s = None if work.flops is None else work.flops / timing.device / 1e12
+    if timing.why_wall == ON_HOST and work.machine.peak_bytes_per_second:  # a GPU's ceilings do not bound it
+        work = work._replace(ceilings=None)
     shares = {}
     if work.ceilings and gb_per_s:
         shares["bandwidth"] = gb_per_s / work.ceilings.gb_per_s
@@ -111,4 +113,4 @@ def _verdict(timing: Timing, work: Workload, shares: dict[str, float], cached: b
         return nearer, f"limited by {nearer}"
     if work.ceilings and work.ceilings.tflop_per_s is None:
         return None, "far from the memory's bandwidth; arithmetic is not measured on a CPU"
-    return nearer, f"{nearer} is the nearer limit, but it is far from it"
+    return nearer, f"well short of the nearer limit, which is {nearer}"

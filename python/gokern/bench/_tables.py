@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _ALARMS = ("wrong", "impossible")
 _RED = "color:#d1242f;font-weight:bold"
+_CELL = "padding:2px 8px;white-space:nowrap"
 _FAINT = "opacity:0.7"
 
 
@@ -118,7 +119,7 @@ def as_html(report: "Report") -> str:
 
     def cell(tag: str, heading: str, text: str, style: str = "") -> str:
         side = "left" if heading in _WORDS else "right"
-        return f'<{tag} style="text-align:{side};padding:2px 8px;{style}">{html.escape(text)}</{tag}>'
+        return f'<{tag} style="text-align:{side};{_CELL};{style}">{html.escape(text)}</{tag}>'
 
     lines = ["".join(cell("th", heading, heading.replace(" us", " µs")) for heading in columns)]
     for index, row in enumerate(report.rows):

@@ -65,7 +65,7 @@ class Runner:
         self._laps: list[Lap] = []
         self._held: list[float] = []
         self._count = self._held_count = 1
-        self._queueing = 0.0
+        self._queueing = self._empty_batch = 0.0
 
     def _batch(self, count: int) -> Batch:
         calls = [self._calls[index] for index in self._rotation.take(count)]
@@ -97,12 +97,12 @@ class Runner:
         """Find out whether events on the clock's stream see this contender's work."""
         # The first delay of a process waits for its kernel to be compiled.
         empty = [self.clock.held(lambda: None, 300e-6) for _ in range(3)]
-        floor = min((seconds for seconds in empty if seconds is not None), default=0.0)
-        seconds = self._hold()
-        if (
-            seconds is not None
-            and seconds - (floor + _EVENT_JITTER_SECONDS) / self._held_count < _SHORTEST_KERNEL_SECONDS
-        ):
+        self._empty_batch = min((seconds for seconds in empty if seconds is not None), default=0.0)
+        if (seconds := self._hold()) is not None:
+            self._notice_idleness(seconds)
+
+    def _notice_idleness(self, seconds: float) -> None:
+        if seconds - (self._empty_batch + _EVENT_JITTER_SECONDS) / self._held_count < _SHORTEST_KERNEL_SECONDS:
             self._why_wall = _IDLE
 
     def _hold(self) -> float | None:
@@ -126,6 +126,8 @@ class Runner:
             self._held.append(seconds)
 
     def timing(self) -> Timing:
+        if not self._why_wall:  # the probe is one sample, which another process on the GPU can stretch
+            self._notice_idleness(statistics.median(self._held))
         why = self._why_wall
         if why in ("", _IDLE) and 2 * sum(lap.escaped for lap in self._laps) > len(self._laps):
             why = "the GPU was still busy after the last event, so some of its work is on another stream"
