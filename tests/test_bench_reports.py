@@ -1,0 +1,142 @@
+"""A report's forms, the progress bar and the command line."""
+
+import csv
+import dataclasses
+import json
+import subprocess
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import gokern as gk
+from gokern import bench
+from gokern.__main__ import main
+from gokern.bench import _machine, _progress, _timing
+
+HOSTILE = "_<b>$x_{$ & co</b>"
+FNS = {"numpy": np.negative, HOSTILE: np.abs}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def brief():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_timing, "_BATCH_SECONDS", 1e-4)
+        patch.setattr(_timing, "_WARM_UP_SECONDS", 1e-3)
+        patch.setattr(_machine, "cold_bytes", lambda device: 1 << 16)
+        yield
+    _machine._measure.cache_clear()
+
+
+@pytest.fixture(scope="module")
+def report():
+    return bench.compare(FNS, np.ones(100), bytes=np.int64(1600), flops=100)
+
+
+@pytest.fixture(scope="module")
+def swept():
+    return bench.sweep(FNS, np.ones, 2 ** np.arange(4, 12, 4), out=np.empty, bytes=lambda n: 16 * n, flops=lambda n: n)
+
+
+def test_text(report):
+    text = str(report)
+    assert text.splitlines()[0].split()[:2] == ["name", "check"]
+    assert "WRONG" in text
+    assert f"[wrong] {HOSTILE}: 100 of 100 elements differ" in text
+    assert "arithmetic not measured" in text
+
+
+def test_html_escapes_labels(report):
+    markup = dataclasses.replace(report, title=HOSTILE)._repr_html_()
+    assert "_<b>" not in markup
+    assert markup.count("_&lt;b&gt;$x_{$ &amp; co&lt;/b&gt;") >= 3
+
+
+def test_json_and_csv(swept, tmp_path):
+    assert swept.to_json(tmp_path / "report") == (tmp_path / "report").read_text()
+    rows = json.loads(swept.to_json())["rows"]
+    assert [(row["size"], row["bytes"], row["correct"]) for row in rows] == [
+        (size, 16 * size, correct) for size in (16, 256) for correct in (True, False)
+    ]
+    assert rows[0]["gb_per_s"] == pytest.approx(256 / rows[0]["device_us"] / 1e3)
+    table = list(csv.DictReader(swept.to_csv().splitlines()))
+    assert [(row["name"], float(row["call_us"])) for row in table] == [(row["name"], row["call_us"]) for row in rows]
+
+
+def test_pictures_draw(report, swept):
+    pytest.importorskip("matplotlib").use("agg")
+    from matplotlib import pyplot
+
+    shapes = bench.sweep(FNS, np.ones, [(2, 3), (4, 5)])
+    for picture in report.plot, report.roofline, swept.plot, swept.roofline, shapes.plot:
+        figure = picture().figure
+        figure.canvas.draw()
+        pyplot.close(figure)
+    with pytest.raises(ValueError, match="bytes= and flops="):
+        shapes.roofline()
+
+
+def test_a_missing_matplotlib_names_the_extra(report, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ImportError, match=r"gokern\[plot\]"):
+        report.plot()
+
+
+def test_progress_shows_on_a_terminal_only_and_is_wiped(monkeypatch, capsys):
+    monkeypatch.setattr(_progress, "_QUIET_SECONDS", 0)
+    bench.sweep(FNS, np.ones, [3, 4])
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    bench.sweep(FNS, np.ones, [3, 4])
+    drawn = capsys.readouterr().err
+    assert "] 1/2 4" in drawn
+    assert drawn.endswith("\r\x1b[K")
+
+
+def test_progress_in_a_notebook(monkeypatch):
+    shown = []
+
+    def display(bundle, **_):
+        shown.append(bundle["text/html"])
+        return types.SimpleNamespace(update=display)
+
+    shell = types.SimpleNamespace(kernel=object())
+    monkeypatch.setitem(sys.modules, "IPython", types.SimpleNamespace(get_ipython=lambda: shell))
+    monkeypatch.setitem(sys.modules, "IPython.display", types.SimpleNamespace(display=display))
+    monkeypatch.setattr(_progress, "_QUIET_SECONDS", 0)
+    bench.sweep(FNS, lambda size: np.ones(3), ["<"])
+    assert shown == ['<progress value="0" max="1"></progress> 0/1 &lt;', ""]
+
+
+def test_importing_is_cheap():
+    script = "import sys, gokern.bench; print({'torch', 'matplotlib', 'IPython'} & set(sys.modules))"
+    script += "; print(gokern._library._module)"
+    assert subprocess.check_output([sys.executable, "-P", "-c", script], text=True) == "set()\nNone\n"
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    text = capsys.readouterr().out
+    assert gk.__version__ in text
+    assert ("no usable GPU" in text) != gk.is_available()
+
+
+def test_the_suite(tmp_path, capsys):
+    assert main(["bench", "streaming", "add", "host", "startup", "--quick", "--json", str(tmp_path / "all")]) == 0
+    results = json.loads((tmp_path / "all").read_text())["results"]
+    assert {result["family"] for result in results} == {"streaming", "add", "host", "startup"}
+    assert all(ratio["ratio"] > 0 for result in results for ratio in result["ratios"])
+    assert "gokern's speed" in capsys.readouterr().out
+
+
+def test_a_wrong_result_fails_the_suite(monkeypatch, capsys):
+    monkeypatch.setattr(gk, "add", gk.mul)
+    assert main(["bench", "overhead"]) == 1
+    assert "WRONG" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", [["nonesuch"], ["--json", "."]])
+def test_bad_command_lines(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *arguments])
