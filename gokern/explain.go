@@ -3,7 +3,6 @@ package gokern
 import (
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
-	"gokern/gokern/internal/plan"
 )
 
 // Explanation is a plan as gk.explain shows it.
@@ -21,27 +20,40 @@ type Explanation struct {
 type LaunchInfo struct {
 	Kernel string `json:"kernel"`
 	driver.Geometry
+	Registers int64   `json:"registers"`
+	Occupancy float64 `json:"occupancy"`
 }
 
-// Explain returns the call's plan without running it.
-func Explain(c *Call) (Explanation, error) {
+// Explain returns the call's plan without running it. Only if compile is set are its kernels compiled, to
+// find their registers and occupancy.
+func Explain(c *Call, compile bool) (Explanation, error) {
 	p, err := c.Prepare()
 	if err != nil {
 		return Explanation{}, err
 	}
 	e := Explanation{Variant: p.Variant, Knobs: p.Knobs, Scratch: p.Scratch, Bytes: p.Bytes, Flops: p.Flops}
-	e.list(p.Plan)
-	return e, nil
-}
-
-func (e *Explanation) list(p *plan.Plan) {
+	steps := p.Steps
 	for _, step := range p.Steps {
-		if step.Launch != nil {
-			e.Launches = append(e.Launches, LaunchInfo{step.Launch.Source.Name, step.Launch.Geometry})
-		}
 		if step.Staging != nil {
-			e.Chunks = step.Staging.Chunks
-			e.list(step.Staging.First)
+			e.Chunks, steps = step.Staging.Chunks, step.Staging.First.Steps
 		}
 	}
+	for _, step := range steps {
+		if step.Launch == nil {
+			continue
+		}
+		info := LaunchInfo{Kernel: step.Launch.Source.Name, Geometry: step.Launch.Geometry}
+		if compile {
+			function, err := c.Device.Kernel(step.Launch.Source)
+			if err == nil {
+				info.Registers = function.Registers
+				info.Occupancy, err = c.Device.Occupancy(function, &info.Geometry)
+			}
+			if err != nil {
+				return e, err
+			}
+		}
+		e.Launches = append(e.Launches, info)
+	}
+	return e, nil
 }

@@ -3,13 +3,18 @@
 package gokern
 
 import (
+	"strings"
+	"sync"
+
 	"gokern/gokern/internal/device"
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/fault"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/ops/elementwise"
 	"gokern/gokern/internal/plan"
 	"gokern/gokern/internal/run"
 	"gokern/gokern/internal/tensor"
+	"gokern/gokern/internal/user"
 )
 
 // The types in which a call is described.
@@ -20,6 +25,9 @@ type (
 	DType  = tensor.DType
 	Layout = tensor.Layout
 	Stream = driver.Stream
+
+	Geometry = driver.Geometry
+	Value    = user.Value
 )
 
 // CPU is the device number of the CPU back end.
@@ -31,11 +39,21 @@ func ErrorKind(err error) int { return int(fault.KindOf(err)) }
 // Panicked returns the error for what recover returned.
 func Panicked(value any) error { return fault.Panicked(value) }
 
+// expressions holds the operations of gk.elementwise by name.
+var expressions sync.Map
+
 func find(name string) (*ops.Op, error) {
 	for _, op := range plan.Ops {
 		if op.Name == name {
 			return op, nil
 		}
+	}
+	if op, ok := expressions.Load(name); ok {
+		return op.(*ops.Op), nil
+	}
+	if op := elementwise.Expression(strings.Clone(name)); op != nil {
+		expressions.Store(op.Name, op)
+		return op, nil
 	}
 	return nil, fault.New(fault.Value, "there is no operation %q", name)
 }

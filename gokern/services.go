@@ -40,21 +40,37 @@ func items(arg Arg) []string {
 	return all[:len(all)-1]
 }
 
+// settings reads the cache's folder, the NVRTC candidates and whether to profile.
+func settings(args []Arg) device.Settings {
+	return device.Settings{Cache: strings.Clone(args[0].Text), NVRTC: items(args[1]), Profile: args[2].Int != 0}
+}
+
 func stream(arg Arg) driver.Stream   { return driver.Stream(arg.Int) }
 func address(arg Arg) driver.Address { return driver.Address(arg.Int) }
 func event(arg Arg) driver.Event     { return driver.EventOf(uintptr(arg.Int)) }
 
 var services = map[string]func(args []Arg) (any, error){
 	"operations": func([]Arg) (any, error) {
-		all := map[string]any{}
+		var names []string
 		for _, op := range plan.Ops {
-			all[op.Name] = map[string]any{"params": op.Params, "variants": op.Names()}
+			names = append(names, op.Name)
 		}
-		return all, nil
+		return names, nil
 	},
-	"system": system,
-	"open": func(args []Arg) (any, error) { // ordinal, cache folder, NVRTC candidates
-		gpu, err := device.Open(int(args[0].Int), device.Settings{Cache: strings.Clone(args[1].Text), NVRTC: items(args[2])})
+	"operation": func(args []Arg) (any, error) { // name
+		op, err := find(args[0].Text)
+		if err != nil {
+			return nil, err
+		}
+		return map[string]any{"params": op.Params, "variants": op.Names()}, nil
+	},
+	"kernel_names":     kernelNames,
+	"kernel_templates": kernelTemplates,
+	"kernel_compile":   compileKernels,
+	"kernel_occupancy": kernelOccupancy,
+	"system":           system,
+	"open": func(args []Arg) (any, error) { // ordinal, then the settings
+		gpu, err := device.Open(int(args[0].Int), settings(args[1:]))
 		if err != nil {
 			return nil, err
 		}
@@ -71,10 +87,8 @@ var services = map[string]func(args []Arg) (any, error){
 		if _, err := driver.Open(); err != nil {
 			return nil, err
 		}
-		if ordinal, known := driver.Owner(address(args[0])); known {
-			return int64(ordinal), nil
-		}
-		return int64(CPU), nil
+		ordinal, err := driver.Owner(address(args[0]))
+		return int64(ordinal), err
 	},
 }
 
@@ -108,6 +122,25 @@ var gpuServices = map[string]func(gpu *device.GPU, args []Arg) (any, error){
 	},
 	"free": func(gpu *device.GPU, args []Arg) (any, error) { // address, stream
 		return nil, gpu.Free(address(args[0]), stream(args[1]))
+	},
+	"allocate_pinned": func(_ *device.GPU, args []Arg) (any, error) { // bytes
+		at, err := driver.AllocatePinned(args[0].Int)
+		return int64(at), err
+	},
+	"free_pinned": func(_ *device.GPU, args []Arg) (any, error) { return nil, driver.FreePinned(address(args[0])) },
+	"allocate_managed": func(gpu *device.GPU, args []Arg) (any, error) { // bytes
+		at, err := gpu.AllocateManaged(args[0].Int)
+		return int64(at), err
+	},
+	"free_managed": func(gpu *device.GPU, args []Arg) (any, error) { // address, bytes
+		return nil, gpu.FreeManaged(address(args[0]), args[1].Int)
+	},
+	"stream_create": func(*device.GPU, []Arg) (any, error) {
+		s, err := driver.NewStream()
+		return int64(s), err
+	},
+	"stream_wait": func(_ *device.GPU, args []Arg) (any, error) { // stream, event
+		return nil, stream(args[0]).Wait(event(args[1]))
 	},
 	"copy": func(_ *device.GPU, args []Arg) (any, error) { // to, from, bytes, stream
 		return nil, stream(args[3]).Copy(address(args[0]), address(args[1]), args[2].Int)

@@ -11,8 +11,7 @@
 
 namespace gk {
 
-template <class In, class Out, int Threads, int Width, int Unroll, class Index, Access Loading>
-struct BlurFlat {
+template <class In, class Out, int Threads, int Width, int Unroll, class Index, Access Loading> struct BlurFlat {
   static constexpr int threads = Threads;
 
   struct Params {

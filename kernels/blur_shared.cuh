@@ -36,8 +36,7 @@ template <class In, class Out, int Threads, int Rank, class Index> struct BlurSh
     }
     __syncthreads();
     if (inside)
-      p.out[place.offset[0]] =
-          convert<Out>(blur<Out>(has_before ? mine[-1] : In{}, *mine, has_after ? mine[1] : In{}));
+      p.out[place.offset[0]] = convert<Out>(blur<Out>(has_before ? mine[-1] : In{}, *mine, has_after ? mine[1] : In{}));
   }
 };
 

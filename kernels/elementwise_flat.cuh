@@ -11,8 +11,7 @@
 
 namespace gk {
 
-template <class Formula, class Compute, class Out, int Threads, int Width, int Unroll, bool GridStride,
-          class... In>
+template <class Formula, class Compute, class Out, int Threads, int Width, int Unroll, bool GridStride, class... In>
 struct ElementwiseFlat {
   static constexpr int threads = Threads;
 
@@ -23,8 +22,8 @@ struct ElementwiseFlat {
   };
 
   __device__ static void run(const Params &p) {
-    for_each_tile<Threads, Unroll, GridStride>(
-        p.span.runs, [&](i64 first) { finish(p, first, fetch<In>(p, first)...); });
+    for_each_tile<Threads, Unroll, GridStride>(p.span.runs,
+                                               [&](i64 first) { finish(p, first, fetch<In>(p, first)...); });
     if constexpr (Width > 1) {
       p.span.for_each_edge([&](i64 i) {
         store<aligned>(p.out + i, evaluate<Formula, Compute, 1, In...>(In::template fetch<1, repeated>(

@@ -11,8 +11,8 @@
 
 namespace gk {
 
-template <class Formula, class Compute, class Out, int Threads, int Width, int Unroll, bool GridStride,
-          int Rank, class Index, Access Storing, class... In>
+template <class Formula, class Compute, class Out, int Threads, int Width, int Unroll, bool GridStride, int Rank,
+          class Index, Access Storing, class... In>
 struct ElementwiseStrided {
   static constexpr int threads = Threads;
   using Loops = Walk<Rank, 1 + sizeof...(In)>;  // the output is array 0

@@ -28,7 +28,8 @@ template <class Formula, class Compute, class T, int Side, int Rank, class Index
     for (u64 row = blockIdx.y * Side + threadIdx.y; row < p.rows.runs; row += gridDim.y * Side) {
       auto place = p.rows.locate(Index(row));
       const T *rgb = p.image + place.offset[1] + column * p.pixel_step;
-      p.out[place.offset[0] + column * p.out_step] = convert<T>(shade<Formula, Compute>(rgb, p.channel_step, p.weights));
+      p.out[place.offset[0] + column * p.out_step] =
+          convert<T>(shade<Formula, Compute>(rgb, p.channel_step, p.weights));
     }
   }
 };

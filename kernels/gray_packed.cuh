@@ -36,7 +36,8 @@ struct GrayPacked {
         if (run < p.span.runs) store<aligned>(p.out + p.span.head + run * Width, shades(p, pixels[u]));
       }
     });
-    p.span.for_each_edge([&](i64 i) { p.out[i] = convert<T>(shade<Formula, Compute>(p.image + i * Pitch, 1, p.weights)); });
+    p.span.for_each_edge(
+        [&](i64 i) { p.out[i] = convert<T>(shade<Formula, Compute>(p.image + i * Pitch, 1, p.weights)); });
   }
 
   __device__ static Vec<Compute, Width> shades(const Params &p, const Vec<T, Width * Pitch> &pixels) {

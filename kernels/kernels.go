@@ -7,3 +7,9 @@ import "embed"
 //
 //go:embed *.cuh common/*.cuh
 var Files embed.FS
+
+// User holds what only users' kernels need: the C library for a compiler that has none, and the probe that
+// reads a kernel's signature.
+//
+//go:embed user/*.cuh
+var User embed.FS

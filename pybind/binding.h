@@ -20,8 +20,11 @@ PyObject *gk_raise(gk_call *call);
 // Reads None, an int, a float or a str. Returns 0, with no exception, for anything else.
 int gk_read_plain(PyObject *object, gk_value *value);
 
-// Reads those, or an Operand tuple.
+// Reads those, bytes, or an Operand tuple.
 int gk_read_value(PyObject *object, gk_value *value);
+
+// Reads a tuple's items from `first` on, and returns how many.
+int gk_read_values(PyObject *tuple, int first, gk_value *values, int most);
 
 int gk_read_text(PyObject *object, gk_text *text);
 
@@ -40,5 +43,23 @@ PyObject *gk_export_dlpack(PyObject *module, PyObject *args);
 
 PyObject *gk_bind_torch(PyObject *module, PyObject *args);
 
+enum { GK_ANY_DEVICE = -2 };
+
+// Describes a plain tensor, which must be on *device unless that is still GK_ANY_DEVICE. Returns 0, perhaps with an
+// exception set, for anything else.
+int gk_take_tensor(PyObject *object, gk_value *value, int *device);
+
+// Gives torch's current stream, or returns 0 if torch is recording calls in a way that would miss ours.
+int gk_torch_stream(int device, uintptr_t *stream);
+
+// Lets autograd see that a tensor which it may have saved has changed.
+int gk_mark_written(PyObject *tensor);
+
 // Runs a call on plain torch tensors. Returns NULL with no exception for one that needs the general road.
 PyObject *gk_call_torch(PyObject *name, PyObject *out, PyObject *variant, PyObject *const *args, int count);
+
+// launch.c
+
+PyObject *gk_bind_launch(PyObject *module, PyObject *args);
+PyObject *gk_launch_direct(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *gk_launch_operands(PyObject *module, PyObject *args);

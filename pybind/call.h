@@ -2,11 +2,12 @@
 #pragma once
 #include <stdint.h>
 
-enum { GK_MAX_RANK = 64, GK_MAX_ARGS = 10, GK_MAX_RESULTS = 2, GK_CPU = -1 };
+enum { GK_MAX_RANK = 64, GK_MAX_ARGS = 64, GK_MAX_RESULTS = 2, GK_CPU = -1 };
 
 // As ops.Kind and tensor.DType in Go.
 enum { GK_NONE, GK_ARRAY, GK_INT, GK_FLOAT, GK_TEXT };
-enum { GK_INVALID, GK_UINT8, GK_INT32, GK_INT64, GK_FLOAT16, GK_BFLOAT16, GK_FLOAT32, GK_FLOAT64, GK_DTYPES };
+enum { GK_INVALID, GK_UINT8, GK_INT32, GK_INT64, GK_FLOAT16, GK_BFLOAT16, GK_FLOAT32, GK_FLOAT64 };
+enum { GK_BOOL = 8, GK_INT8, GK_INT16, GK_UINT16, GK_UINT32, GK_UINT64, GK_COMPLEX64, GK_COMPLEX128, GK_DTYPES };
 
 // As fault.NoDevice in Go.
 enum { GK_NO_DEVICE = 6 };
@@ -17,7 +18,7 @@ typedef struct {
 } gk_text;
 
 typedef struct {
-  int kind, dtype, rank, swapped;
+  int kind, dtype, rank, swapped, read_only;
   void *data;
   uintptr_t stream;
   int64_t number;  // an integer, or the bits of a double
@@ -30,6 +31,8 @@ typedef struct {
   int device, on_host, row_major;
   uintptr_t stream;
   void *scratch;
+  int compile;                                // for gkExplain
+  int64_t kernel, grid[3], block[3], shared;  // for gkLaunch
   int args, outs;
   gk_value values[GK_MAX_ARGS + GK_MAX_RESULTS];  // the arguments, then the outputs
 
@@ -37,7 +40,7 @@ typedef struct {
   char *reply;  // from malloc
 } gk_call;
 
-// What Go answers.
+// What Go answers. gkLaunch gives the integer with a bit for each argument that the kernel may write.
 enum {
   GK_DONE,
   GK_FAILED,         // answer is the kind of error, and reply its message
@@ -50,4 +53,5 @@ enum {
 // The exports of exports.go. None needs the GIL.
 int gkExecute(gk_call *call);
 int gkExplain(gk_call *call);
+int gkLaunch(gk_call *call);
 int gkAsk(gk_call *call);

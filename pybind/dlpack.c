@@ -6,20 +6,22 @@
 static const char LEGACY[] = "dltensor", VERSIONED[] = "dltensor_versioned";
 
 static const uint8_t codes[GK_DTYPES] = {
-    [GK_UINT8] = DL_UINT,      [GK_INT32] = DL_INT,     [GK_INT64] = DL_INT,    [GK_FLOAT16] = DL_FLOAT,
-    [GK_BFLOAT16] = DL_BFLOAT, [GK_FLOAT32] = DL_FLOAT, [GK_FLOAT64] = DL_FLOAT};
+    [GK_UINT8] = DL_UINT,      [GK_INT32] = DL_INT,         [GK_INT64] = DL_INT,         [GK_FLOAT16] = DL_FLOAT,
+    [GK_BFLOAT16] = DL_BFLOAT, [GK_FLOAT32] = DL_FLOAT,     [GK_FLOAT64] = DL_FLOAT,     [GK_BOOL] = DL_BOOL,
+    [GK_INT8] = DL_INT,        [GK_INT16] = DL_INT,         [GK_UINT16] = DL_UINT,       [GK_UINT32] = DL_UINT,
+    [GK_UINT64] = DL_UINT,     [GK_COMPLEX64] = DL_COMPLEX, [GK_COMPLEX128] = DL_COMPLEX};
 
 int gk_read_dlpack(const dl_tensor *tensor, gk_value *value) {
-  int dtype = GK_DTYPES - 1;
-  while (dtype != GK_INVALID && (codes[dtype] != tensor->code || 8 * gk_itemsize[dtype] != tensor->bits)) --dtype;
-  if (dtype == GK_INVALID || tensor->lanes != 1 || tensor->rank < 0 || tensor->rank > GK_MAX_RANK) return 0;
+  int dtype = GK_UINT8;
+  while (dtype < GK_DTYPES && (codes[dtype] != tensor->code || 8 * gk_itemsize[dtype] != tensor->bits)) ++dtype;
+  if (dtype == GK_DTYPES || tensor->lanes != 1 || tensor->rank < 0 || tensor->rank > GK_MAX_RANK) return 0;
   uint64_t size = gk_itemsize[dtype], dense = size;
   for (int i = tensor->rank - 1; i >= 0; --i) {
     value->shape[i] = tensor->shape[i];
     value->strides[i] = tensor->strides ? tensor->strides[i] * size : dense;
     dense *= tensor->shape[i];
   }
-  value->kind = GK_ARRAY, value->dtype = dtype, value->rank = tensor->rank, value->swapped = 0;
+  value->kind = GK_ARRAY, value->dtype = dtype, value->rank = tensor->rank, value->swapped = value->read_only = 0;
   value->data = dense ? (char *)tensor->data + tensor->byte_offset : NULL;  // an empty array's may be junk
   return 1;
 }
@@ -42,8 +44,8 @@ PyObject *gk_peek_dlpack(PyObject *module, PyObject *capsule) {
   }
   gk_value value;
   if (!gk_read_dlpack(tensor, &value))
-    return PyErr_Format(PyExc_TypeError, "it has %d dimensions of DLPack type code %d with %d bits",
-                        tensor->rank, tensor->code, tensor->bits * tensor->lanes);
+    return PyErr_Format(PyExc_TypeError, "it has %d dimensions of DLPack type code %d with %d bits", tensor->rank,
+                        tensor->code, tensor->bits * tensor->lanes);
   return Py_BuildValue("NiNNiiN", PyLong_FromVoidPtr(value.data), value.dtype, gk_tuple(value.shape, value.rank, 1),
                        gk_tuple(value.strides, value.rank, 1), tensor->device_type, tensor->device_id,
                        PyBool_FromLong(writable));
@@ -89,10 +91,12 @@ PyObject *gk_export_dlpack(PyObject *module, PyObject *args) {
   loan *l = malloc(sizeof(loan) + 2 * value.rank * sizeof(int64_t));
   if (!l) return PyErr_NoMemory();
   int size = gk_itemsize[value.dtype];
-  dl_tensor tensor = {value.data, device_type, device_id,  value.rank,              codes[value.dtype],
-                      8 * size,   1,           l->lengths, l->lengths + value.rank, 0};
+  dl_tensor tensor = {value.data, device_type,        device_id,
+                      value.rank, codes[value.dtype], 8 * size,
+                      1,          l->lengths,         l->lengths + value.rank,
+                      0};
   for (int i = 0; i < value.rank; ++i) tensor.shape[i] = value.shape[i], tensor.strides[i] = value.strides[i] / size;
-  if (versioned) l->versioned = (dl_versioned){{1, 0}, l, end_versioned, 0, tensor};
+  if (versioned) l->versioned = (dl_versioned){{1, 0}, l, end_versioned, value.read_only ? DL_READ_ONLY : 0, tensor};
   else l->legacy = (dl_legacy){tensor, l, end_legacy};
   l->owner = Py_NewRef(owner);
   PyObject *capsule = PyCapsule_New(l, versioned ? VERSIONED : LEGACY, drop_capsule);

@@ -127,8 +127,34 @@ func gkExplain(c *C.gk_call) (status C.int) {
 		return fail(c, err)
 	}
 	defer call.Release()
-	explanation, err := gokern.Explain(call)
+	explanation, err := gokern.Explain(call, c.compile != 0)
 	return reply(c, explanation, err)
+}
+
+//export gkLaunch
+func gkLaunch(c *C.gk_call) (status C.int) {
+	defer guard(c, &status)
+	kernel, err := gokern.Kernel(int64(c.kernel))
+	if err != nil {
+		return fail(c, err)
+	}
+	launch := kernel.Begin(gokern.Stream(c.stream), int(c.args))
+	var value gokern.Value
+	for i := range c.args {
+		v := &c.values[i]
+		value.Data, value.Stream, value.ReadOnly = borrow(&value.Arg, v), gokern.Stream(v.stream), v.read_only != 0
+		launch.Add(&value)
+	}
+	geometry := gokern.Geometry{Shared: int64(c.shared)}
+	for i := range 3 {
+		geometry.Grid[i], geometry.Block[i] = int64(c.grid[i]), int64(c.block[i])
+	}
+	written, err := launch.Run(geometry)
+	if err != nil {
+		return fail(c, err)
+	}
+	c.answer = C.int64_t(written)
+	return C.GK_INTEGER
 }
 
 //export gkAsk

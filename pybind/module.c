@@ -3,7 +3,8 @@
 //   call(name, out, device, variant, *args)   an operation, by the direct road or else the general one
 //   execute(name, args, outs, variant, device, on_host, row_major, stream, scratch)
 //                                             None when done; else the results' layouts, or the scratch's size
-//   explain(...)                              the plan, given the same
+//   explain(..., compile)                     the plan, given the same
+//   launch, launch_operands                   a user's kernel: see launch.c
 //   ask(service, *args)                       one of gokern/services.go
 //   bind(general, loads, errors)              before any of those
 #include <pthread.h>
@@ -12,9 +13,9 @@
 
 #include "binding.h"
 
-static PyObject *general;   // runs the calls that torch.c does not
-static PyObject *errors;    // the exception for each fault.Kind
-static PyObject *loads;     // json.loads
+static PyObject *general;  // runs the calls that torch.c does not
+static PyObject *errors;   // the exception for each fault.Kind
+static PyObject *loads;    // json.loads
 static int forked;
 
 // A child inherits the Go runtime's memory but none of its threads, and would hang in it.
@@ -70,24 +71,16 @@ static PyObject *cross_and_answer(int (*export)(gk_call *), gk_call *call) {
   }
 }
 
-// Reads a tuple's items from `first` on into values, and returns how many.
-static int read_values(PyObject *tuple, int first, gk_value *values, int most) {
-  Py_ssize_t count = PyTuple_Size(tuple) - first;
-  if (count < 0 || count > most) return PyErr_Format(PyExc_ValueError, "%zd values are too many", count), -1;
-  for (int i = 0; i < count; ++i)
-    if (gk_read_value(PyTuple_GetItem(tuple, first + i), &values[i]) < 0) return -1;
-  return count;
-}
-
 static PyObject *submit(int (*export)(gk_call *), PyObject *args) {
   gk_call call;
   PyObject *name, *values, *outs, *variant;
   unsigned long long stream, scratch;
-  if (!PyArg_ParseTuple(args, "UO!O!OippKK", &name, &PyTuple_Type, &values, &PyTuple_Type, &outs, &variant,
-                        &call.device, &call.on_host, &call.row_major, &stream, &scratch) ||
+  call.compile = 0;
+  if (!PyArg_ParseTuple(args, "UO!O!OippKK|p", &name, &PyTuple_Type, &values, &PyTuple_Type, &outs, &variant,
+                        &call.device, &call.on_host, &call.row_major, &stream, &scratch, &call.compile) ||
       gk_read_text(name, &call.name) < 0 || gk_read_text(variant, &call.variant) < 0 ||
-      (call.args = read_values(values, 0, call.values, GK_MAX_ARGS)) < 0 ||
-      (call.outs = read_values(outs, 0, call.values + call.args, GK_MAX_RESULTS)) < 0)
+      (call.args = gk_read_values(values, 0, call.values, GK_MAX_ARGS)) < 0 ||
+      (call.outs = gk_read_values(outs, 0, call.values + call.args, GK_MAX_RESULTS)) < 0)
     return NULL;
   call.stream = stream, call.scratch = (void *)scratch;
   return cross_and_answer(export, &call);
@@ -99,7 +92,8 @@ static PyObject *explain(PyObject *module, PyObject *args) { return submit(gkExp
 static PyObject *ask(PyObject *module, PyObject *args) {
   gk_call call;
   PyObject *name = PyTuple_GetItem(args, 0);
-  if (!name || gk_read_text(name, &call.name) < 0 || (call.args = read_values(args, 1, call.values, GK_MAX_ARGS)) < 0)
+  if (!name || gk_read_text(name, &call.name) < 0 ||
+      (call.args = gk_read_values(args, 1, call.values, GK_MAX_ARGS)) < 0)
     return NULL;
   return cross_and_answer(gkAsk, &call);
 }
@@ -132,6 +126,9 @@ static PyMethodDef methods[] = {{"call", (PyCFunction)(void (*)(void))call, METH
                                 {"ask", ask, METH_VARARGS},
                                 {"bind", bind, METH_VARARGS},
                                 {"bind_torch", gk_bind_torch, METH_VARARGS},
+                                {"bind_launch", gk_bind_launch, METH_VARARGS},
+                                {"launch", (PyCFunction)(void (*)(void))gk_launch_direct, METH_FASTCALL},
+                                {"launch_operands", gk_launch_operands, METH_VARARGS},
                                 {"peek_dlpack", gk_peek_dlpack, METH_O},
                                 {"export_dlpack", gk_export_dlpack, METH_VARARGS},
                                 {NULL}};

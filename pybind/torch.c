@@ -59,9 +59,11 @@ static int recording(void) {
   return !level || PyLong_AsLong(level) >= 0 || !is_false(PyObject_CallNoArgs(torch.is_tracing));
 }
 
-enum { UNKNOWN = -2 };
+int gk_torch_stream(int device, uintptr_t *stream) {
+  *stream = 0;
+  return !recording() && (device == GK_CPU || torch.exchange->current_stream(DL_CUDA, device, (void **)stream) == 0);
+}
 
-// Describes a tensor, which must be on *device unless that is still UNKNOWN.
 static int describe(PyObject *object, gk_value *value, int *device) {
   PyObject *type = (PyObject *)Py_TYPE(object);
   dl_tensor tensor;
@@ -70,13 +72,14 @@ static int describe(PyObject *object, gk_value *value, int *device) {
       !gk_read_dlpack(&tensor, value))
     return 0;
   int here = tensor.device_type == DL_CPU ? GK_CPU : tensor.device_id;
-  if (*device == UNKNOWN) *device = here;
+  if (*device == GK_ANY_DEVICE) *device = here;
   return here == *device;
 }
 
-// The exchange table describes memory alone, and knows nothing of autograd or lazy negation.
-static int take(PyObject *object, gk_value *value, int *device) {
-  return describe(object, value, device) && is_false(torch.is_neg(object, NULL)) &&
+// The exchange table describes memory alone, and knows nothing of autograd, or of lazy negation and conjugation.
+int gk_take_tensor(PyObject *object, gk_value *value, int *device) {
+  return torch.exchange && describe(object, value, device) && value->dtype < GK_COMPLEX64 &&
+         is_false(torch.is_neg(object, NULL)) &&
          (is_false(torch.requires_grad->get(object, torch.requires_grad->closure)) ||
           (!PyErr_Occurred() && is_false(PyObject_CallNoArgs(torch.grad_enabled))));
 }
@@ -111,25 +114,25 @@ static PyObject *allocate(gk_call *call, gk_value *value) {
 }
 
 static int read_call(gk_call *call, PyObject *name, PyObject *out, PyObject *variant, PyObject *const *args) {
-  call->device = UNKNOWN, call->outs = out != Py_None, call->row_major = 0, call->scratch = NULL;
+  call->device = GK_ANY_DEVICE, call->outs = out != Py_None, call->row_major = 0, call->scratch = NULL;
   for (int i = 0; i < call->args; ++i)
-    if (!gk_read_plain(args[i], &call->values[i]) && !take(args[i], &call->values[i], &call->device)) return 0;
-  if (call->device == UNKNOWN || (call->outs && !take(out, &call->values[call->args], &call->device)) ||
-      gk_read_text(name, &call->name) < 0 || gk_read_text(variant, &call->variant) < 0 || recording())
+    if (!gk_read_plain(args[i], &call->values[i]) && !gk_take_tensor(args[i], &call->values[i], &call->device))
+      return 0;
+  if (call->device == GK_ANY_DEVICE || (call->outs && !gk_take_tensor(out, &call->values[call->args], &call->device)) ||
+      gk_read_text(name, &call->name) < 0 || gk_read_text(variant, &call->variant) < 0 ||
+      !gk_torch_stream(call->device, &call->stream))
     return 0;
-  void *stream = NULL;
   call->on_host = call->device == GK_CPU;
-  if (!call->on_host && torch.exchange->current_stream(DL_CUDA, call->device, &stream) != 0) return 0;
-  call->stream = (uintptr_t)stream;
   for (int i = 0; i < call->args + call->outs; ++i) call->values[i].stream = call->stream;
   return 1;
 }
 
-// Lets autograd see that a tensor which it may have saved has changed.
-static PyObject *mark_written(PyObject *out) {
-  PyObject *answer = PyObject_CallFunction(torch.increment_version, "((O))", out);
+int gk_mark_written(PyObject *tensor) {
+  PyObject *all = PyTuple_Pack(1, tensor);
+  PyObject *answer = all ? PyObject_CallFunctionObjArgs(torch.increment_version, all, NULL) : NULL;
+  Py_XDECREF(all);
   Py_XDECREF(answer);
-  return answer ? Py_NewRef(out) : NULL;
+  return answer ? 0 : -1;
 }
 
 PyObject *gk_call_torch(PyObject *name, PyObject *out, PyObject *variant, PyObject *const *args, int count) {
@@ -151,7 +154,7 @@ PyObject *gk_call_torch(PyObject *name, PyObject *out, PyObject *variant, PyObje
     status = scratch ? gk_cross(gkExecute, &call) : -1;
   }
 
-  if (status == GK_DONE && out != Py_None) answer = mark_written(out);
+  if (status == GK_DONE && out != Py_None) answer = gk_mark_written(out) < 0 ? NULL : Py_NewRef(out);
   else if (status == GK_DONE && call.outs == 1) answer = Py_NewRef(results[0]);
   else if (status == GK_DONE) answer = PyTuple_Pack(2, results[0], results[1]);
   else if (status == GK_FAILED && call.answer == GK_NO_DEVICE) free(call.reply);  // the general road opens GPUs

@@ -3,7 +3,7 @@
 
 #include "binding.h"
 
-const int gk_itemsize[GK_DTYPES] = {1, 1, 4, 8, 2, 2, 4, 8};
+const int gk_itemsize[GK_DTYPES] = {1, 1, 4, 8, 2, 2, 4, 8, 1, 1, 2, 2, 4, 8, 8, 16};
 
 int gk_read_text(PyObject *object, gk_text *text) {
   Py_ssize_t size = 0;
@@ -44,18 +44,30 @@ static int read_lengths(PyObject *tuple, int64_t *lengths, int rank) {
 
 int gk_read_value(PyObject *object, gk_value *value) {
   if (gk_read_plain(object, value)) return 0;
-  // The first fields of an Operand; the rest are Python's business.
-  PyObject *shape, *strides, *rest[6];
+  if (PyBytes_Check(object)) {
+    value->kind = GK_TEXT, value->text = (gk_text){PyBytes_AsString(object), PyBytes_Size(object)};
+    return 0;
+  }
+  PyObject *shape, *strides, *unused;
   unsigned long long address, stream;
   if (!PyTuple_Check(object)) return PyErr_Format(PyExc_ValueError, "%R cannot be passed to the library", object), -1;
-  if (!PyArg_ParseTuple(object, "KiO!O!Kp|OOOOOO", &address, &value->dtype, &PyTuple_Type, &shape, &PyTuple_Type,
-                        &strides, &stream, &value->swapped, rest, rest + 1, rest + 2, rest + 3, rest + 4, rest + 5))
+  if (!PyArg_ParseTuple(object, "KiO!O!KpOOOp", &address, &value->dtype, &PyTuple_Type, &shape, &PyTuple_Type, &strides,
+                        &stream, &value->swapped, &unused, &unused, &unused, &value->read_only))
     return -1;
   if (value->dtype <= GK_INVALID || value->dtype >= GK_DTYPES || PyTuple_Size(shape) > GK_MAX_RANK)
     return PyErr_Format(PyExc_ValueError, "an array has an unknown type or over %d dimensions", GK_MAX_RANK), -1;
   value->kind = GK_ARRAY, value->rank = PyTuple_Size(shape), value->data = (void *)address, value->stream = stream;
   if (read_lengths(shape, value->shape, value->rank) < 0) return -1;
   return read_lengths(strides, value->strides, value->rank);
+}
+
+int gk_read_values(PyObject *tuple, int first, gk_value *values, int most) {
+  Py_ssize_t count = PyTuple_Size(tuple) - first;
+  if (count < 0 || count > most)
+    return PyErr_Format(PyExc_ValueError, "%zd values were given, but at most %d can be", count, most), -1;
+  for (int i = 0; i < count; ++i)
+    if (gk_read_value(PyTuple_GetItem(tuple, first + i), &values[i]) < 0) return -1;
+  return count;
 }
 
 PyObject *gk_tuple(const int64_t *numbers, int count, int64_t unit) {

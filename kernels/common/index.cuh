@@ -25,16 +25,15 @@ struct Span {
   template <class Visit> __device__ void for_each_edge(Visit visit) const {
     if (blockIdx.x != 0) return;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < int(head + end - tail); i += blockDim.x)
-      visit(i < head ? i : i - head + tail);
+    for (int i = threadIdx.x; i < int(head + end - tail); i += blockDim.x) visit(i < head ? i : i - head + tail);
   }
 };
 
 // A nest of loops over several strided arrays, innermost first. The innermost counts runs, not elements.
 template <int Rank, int Arrays> struct Walk {
-  u64 runs;           // in all
-  i64 width;          // elements in the innermost loop
-  i64 step[Arrays];   // between those elements
+  u64 runs;          // in all
+  i64 width;         // elements in the innermost loop
+  i64 step[Arrays];  // between those elements
   Divisor size[Rank];
   i64 stride[Rank][Arrays];
 

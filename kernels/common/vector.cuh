@@ -26,7 +26,8 @@ template <int Unit> __device__ inline void store_unit(void *to, const u32 *w) {
   if constexpr (Unit == 16)
     asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
                  : "memory");
-  else if constexpr (Unit == 8) asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w[0]), "r"(w[1]) : "memory");
+  else if constexpr (Unit == 8)
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w[0]), "r"(w[1]) : "memory");
   else asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(w[0]) : "memory");
 }
 
@@ -98,8 +99,7 @@ enum Access {
 };
 
 // Loads the first `count` elements of a run. Only a gathered run may be short.
-template <Access How, int N, class T>
-__device__ inline Vec<T, N> load(const T *from, i64 step = 1, int count = N) {
+template <Access How, int N, class T> __device__ inline Vec<T, N> load(const T *from, i64 step = 1, int count = N) {
   if constexpr (How == aligned) return load_aligned<N>(from);
   else if constexpr (How == shifted) return load_shifted<N>(from);
   else {

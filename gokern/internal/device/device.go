@@ -3,6 +3,7 @@
 package device
 
 import (
+	"crypto/sha256"
 	"sync"
 	"sync/atomic"
 
@@ -16,8 +17,9 @@ const oldestArch = 75
 
 // Settings are what only Python can find out.
 type Settings struct {
-	NVRTC []string // paths to try, best first
-	Cache string   // the folder of compiled kernels
+	NVRTC   []string // paths to try, best first
+	Cache   string   // the folder of compiled kernels
+	Profile bool     // as for [jit.Compiler]
 }
 
 // GPU is one usable device. Its context is created when something first needs it.
@@ -28,6 +30,7 @@ type GPU struct {
 
 	context retried[driver.Context]
 	kernels sync.Map // jit.Source to *retried[driver.Function]
+	modules sync.Map // a cubin's SHA-256 to *retried[driver.Module]
 	memory  memory
 	lanes   *lanes
 }
@@ -62,7 +65,7 @@ func Open(ordinal int, settings Settings) (*GPU, error) {
 	gpus.LoadOrStore(ordinal, &GPU{
 		Ordinal:    ordinal,
 		Properties: properties,
-		Compiler:   jit.Compiler{NVRTC: nvrtc, Arch: properties.Arch, Cache: jit.Cache(settings.Cache)},
+		Compiler:   jit.Compiler{NVRTC: nvrtc, Arch: properties.Arch, Cache: jit.Cache(settings.Cache), Profile: settings.Profile},
 		lanes:      newLanes(),
 	})
 	return Get(ordinal)
@@ -93,16 +96,37 @@ func (g *GPU) Do(work func() error) error {
 // Kernel compiles and loads a source, once. Different sources compile in parallel.
 func (g *GPU) Kernel(source jit.Source) (driver.Function, error) {
 	slot, _ := g.kernels.LoadOrStore(source, new(retried[driver.Function]))
-	return slot.(*retried[driver.Function]).get(func() (function driver.Function, err error) {
+	return slot.(*retried[driver.Function]).get(func() (driver.Function, error) {
 		cubin, err := g.Compiler.Cubin(source)
-		if err == nil {
-			err = g.Do(func() (err error) {
-				function, err = driver.Load(cubin, source.Name, g.SharedPerBlock)
-				return err
-			})
+		if err != nil {
+			return driver.Function{}, err
 		}
-		return function, err
+		return g.Function(cubin, source.Name)
 	})
+}
+
+// Function returns a kernel of a cubin. A cubin is loaded once, so its kernels share their global variables.
+func (g *GPU) Function(cubin []byte, symbol string) (function driver.Function, err error) {
+	slot, _ := g.modules.LoadOrStore(sha256.Sum256(cubin), new(retried[driver.Module]))
+	err = g.Do(func() error {
+		module, err := slot.(*retried[driver.Module]).get(func() (driver.Module, error) { return driver.Load(cubin) })
+		if err == nil {
+			function, err = module.Function(symbol, g.SharedPerBlock)
+		}
+		return err
+	})
+	return function, err
+}
+
+// Occupancy returns the share of a multiprocessor's warps that blocks of the given geometry can fill.
+func (g *GPU) Occupancy(f driver.Function, geometry *driver.Geometry) (share float64, err error) {
+	const warp = 32
+	err = g.Do(func() error {
+		blocks, err := f.Resident(geometry.Threads(), geometry.Shared)
+		share = float64(blocks*((geometry.Threads()+warp-1)/warp)) / float64(g.ThreadsPerSM/warp)
+		return err
+	})
+	return share, err
 }
 
 // retried is a value made at first use. A failure is not kept, since memory that ran out may come back.

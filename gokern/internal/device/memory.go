@@ -13,6 +13,7 @@ type memory struct {
 	pool retried[driver.Pool]
 
 	mutex   sync.Mutex
+	managed int64   // bytes that are allocated, resident or not
 	waiting []block // freed while their stream could not take the call
 }
 
@@ -34,9 +35,9 @@ func (g *GPU) Allocate(bytes int64, stream driver.Stream) (address driver.Addres
 			address, err = driver.Allocate(bytes)
 			return err
 		}
-		if state, _ := stream.Capture(); state == driver.Barred { // any error comes again below
-			return fault.New(fault.Value, "new GPU memory needs the default stream, which the graph capture "+
-				"in progress bars; pass out=, or capture on a non-blocking stream")
+		if state, _ := stream.Capture(); state != driver.Live { // any error comes again below
+			return fault.New(fault.Value, "an Array cannot be allocated while a graph capture records or bars its "+
+				"stream; make it beforehand, and pass it as out=")
 		}
 		pool, err := g.pool()
 		if err == nil {
@@ -68,4 +69,32 @@ func (g *GPU) release(blocks ...block) (err error) {
 		return true
 	})
 	return err
+}
+
+// AllocateManaged returns managed memory, in the GPU's context. Touching more of it than the GPU has free
+// can hang the GPU, so that much is refused. Blocks that may not have migrated yet count against it.
+func (g *GPU) AllocateManaged(bytes int64) (driver.Address, error) {
+	g.memory.mutex.Lock()
+	defer g.memory.mutex.Unlock()
+	free, err := driver.Available()
+	if err != nil {
+		return 0, err
+	}
+	if free -= g.memory.managed; bytes > free {
+		return 0, fault.New(fault.OutOfMemory, "%d bytes of managed memory are more than the %d that the GPU has free",
+			bytes, max(free, 0))
+	}
+	address, err := driver.AllocateManaged(bytes)
+	if err == nil {
+		g.memory.managed += bytes
+	}
+	return address, err
+}
+
+// FreeManaged releases memory from [GPU.AllocateManaged], in the GPU's context.
+func (g *GPU) FreeManaged(address driver.Address, bytes int64) error {
+	g.memory.mutex.Lock()
+	g.memory.managed -= bytes
+	g.memory.mutex.Unlock()
+	return driver.Free(address)
 }

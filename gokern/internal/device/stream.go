@@ -32,6 +32,25 @@ func (g *GPU) Order(later, earlier driver.Stream) error {
 	})
 }
 
+// Between queues work on a stream behind the other streams, and then makes those wait for it in turn, so
+// that their owners can neither overwrite nor reuse memory that is still in use.
+func (g *GPU) Between(stream driver.Stream, others []driver.Stream, work func(driver.Context) error) error {
+	context, err := g.Context()
+	for _, other := range others {
+		if err == nil {
+			err = g.Order(stream, other)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	err = work(context)
+	for _, other := range others {
+		err = cmp.Or(err, g.Order(other, stream))
+	}
+	return err
+}
+
 // Delay keeps a stream busy for a time.
 func (g *GPU) Delay(stream driver.Stream, duration time.Duration) error {
 	function, err := g.Kernel(jit.Instantiate("gokern_delay", "delay.cuh", "", "Delay", 8))

@@ -8,18 +8,18 @@
 const char *gk_bind_driver(void);
 
 typedef struct {
-  unsigned grid[3], block[3], shared, dependent;
+  unsigned grid[3], block[3], shared, dependent, cooperative;
 } gk_geometry;
 
 // Launches in the given context and leaves the thread's own as it was, in one crossing from Go.
-static inline CUresult gk_launch(uintptr_t context, uintptr_t function, uintptr_t stream,
-                                 const gk_geometry *g, char *params, size_t size) {
-  CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                               .value.programmaticStreamSerializationAllowed = 1};
+static inline CUresult gk_launch(uintptr_t context, uintptr_t function, uintptr_t stream, const gk_geometry *g,
+                                 char *params, size_t size) {
+  CUlaunchAttribute attribute = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                 .value.programmaticStreamSerializationAllowed = 1};
+  if (g->cooperative) attribute = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1};
   CUlaunchConfig config = {g->grid[0],  g->grid[1], g->grid[2],       g->block[0], g->block[1],
-                           g->block[2], g->shared,  (CUstream)stream, &overlap,    g->dependent};
-  void *extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, params, CU_LAUNCH_PARAM_BUFFER_SIZE, &size,
-                   CU_LAUNCH_PARAM_END};
+                           g->block[2], g->shared,  (CUstream)stream, &attribute,  g->dependent | g->cooperative};
+  void *extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, params, CU_LAUNCH_PARAM_BUFFER_SIZE, &size, CU_LAUNCH_PARAM_END};
   CUcontext current = NULL;
   CUresult status = cuCtxGetCurrent(&current);
   int foreign = current != (CUcontext)context;
@@ -37,10 +37,7 @@ static inline CUresult gk_allow_shared(uintptr_t function, int bytes) {
 static inline CUresult gk_stream_create(uintptr_t *stream) {
   return cuStreamCreate((CUstream *)stream, CU_STREAM_NON_BLOCKING);
 }
-static inline CUresult gk_stream_destroy(uintptr_t stream) { return cuStreamDestroy((CUstream)stream); }
-static inline CUresult gk_stream_synchronize(uintptr_t stream) {
-  return cuStreamSynchronize((CUstream)stream);
-}
+static inline CUresult gk_stream_synchronize(uintptr_t stream) { return cuStreamSynchronize((CUstream)stream); }
 static inline CUresult gk_stream_wait(uintptr_t stream, uintptr_t event) {
   return cuStreamWaitEvent((CUstream)stream, (CUevent)event, 0);
 }
@@ -63,8 +60,7 @@ static inline CUresult gk_pool_create(uintptr_t *pool, int device, cuuint64_t ke
   if (status) cuMemPoolDestroy((CUmemoryPool)*pool);
   return status;
 }
-static inline CUresult gk_pool_allocate(CUdeviceptr *address, size_t bytes, uintptr_t pool,
-                                        uintptr_t stream) {
+static inline CUresult gk_pool_allocate(CUdeviceptr *address, size_t bytes, uintptr_t pool, uintptr_t stream) {
   return cuMemAllocFromPoolAsync(address, bytes, (CUmemoryPool)pool, (CUstream)stream);
 }
 static inline CUresult gk_pool_free(CUdeviceptr address, uintptr_t stream) {

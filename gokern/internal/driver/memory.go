@@ -29,6 +29,18 @@ func Allocate(bytes int64) (Address, error) {
 // Free waits for the GPU and releases memory from [Allocate].
 func Free(a Address) error { return wrap("freeing GPU memory", cu.MemFree(cu.DevicePtr(a))) }
 
+// AllocateManaged returns memory that migrates between the host and the GPU. [Free] releases it.
+func AllocateManaged(bytes int64) (Address, error) {
+	address, err := cu.MemAllocManaged(bytes, cu.AttachGlobal)
+	return Address(address), wrap(allocating(bytes, "managed"), err)
+}
+
+// Available returns the bytes that are free on the GPU.
+func Available() (int64, error) {
+	free, _, err := cu.MemInfo()
+	return free, wrap("asking for the free memory", err)
+}
+
 // AllocatePinned returns page-locked host memory.
 func AllocatePinned(bytes int64) (Address, error) {
 	var address unsafe.Pointer
@@ -68,10 +80,13 @@ func (s Stream) Copy(to, from Address, bytes int64) error {
 	return check("copying memory", C.gk_copy(C.CUdeviceptr(to), C.CUdeviceptr(from), C.size_t(bytes), C.uintptr_t(s)))
 }
 
-// Owner returns the GPU that an address was allocated for, and false if CUDA does not know the address.
+// Owner returns the GPU that an address was allocated for, or -1 if CUDA does not know the address.
 // It needs no context.
-func Owner(a Address) (int, bool) {
+func Owner(a Address) (int, error) {
 	var ordinal C.int
 	status := C.cuPointerGetAttribute(unsafe.Pointer(&ordinal), C.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, C.CUdeviceptr(a))
-	return int(ordinal), status == C.CUDA_SUCCESS && ordinal >= 0
+	if status == C.CUDA_ERROR_INVALID_VALUE || status == C.CUDA_ERROR_INVALID_CONTEXT {
+		return -1, nil
+	}
+	return max(int(ordinal), -1), check("looking up an address", status)
 }

@@ -18,10 +18,10 @@ static int succeed(void) { return 0; }
 #error "gokern builds for x86-64 and AArch64"
 #endif
 
-#define SLOT(name)                                                             \
-  __attribute__((visibility("hidden"), used)) void *gk_slot_##name = missing;  \
-  __asm__(".pushsection .text\n.p2align 2\n.globl " #name "\n.hidden " #name   \
-          "\n.type " #name ", %function\n" #name ":\n" JUMP("gk_slot_" #name) ".popsection\n");
+#define SLOT(name)                                                                                                  \
+  __attribute__((visibility("hidden"), used)) void *gk_slot_##name = missing;                                       \
+  __asm__(".pushsection .text\n.p2align 2\n.globl " #name "\n.hidden " #name "\n.type " #name ", %function\n" #name \
+          ":\n" JUMP("gk_slot_" #name) ".popsection\n");
 #include "symbols.h"
 #undef SLOT
 

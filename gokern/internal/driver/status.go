@@ -19,6 +19,10 @@ func check(doing string, status C.CUresult) error {
 		return nil
 	case C.CUDA_ERROR_OUT_OF_MEMORY:
 		return fault.New(fault.OutOfMemory, "out of memory while %s", doing)
+	case C.CUDA_ERROR_DEVICE_UNAVAILABLE:
+		return fault.New(fault.NoDevice, `the GPU's compute mode keeps this process out; end the process that has it, or use device="cpu"`)
+	case C.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE:
+		return fault.New(fault.Value, "the kernel waits for its whole grid, which is too large to be resident at once")
 	case C.CUDA_ERROR_ILLEGAL_ADDRESS, C.CUDA_ERROR_LAUNCH_TIMEOUT, C.CUDA_ERROR_ASSERT,
 		C.CUDA_ERROR_HARDWARE_STACK_ERROR, C.CUDA_ERROR_ILLEGAL_INSTRUCTION, C.CUDA_ERROR_MISALIGNED_ADDRESS,
 		C.CUDA_ERROR_INVALID_ADDRESS_SPACE, C.CUDA_ERROR_INVALID_PC, C.CUDA_ERROR_LAUNCH_FAILED,

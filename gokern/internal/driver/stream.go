@@ -19,11 +19,6 @@ func NewStream() (Stream, error) {
 	return Stream(stream), check("creating a stream", status)
 }
 
-// Destroy releases the stream once its work is done.
-func (s Stream) Destroy() error {
-	return check("destroying a stream", C.gk_stream_destroy(C.uintptr_t(s)))
-}
-
 // Synchronize waits for the stream's work.
 func (s Stream) Synchronize() error {
 	return check("waiting for a stream", C.gk_stream_synchronize(C.uintptr_t(s)))

@@ -17,6 +17,18 @@ type Cache string
 
 func (c Cache) path(key string) string { return filepath.Join(string(c), key+".bin") }
 
+// remember returns the entry of a key, which it first creates if there is none.
+func (c Cache) remember(key string, create func() ([]byte, error)) ([]byte, error) {
+	if contents, ok := c.get(key); ok {
+		return contents, nil
+	}
+	contents, err := create()
+	if err == nil {
+		c.put(key, contents)
+	}
+	return contents, err
+}
+
 func (c Cache) get(key string) ([]byte, bool) {
 	if c == "" {
 		return nil, false
@@ -30,17 +42,28 @@ func (c Cache) get(key string) ([]byte, bool) {
 }
 
 func (c Cache) put(key string, contents []byte) {
-	if c == "" || os.MkdirAll(string(c), 0o700) != nil {
-		return
+	if c != "" {
+		_ = writeWhole(c.path(key), append(checksum(key, contents), contents...)) // it is compiled again next time
 	}
-	file, err := os.CreateTemp(string(c), "*.tmp")
+}
+
+// writeWhole writes a file so that a reader sees all of it or none.
+func writeWhole(path string, contents []byte) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
+	file, err := os.CreateTemp(filepath.Dir(path), "*.tmp")
 	if err != nil {
-		return
+		return err
 	}
-	_, err = file.Write(append(checksum(key, contents), contents...))
-	if errors.Join(err, file.Close()) != nil || os.Rename(file.Name(), c.path(key)) != nil {
+	_, err = file.Write(contents)
+	if err = errors.Join(err, file.Close()); err == nil {
+		err = os.Rename(file.Name(), path)
+	}
+	if err != nil {
 		_ = os.Remove(file.Name()) // nothing reads a leftover
 	}
+	return err
 }
 
 func checksum(key string, contents []byte) []byte {

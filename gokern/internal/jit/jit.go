@@ -3,13 +3,11 @@ package jit
 
 import (
 	"fmt"
-	"io/fs"
+	"math"
 	"slices"
 	"strings"
-	"sync"
 
 	"gokern/gokern/internal/fault"
-	"gokern/kernels"
 )
 
 // Source is a translation unit with one kernel.
@@ -30,7 +28,14 @@ type Compiler struct {
 	NVRTC *NVRTC
 	Arch  int
 	Cache Cache
+
+	// Profile adds line information, and compiles from copies of the sources in the cache's folder, which is
+	// where a profiler then finds them.
+	Profile bool
 }
+
+// AnyDriver is the driver version with which to [Choose] when nothing will be run.
+const AnyDriver = math.MaxInt
 
 // Choose returns the first of the candidates that the driver can run and that knows arch.
 // Its error is of the kind NoDevice and names the cure.
@@ -61,50 +66,43 @@ func Choose(candidates []string, driverVersion, arch int) (*NVRTC, error) {
 		"(pip install --upgrade %s)", strings.Join(reasons, "; "), extra, wheel)
 }
 
-// Options returns the compiler's flags.
+// Options returns the compiler's flags for a built-in kernel.
 func (c *Compiler) Options() []string {
-	target := fmt.Sprintf("--gpu-architecture=sm_%d", c.Arch)
-	if c.Arch == 90 {
-		target += "a" // Hopper's own instructions, such as wgmma
-	}
-	options := []string{target, "--std=c++17", "--device-as-default-execution-space"}
+	options := append(c.baseOptions(), c.target(), "--std=c++17")
 	if c.NVRTC.Version >= 12040 {
 		options = append(options, "--minimal") // leaves out textures and the device runtime: compiles sooner
 	}
+	return options
+}
+
+func (c *Compiler) target() string {
+	if c.Arch == 90 {
+		return "--gpu-architecture=sm_90a" // with Hopper's own instructions, such as wgmma
+	}
+	return fmt.Sprintf("--gpu-architecture=sm_%d", c.Arch)
+}
+
+func (c *Compiler) baseOptions() []string {
+	options := []string{"--device-as-default-execution-space"}
 	if c.NVRTC.Version >= 12090 {
 		options = append(options, "--no-cache") // NVRTC's own, which would duplicate ours
 	}
 	return options
 }
 
-// Cubin returns the compiled source, from the cache if it is there.
+// Cubin returns a built-in kernel, from the cache if it is there.
 func (c *Compiler) Cubin(source Source) ([]byte, error) {
-	options := c.Options()
-	key := digest(append([]string{c.NVRTC.identity, builtinHeaders().digest, source.Name, source.Text}, options...))
-	if cubin, ok := c.Cache.get(key); ok {
-		return cubin, nil
+	j := job{Source: source, file: source.Name + ".cu", headers: builtinHeaders(), options: c.Options()}
+	if c.Profile {
+		j = c.onDisk(j)
 	}
-	cubin, _, err := c.NVRTC.Compile(source, options)
-	if err == nil {
-		c.Cache.put(key, cubin)
-	}
-	return cubin, err
-}
-
-type headerSet struct {
-	names, texts []string
-	digest       string
-}
-
-var builtinHeaders = sync.OnceValue(func() (h headerSet) {
-	// Reading an embedded file system cannot fail.
-	_ = fs.WalkDir(kernels.Files, ".", func(name string, entry fs.DirEntry, _ error) error {
-		if !entry.IsDir() {
-			text, _ := kernels.Files.ReadFile(name)
-			h.names, h.texts = append(h.names, name), append(h.texts, string(text))
-		}
-		return nil
+	return c.Cache.remember(c.key(j, ""), func() ([]byte, error) {
+		b, err := c.NVRTC.compile(j)
+		return b.Cubin, err
 	})
-	h.digest = digest(slices.Concat(h.names, h.texts))
-	return h
-})
+}
+
+// key covers all that a job's result depends on. files stands for what it reads from the disk.
+func (c *Compiler) key(j job, files string) string {
+	return digest(slices.Concat([]string{c.NVRTC.identity, j.headers.digest, files, j.file, j.Text, digest(j.options)}, j.expressions))
+}

@@ -5,6 +5,7 @@ package jit
 import "C"
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -59,26 +60,54 @@ func OpenNVRTC(path string) (*NVRTC, error) {
 // String returns the name and version, such as "NVRTC 13.0".
 func (n *NVRTC) String() string { return fmt.Sprintf("NVRTC %d.%d", n.Version/1000, n.Version%1000/10) }
 
+// Binary is a compiled translation unit.
+type Binary struct {
+	Cubin   []byte
+	PTX     string
+	Symbols []string // of the expressions that were asked for
+	Log     string
+}
+
+// job is one run of the compiler.
+type job struct {
+	Source
+	file        string // what messages and line information call the source
+	headers     *headerSet
+	options     []string
+	expressions []string // names of kernels, as C++ spells them
+}
+
+func (n *NVRTC) compile(j job) (b Binary, err error) {
+	var held cStrings
+	defer held.free()
+	calls := n.calls
+	var program unsafe.Pointer
+	status := C.gk_nvrtc_create(&calls, &program, held.add(j.Text), held.add(j.file),
+		C.int(len(j.headers.names)), held.array(j.headers.texts), held.array(j.headers.names))
+	if status == 0 {
+		defer C.gk_nvrtc_destroy(&calls, program)
+		for _, expression := range j.expressions {
+			status = cmp.Or(status, C.gk_nvrtc_add_name(&calls, program, held.add(expression)))
+		}
+		status = cmp.Or(status, C.gk_nvrtc_compile(&calls, program, C.int(len(j.options)), held.array(j.options)))
+		text := func(which C.int) string { return strings.TrimRight(string(output(&calls, program, which)), "\x00\n") }
+		b = Binary{Cubin: output(&calls, program, C.GK_CUBIN), PTX: text(C.GK_PTX), Log: text(C.GK_LOG)}
+	}
+	if status != 0 {
+		return b, fault.New(fault.Compile, "%v could not compile %s (%s):\n%s",
+			n, j.Name, C.GoString(C.gk_nvrtc_error(&calls, status)), b.Log)
+	}
+	for _, expression := range j.expressions {
+		b.Symbols = append(b.Symbols, C.GoString(C.gk_nvrtc_symbol(&calls, program, held.add(expression))))
+	}
+	return b, nil
+}
+
 // Compile builds source, which may include the built-in headers, without any cache.
 // It returns the cubin and the compiler's messages.
 func (n *NVRTC) Compile(source Source, options []string) (cubin []byte, log string, err error) {
-	var held cStrings
-	defer held.free()
-	headers, calls := builtinHeaders(), n.calls
-	var program unsafe.Pointer
-	status := C.gk_nvrtc_create(&calls, &program, held.add(source.Text), held.add(source.Name+".cu"),
-		C.int(len(headers.names)), held.array(headers.texts), held.array(headers.names))
-	if status == 0 {
-		defer C.gk_nvrtc_destroy(&calls, program)
-		status = C.gk_nvrtc_compile(&calls, program, C.int(len(options)), held.array(options))
-		log = strings.TrimRight(string(output(&calls, program, C.GK_LOG)), "\x00\n")
-		cubin = output(&calls, program, C.GK_CUBIN)
-	}
-	if status != 0 || len(cubin) == 0 {
-		return nil, log, fault.New(fault.Compile, "%v could not compile %s (%s):\n%s",
-			n, source.Name, C.GoString(C.gk_nvrtc_error(&calls, status)), log)
-	}
-	return cubin, log, nil
+	b, err := n.compile(job{Source: source, file: source.Name + ".cu", headers: builtinHeaders(), options: options})
+	return b.Cubin, b.Log, err
 }
 
 // output returns one of a program's outputs, or nil if it has none.

@@ -97,6 +97,9 @@ func (b *Builder) Launch(k Kernel, g driver.Geometry, params *Params) {
 	if g.Grid[0] > MaxGridX {
 		b.refuse("needs %d blocks for this input, and a grid has at most %d", g.Grid[0], MaxGridX)
 	}
+	if params.Size() > MaxParamBytes {
+		b.refuse("cannot index so many arrays along so many separate axes")
+	}
 	g.Dependent = b.Variant == Default && b.GPU.Arch >= 90
 	source := jit.Instantiate(k.Name, k.Header, k.Prelude, Template(k.Design, k.Args...), params.Size())
 	b.launches = append(b.launches, Launch{source, g, params})

@@ -25,7 +25,7 @@ type Op struct {
 	// GPU plans the launches of b.Variant.
 	GPU func(b *Builder, args []Arg, out []View) error
 
-	// CPU returns the work of the CPU back end.
+	// CPU returns the work of the CPU back end. It is nil where the work is CUDA source of the user's.
 	CPU func(args []Arg, out []View) Task
 }
 

@@ -48,7 +48,7 @@ func (p *Params) Address(views ...View) *Params {
 // Number appends a number, converted to a type of 8 bytes or fewer other than a 16-bit float.
 func (p *Params) Number(a Arg, to tensor.DType) *Params {
 	if a.Buffer == constantBuffer {
-		return p.Int(int64(convert(uint64(a.Int), a.Type, to)))
+		return p.Int(int64(ConvertNumber(uint64(a.Int), a.Type, to)))
 	}
 	p.open = append(p.open, blank{at: p.Size(), buffer: a.Buffer, from: a.Type, to: to})
 	return p.Int(0)
@@ -61,15 +61,15 @@ func (p *Params) Fill(space []byte, m Memory) []byte {
 		b := &p.open[i]
 		word := uint64(uintptr(m[b.buffer])) + uint64(b.offset)
 		if b.from != tensor.Invalid {
-			word = convert(*(*uint64)(m[b.buffer]), b.from, b.to)
+			word = ConvertNumber(*(*uint64)(m[b.buffer]), b.from, b.to)
 		}
 		binary.LittleEndian.PutUint64(space[b.at:], word)
 	}
 	return space
 }
 
-// convert takes and returns bits. A kernel reads a narrower integer from the low bytes, so it wraps.
-func convert(bits uint64, from, to tensor.DType) uint64 {
+// ConvertNumber takes and returns bits. A kernel reads a narrower integer from the low bytes, so it wraps.
+func ConvertNumber(bits uint64, from, to tensor.DType) uint64 {
 	switch {
 	case from == tensor.Float64 && to == tensor.Float32:
 		return uint64(math.Float32bits(float32(math.Float64frombits(bits))))

@@ -85,6 +85,9 @@ func Make(r Request) (*Plan, error) {
 
 func choose(r Request) (ops.Choice, error) {
 	choice, err := r.Op.Choose(r.Variant)
+	if r.GPU == nil && r.Op.CPU == nil {
+		err = fault.New(fault.NoDevice, `is CUDA source and needs a GPU, but this call runs on the CPU; pass GPU arrays or device="cuda"`)
+	}
 	if err == nil && r.GPU == nil && (choice.Variant != ops.Default || len(choice.Knobs) > 0) {
 		err = fault.New(fault.Value, `variant %q needs a GPU, but this call runs on the CPU, which has only "default"`, r.Variant)
 	}

@@ -1,8 +1,6 @@
 package run
 
 import (
-	"cmp"
-
 	"gokern/gokern/internal/cpu"
 	"gokern/gokern/internal/device"
 	"gokern/gokern/internal/driver"
@@ -24,7 +22,7 @@ func (c *Call) Run(p *Prepared, scratch ops.Pointer) error {
 	if err != nil {
 		return err
 	}
-	return c.ordered(func(context driver.Context) error {
+	return c.Device.Between(c.Stream, c.streams, func(context driver.Context) error {
 		for i := range p.Steps {
 			launch := p.Steps[i].Launch
 			params := launch.Params.Fill(c.params[:], c.memory)
@@ -50,25 +48,6 @@ func (c *Call) load(p *Prepared) ([]driver.Function, error) {
 	}
 	p.functions.Store(&functions)
 	return functions, nil
-}
-
-// ordered queues work behind the streams of the other operands, and then makes them wait for it in turn,
-// so that their owners can neither overwrite nor reuse memory that is still being read.
-func (c *Call) ordered(work func(driver.Context) error) error {
-	context, err := c.Device.Context()
-	for _, other := range c.streams {
-		if err == nil {
-			err = c.Device.Order(c.Stream, other)
-		}
-	}
-	if err != nil {
-		return err
-	}
-	err = work(context)
-	for _, other := range c.streams {
-		err = cmp.Or(err, c.Device.Order(other, c.Stream))
-	}
-	return err
 }
 
 func (c *Call) runOnHost(p *Prepared) (err error) {

@@ -5,7 +5,8 @@ package tensor
 // DType is an element type. The numbers are shared with pybind/call.h and the Python package.
 type DType uint8
 
-// The element types. Integers come first, and each category runs from narrow to wide.
+// The element types. Among those of the operations, integers come first and each category runs from narrow
+// to wide. The rest are only stored, copied and passed to users' kernels.
 const (
 	Invalid DType = iota
 	Uint8
@@ -15,9 +16,18 @@ const (
 	BFloat16
 	Float32
 	Float64
+
+	Bool
+	Int8
+	Int16
+	Uint16
+	Uint32
+	Uint64
+	Complex64
+	Complex128
 )
 
-// DTypes lists every valid element type.
+// DTypes lists the types that operations compute with.
 var DTypes = []DType{Uint8, Int32, Int64, Float16, BFloat16, Float32, Float64}
 
 var dtypeFacts = [...]struct {
@@ -32,10 +42,22 @@ var dtypeFacts = [...]struct {
 	BFloat16: {"bfloat16", "bf16", 2},
 	Float32:  {"float32", "f32", 4},
 	Float64:  {"float64", "f64", 8},
+
+	Bool:       {name: "bool", size: 1},
+	Int8:       {name: "int8", size: 1},
+	Int16:      {name: "int16", size: 2},
+	Uint16:     {name: "uint16", size: 2},
+	Uint32:     {name: "uint32", size: 4},
+	Uint64:     {name: "uint64", size: 8},
+	Complex64:  {name: "complex64", size: 8},
+	Complex128: {name: "complex128", size: 16},
 }
 
-// Valid reports whether t is one of [DTypes]. The other methods need a valid type.
-func (t DType) Valid() bool { return t > Invalid && int(t) < len(dtypeFacts) }
+// Valid reports whether t is one of [DTypes].
+func (t DType) Valid() bool { return t > Invalid && t <= Float64 }
+
+// ValidNames lists [DTypes] for an error message.
+const ValidNames = "uint8, int32, int64, float16, bfloat16, float32, float64"
 
 // String returns the name that NumPy and torch use.
 func (t DType) String() string { return dtypeFacts[t].name }
@@ -47,7 +69,7 @@ func (t DType) Short() string { return dtypeFacts[t].short }
 func (t DType) Size() int64 { return dtypeFacts[t].size }
 
 // IsFloat reports whether t is a floating-point type.
-func (t DType) IsFloat() bool { return t >= Float16 }
+func (t DType) IsFloat() bool { return t >= Float16 && t <= Float64 }
 
 // Compute returns the type in which arithmetic on t is done: float32 for the 16-bit floats, else t.
 func (t DType) Compute() DType {

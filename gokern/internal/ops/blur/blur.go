@@ -73,7 +73,7 @@ func planFlat(b *ops.Builder, loops ops.Loops) {
 	if loading == ops.Shifted {
 		span = span.Inset()
 	}
-	threads, unroll := b.Threads(256), b.Unroll(2)
+	threads, unroll := b.Threads(512), b.Unroll(1)
 	b.Launch(kernel(loops, "flat", "BlurFlat", threads, span.Width, unroll, ops.Index(span.Count), loading),
 		ops.Line(span.Runs, threads*unroll, threads),
 		new(ops.Params).Address(out, x).Span(span).Divisor(loops.Width()))

@@ -48,19 +48,18 @@ var (
 
 func checkAstype(args []ops.Arg) (ops.Spec, error) {
 	x := args[0]
-	var names []string
 	for _, t := range tensor.DTypes {
 		if t.String() == args[1].Text {
 			return ops.Spec{Results: []tensor.Layout{tensor.Dense(t, x.Shape, tensor.Order(x.Layout))}}, nil
 		}
-		names = append(names, t.String())
 	}
-	return ops.Spec{}, fault.New(fault.Type, "dtype is %s, but must be one of %s", args[1].Text, strings.Join(names, ", "))
+	return ops.Spec{}, fault.New(fault.Type, "dtype is %s, but must be one of %s", args[1].Text, tensor.ValidNames)
 }
 
 // arithmetic is an operation whose operands broadcast and promote.
 type arithmetic struct {
 	name, formula string
+	prelude       string // defines a formula of the user's
 	operands      []string
 	floatOnly     bool
 	ladder        []rung
@@ -76,7 +75,10 @@ type rung struct {
 }
 
 func (a arithmetic) op() *ops.Op {
-	op := &ops.Op{Name: a.name, InPlace: true, Check: a.check, GPU: a.gpu, CPU: a.task}
+	op := &ops.Op{Name: a.name, InPlace: true, Check: a.check, GPU: a.gpu}
+	if a.cpu != nil {
+		op.CPU = a.task
+	}
 	for _, name := range a.operands {
 		op.Params = append(op.Params, ops.Param{Name: name, Role: ops.ArrayOrNumber})
 	}
@@ -128,7 +130,8 @@ func resultType(args []ops.Arg) tensor.DType {
 }
 
 func (a arithmetic) gpu(b *ops.Builder, args []ops.Arg, out []ops.View) error {
-	m := Map{Name: a.name, Formula: a.formula, Compute: out[0].Type.Compute(), Promoted: true}
+	name, _, _ := strings.Cut(a.name, "(")
+	m := Map{Name: name, Formula: a.formula, Prelude: a.prelude, Compute: out[0].Type.Compute(), Promoted: true}
 	if i := slices.IndexFunc(a.ladder, func(r rung) bool { return r.name == b.Variant }); i >= 0 {
 		r := a.ladder[i]
 		for j, arg := range args {

@@ -67,14 +67,14 @@ func (m Map) planFlat(b *ops.Builder, loops ops.Loops, in []ops.Arg) {
 	if slices.Contains(access, ops.Shifted) {
 		span = span.Inset()
 	}
-	t := m.tile(b, loops.Run, 256, 1)
+	t := m.tile(b, loops.Run, 512, 1)
 	params, inputs := m.operands(loops.Views[0], in, access)
 	kernel := ops.Kernel{Name: "flat", Header: "elementwise_flat.cuh", Design: "ElementwiseFlat", Args: inputs}
 	m.launch(b, kernel, t, span.Runs, loops.Views[0], params.Span(span))
 }
 
 func (m Map) planStrided(b *ops.Builder, loops ops.Loops, in []ops.Arg) {
-	unroll := int64(2)
+	unroll := int64(1)
 	if m.fixed == nil {
 		// Narrow the runs until the output takes them whole: lanes that each scatter a run waste sectors.
 		for loops.Reach(0) != ops.Aligned {
@@ -89,7 +89,7 @@ func (m Map) planStrided(b *ops.Builder, loops ops.Loops, in []ops.Arg) {
 	if loops.KernelRank() > 4 {
 		unroll = 1 // the indices alone fill the registers
 	}
-	t := m.tile(b, loops.Run, 256, unroll)
+	t := m.tile(b, loops.Run, 512, unroll)
 	params, inputs := m.operands(loops.Views[0], in, access)
 	kernel := ops.Kernel{Name: "strided", Header: "elementwise_strided.cuh", Design: "ElementwiseStrided",
 		Args: append([]any{loops.KernelRank(), ops.Index(loops.Runs()), loops.Reach(0)}, inputs...)}

@@ -120,7 +120,7 @@ func (j job) planPacked(b *ops.Builder, pitch int64) {
 	if loading == ops.Shifted || pitch > j.channels { // the last pixel's fourth element may not exist
 		span = span.Inset()
 	}
-	threads, unroll := b.Threads(128), b.Unroll(1)
+	threads, unroll := b.Threads(256), b.Unroll(1)
 	kernel, params := j.begin("packed", "GrayPacked", threads, span.Width, unroll, pitch, loading)
 	b.Launch(kernel, ops.Line(span.Runs, threads*unroll, threads), params.Span(span))
 }

@@ -1,0 +1,71 @@
+package jit
+
+import (
+	"encoding/json"
+	"slices"
+	"strings"
+)
+
+// Unit is source that a user wrote.
+type Unit struct {
+	Source
+	Options  []string // NVRTC's, which override ours
+	Includes []string // folders of the toolkit's headers
+}
+
+// Build compiles a unit, and finds the symbols of the kernels that the expressions name. The unit may include
+// the built-in headers, the C library and files on disk; the cache notices a change in any of those.
+func (c *Compiler) Build(u Unit, expressions []string) (b Binary, err error) {
+	j := job{Source: u.Source, file: u.Name + ".cu", headers: userHeaders(), expressions: expressions}
+	j.options = slices.Concat(c.baseOptions(), u.Options, []string{"-I."})
+	if !u.sets("-arch", "--gpu-architecture") {
+		j.options = append(j.options, c.target())
+	}
+	if !u.sets("-std", "--std") {
+		j.options = append(j.options, "--std=c++17")
+	}
+	for _, folder := range u.Includes {
+		j.options = append(j.options, "-I"+folder)
+	}
+	files, known := includedFiles(u.Text, includeFolders(j.options))
+	if c.Profile {
+		j = c.onDisk(j)
+	}
+	if !known || u.sets("-include", "--pre-include") {
+		return c.NVRTC.compile(j)
+	}
+	entry, err := c.Cache.remember(c.key(j, files), func() ([]byte, error) {
+		b, err := c.NVRTC.compile(j)
+		if err != nil {
+			return nil, err
+		}
+		return json.Marshal(b)
+	})
+	if err == nil {
+		err = json.Unmarshal(entry, &b)
+	}
+	return b, err
+}
+
+func (u Unit) sets(flags ...string) bool {
+	return slices.ContainsFunc(u.Options, func(option string) bool {
+		flag, _, _ := strings.Cut(strings.Replace(option, " ", "=", 1), "=")
+		return slices.Contains(flags, flag)
+	})
+}
+
+// includeFolders returns the folders that options name, in any of NVRTC's spellings.
+func includeFolders(options []string) (folders []string) {
+	for i, option := range options {
+		for _, flag := range []string{"-I", "--include-path"} {
+			folder, found := strings.CutPrefix(option, flag)
+			if found && folder == "" && i+1 < len(options) {
+				folder = options[i+1]
+			}
+			if found {
+				folders = append(folders, strings.TrimLeft(folder, "= "))
+			}
+		}
+	}
+	return folders
+}

@@ -1,0 +1,137 @@
+package user
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+	"sync"
+
+	"gokern/gokern/internal/device"
+	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/fault"
+	"gokern/gokern/internal/ops"
+)
+
+// Kernel is a compiled kernel of a user's.
+type Kernel struct {
+	Name   string
+	Params []Param
+
+	symbol      string
+	cubin       []byte
+	size        int64 // of the parameters
+	cooperative bool
+}
+
+// Signature spells the kernel's name and parameters.
+func (k *Kernel) Signature() string {
+	words := make([]string, len(k.Params))
+	for i, p := range k.Params {
+		words[i] = p.String()
+	}
+	return k.Name + "(" + strings.Join(words, ", ") + ")"
+}
+
+// Writes reports, for each parameter, whether the kernel may write through it.
+func (k *Kernel) Writes() []bool {
+	writes := make([]bool, len(k.Params))
+	for i, p := range k.Params {
+		writes[i] = p.Pointer && !p.Const
+	}
+	return writes
+}
+
+// Loaded is a kernel on one GPU.
+type Loaded struct {
+	*Kernel
+	driver.Function
+	gpu *device.GPU
+}
+
+// Load puts the kernel on a GPU of the architecture that it was compiled for.
+func (k *Kernel) Load(gpu *device.GPU) (*Loaded, error) {
+	function, err := gpu.Function(k.cubin, k.symbol)
+	return &Loaded{k, function, gpu}, err
+}
+
+// Occupancy returns the share of a multiprocessor's warps that blocks of the given geometry can fill.
+func (k *Loaded) Occupancy(g driver.Geometry) (float64, error) {
+	if err := k.check(&g); err != nil {
+		return 0, err
+	}
+	return k.gpu.Occupancy(k.Function, &g)
+}
+
+func (k *Loaded) check(g *driver.Geometry) error {
+	gridLimit, blockLimit := [3]int64{ops.MaxGridX, ops.MaxGridY, ops.MaxGridY}, [3]int64{ops.MaxThreads, ops.MaxThreads, 64}
+	for i := range 3 {
+		if g.Grid[i] < 1 || g.Grid[i] > gridLimit[i] {
+			return fault.New(fault.Value, "grid is %v, but must be from [1 1 1] to %v", g.Grid, gridLimit)
+		}
+		if g.Block[i] < 1 || g.Block[i] > blockLimit[i] {
+			return fault.New(fault.Value, "block is %v, but must be from [1 1 1] to %v", g.Block, blockLimit)
+		}
+	}
+	if g.Threads() > k.MaxThreads {
+		return fault.New(fault.Value, "block is %v, which is %d threads, but this kernel can have at most %d",
+			g.Block, g.Threads(), k.MaxThreads)
+	}
+	if room := k.gpu.SharedPerBlock - k.Shared; g.Shared < 0 || g.Shared > room {
+		return fault.New(fault.Value, "shared_mem is %d, but must be from 0 to %d for this kernel and GPU", g.Shared, room)
+	}
+	return nil
+}
+
+// Launch collects the arguments of one launch. Nothing is queued unless all of them are right.
+type Launch struct {
+	kernel  *Loaded
+	stream  driver.Stream
+	others  []driver.Stream
+	count   int
+	written uint64
+	err     error
+	params  [ops.MaxParamBytes]byte
+}
+
+var launches = sync.Pool{New: func() any { return new(Launch) }}
+
+// Begin starts a launch with the given number of arguments, at most 64.
+func (k *Loaded) Begin(stream driver.Stream, args int) *Launch {
+	l := launches.Get().(*Launch)
+	l.kernel, l.stream, l.others, l.count, l.written, l.err = k, stream, l.others[:0], 0, 0, nil
+	if args != len(k.Params) {
+		l.err = fault.New(fault.Type, "%d arguments were given, but the kernel is %s", args, k.Signature())
+	}
+	return l
+}
+
+// Add appends the next argument.
+func (l *Launch) Add(v *Value) {
+	if l.err != nil {
+		return
+	}
+	p := &l.kernel.Params[l.count]
+	if err := p.pack(l.params[p.offset:], v); err != nil {
+		l.err = fmt.Errorf("args[%d] %w", l.count, err)
+	}
+	if v.Kind == ops.Array && !p.Const {
+		l.written |= 1 << l.count
+	}
+	if v.Kind == ops.Array && v.Stream != l.stream {
+		l.others = append(l.others, v.Stream)
+	}
+	l.count++
+}
+
+// Run queues the kernel and ends the launch. It returns a bit for each array that the kernel may write.
+func (l *Launch) Run(g driver.Geometry) (written uint64, err error) {
+	defer launches.Put(l)
+	k := l.kernel
+	if err := cmp.Or(l.err, k.check(&g)); err != nil {
+		return 0, err
+	}
+	g.Cooperative = k.cooperative
+	return l.written, k.gpu.Between(l.stream, l.others, func(context driver.Context) error {
+		return context.Launch(k.Function, &g, l.stream, l.params[:k.size])
+	})
+}

@@ -1,0 +1,93 @@
+package user
+
+import (
+	"fmt"
+	"regexp"
+	"strconv"
+
+	"gokern/gokern/internal/fault"
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
+)
+
+// Param is a kernel's parameter. For a pointer, the fields describe what it points to.
+type Param struct {
+	Type        tensor.DType // of the elements; Invalid for void and for the user's own types
+	Size, Align int64        // zero for void
+	Pointer     bool
+	Const       bool
+
+	anySign  bool // plain char
+	indirect bool // points to pointers
+	offset   int64
+}
+
+var codes = regexp.MustCompile(`Ly(\d+)E`)
+
+// parseSignature reads the probe's symbol, whose numbers kernels/user/signature.cuh defines. It also returns
+// the size of the parameters as C lays them out.
+func parseSignature(symbol string) (params []Param, size int64, err error) {
+	for _, match := range codes.FindAllStringSubmatch(symbol, -1) {
+		code, _ := strconv.ParseInt(match[1], 10, 64)
+		p := Param{
+			Type: tensor.DType(code), Align: code >> 16 & 0xffff, Size: code >> 32,
+			Pointer: code>>8&1 != 0, Const: code>>9&1 != 0, indirect: code>>10&1 != 0,
+		}
+		if p.Type > tensor.Complex128 {
+			p.Type, p.anySign = tensor.Int8, true
+		}
+		bytes, align := p.Size, max(p.Align, 1)
+		if p.Pointer {
+			bytes, align = 8, 8
+		}
+		p.offset = ops.CeilDiv(size, align) * align
+		size = p.offset + bytes
+		params = append(params, p)
+	}
+	if size > ops.MaxParamBytes {
+		err = fault.New(fault.Value, "the parameters take %d bytes, but may take at most %d", size, ops.MaxParamBytes)
+	}
+	return params, size, err
+}
+
+// isNumber reports whether the parameter is one number, rather than a pointer, a vector or a struct.
+func (p Param) isNumber() bool {
+	return !p.Pointer && p.Type != tensor.Invalid && p.Size == p.Type.Size()
+}
+
+// String spells the parameter with the element types' names, such as "const float32x4*".
+func (p Param) String() string {
+	name := p.Type.String()
+	switch {
+	case p.indirect:
+		name = "void*"
+	case p.Size == 0:
+		name = "void"
+	case p.Type == tensor.Invalid:
+		name = fmt.Sprintf("struct[%d bytes]", p.Size)
+	case p.Size != p.Type.Size():
+		name += fmt.Sprint("x", p.Size/p.Type.Size())
+	}
+	if p.Const && p.Pointer {
+		name = "const " + name
+	}
+	if p.Pointer {
+		name += "*"
+	}
+	return name
+}
+
+// holds reports whether an array of the given type is what a pointer points to.
+func (p Param) holds(t tensor.DType) bool {
+	switch {
+	case p.indirect:
+		return t == tensor.Int64 || t == tensor.Uint64
+	case p.Type == tensor.Invalid || p.Type == t:
+		return true
+	case p.anySign:
+		return t == tensor.Uint8
+	case p.Type == tensor.Float32:
+		return t == tensor.Complex64 && p.Size == 8
+	}
+	return p.Type == tensor.Float64 && t == tensor.Complex128 && p.Size == 16
+}
