@@ -12,7 +12,7 @@ ONES = np.ones(1000, np.float32)
 OUT_OF_MEMORY, ILLEGAL_ADDRESS, UNKNOWN = 2, 700, 999
 
 # Besides a typed error, what may come of a call's failure.
-ALSO = {"cuStreamIsCapturing": [None], "cuPointerGetAttribute": [ValueError]}
+ALSO = {"cuStreamIsCapturing": [None]}
 # Their failure lasts, as it does in the real driver.
 STARTUP = {"cuDriverGetVersion", "cuInit", "cuDeviceGetCount"}
 
@@ -66,7 +66,6 @@ def test_each_driver_call_failing_in_turn_raises_and_leaks_nothing(driver, scena
     assert index > 25
 
 
-@pytest.mark.xfail(strict=True, reason="driver.Owner takes any error to mean an unknown address")
 @isolated
 def test_after_a_fault_a_foreign_array_is_not_blamed(driver):
     x = driver.array(ONES)

@@ -3,12 +3,21 @@
 Importing the package loads neither Go, CUDA nor any framework but NumPy; the first call does.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from ._array import Array
 from ._devices import GPU, default_device, devices, is_available, set_default_device
 from ._errors import CompileError, CudaError, NoDeviceError, OutOfMemoryError
-from ._memory import asnumpy
+from ._expression import Elementwise, elementwise
+from ._kernel import Kernel
+from ._memory import asarray, asnumpy, copy, empty
 from ._plans import Launch, Plan, Variant, explain, variant, variants
 from ._streaming import add, astype, blur1d, mul, rgb_to_gray, saxpy
+from ._streams import Event, Stream, synchronize
+
+if TYPE_CHECKING:
+    from . import bench
 
 __version__ = "0.1.0"
 
@@ -17,23 +26,46 @@ __all__ = [
     "Array",
     "CompileError",
     "CudaError",
+    "Elementwise",
+    "Event",
+    "Kernel",
     "Launch",
     "NoDeviceError",
     "OutOfMemoryError",
     "Plan",
+    "Stream",
     "Variant",
     "add",
+    "asarray",
     "asnumpy",
     "astype",
+    "bench",
     "blur1d",
+    "copy",
     "default_device",
     "devices",
+    "elementwise",
+    "empty",
     "explain",
     "is_available",
     "mul",
     "rgb_to_gray",
     "saxpy",
     "set_default_device",
+    "synchronize",
     "variant",
     "variants",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "bench":
+        return importlib.import_module(".bench", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Add `%%cuda` and `%gpu_time`. IPython calls this for `%load_ext gokern`."""
+    from ._magics import register
+
+    register(shell)

@@ -29,17 +29,15 @@ class Listed(NamedTuple):
 Argument = Operand | Listed | int | float | str | None
 
 
-@functools.cache
-def operations() -> dict[str, Operation]:
-    return {
-        name: Operation(tuple((param["Name"], param["Role"]) for param in op["params"]), op["variants"])
-        for name, op in _library.ask("operations").items()
-    }
+@functools.lru_cache(maxsize=1024)
+def look_up(operation: str) -> Operation:
+    found = _library.ask("operation", operation)
+    return Operation(tuple((param["Name"], param["Role"]) for param in found["params"]), found["variants"])
 
 
 def read(operation: str, args: tuple[Any, ...]) -> dict[str, Argument]:
     """Return the arguments by name. Go checks what is left: their kinds, types and shapes."""
-    params = operations()[operation].params
+    params = look_up(operation).params
     return {name: _read(arg, operation, name, role) for (name, role), arg in zip(params, args, strict=True)}
 
 
@@ -58,7 +56,7 @@ def _read(arg: Any, operation: str, name: str, role: int) -> Argument:
         return float(arg)
     if arg is None:
         return None
-    if isinstance(arg, list | tuple):
+    if isinstance(arg, list | tuple) and not isinstance(arg, Operand):
         return _listed(arg, operation, name)
     return describe(arg, operation, name)
 
@@ -89,6 +87,8 @@ def type_list(listed: Listed, arrays: list[Operand], operation: str, name: str) 
     if not arrays:
         return values
     dtype = max(array.dtype for array in arrays)
+    if not _dtypes.is_computed(dtype):
+        return values  # Go refuses the other operand
     if values.size and not _dtypes.is_float(dtype):
         limits = np.iinfo(_dtypes.NAMES[dtype])
         if values.dtype.kind == "f":

@@ -1,48 +1,82 @@
-"""gokern's own array, for results that no framework allocates."""
+"""gokern's own array, and its exchange with other frameworks."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from . import _dtypes, _library
-from ._events import Resource
-from ._operand import Framework, Layout, Operand, device_name, plain_stream
+from . import _dtypes, _library, _streams, _views
+from ._blocks import Block
+from ._frameworks.host import NUMPY
+from ._operand import CPU, Framework, Layout, Operand, device_name, plain_stream
 
-_DLPACK_CUDA = 2
+_DLPACK_CPU, _DLPACK_CUDA = 1, 2
 
 
-class _Memory(Resource):
-    """A block of the pool. Every use on another stream is joined back into the one that frees it."""
+class _Hold:
+    """What an array and its views share. `block` is None once they have been freed."""
 
-    def __init__(self, nbytes: int, device: int) -> None:
-        self.device, self.stream = device, 0
-        self.address: int = _library.ask("allocate", device, max(nbytes, 1), self.stream)
-        self.release_by("free", device, self.address, self.stream)
+    __slots__ = ("block", "lent", "unwritable")
+
+    def __init__(self, block: Block, unwritable: str) -> None:
+        self.block: Block | None = block
+        self.unwritable = unwritable
+        self.lent: Block | None = None  # a user of the CUDA array interface holds the Array, and so this
+
+
+class _HostView:
+    """Shows memory to NumPy, which keeps this object and so the block."""
+
+    def __init__(self, block: Block, interface: dict[str, Any]) -> None:
+        self.block, self.__array_interface__ = block, interface
 
 
 class Array:
-    """An array in GPU memory. torch, CuPy and JAX take it without a copy through their `from_dlpack`."""
+    """An array in device, pinned or managed memory, made by `empty`, `asarray` or an operation.
+
+    torch, CuPy and JAX take it without a copy through their `from_dlpack`. `numpy.asarray` sees a pinned or managed
+    one in place, after waiting for the work queued on it.
+    """
 
     __module__ = "gokern"
+    __slots__ = ("__weakref__", "_address", "_direct", "_hold", "_layout")
 
-    _memory: _Memory
+    _hold: _Hold
+    _address: int
     _layout: Layout
+    _direct: tuple[int, int, int] | None  # all that pybind/launch.c needs of a contiguous, writable one
 
     def __init__(self) -> None:
-        raise TypeError("an Array comes from an operation")
+        raise TypeError("an Array comes from gokern.empty, gokern.asarray or an operation")
+
+    @property
+    def _block(self) -> Block:
+        if self._hold.block is None:
+            raise ValueError("the Array has been freed")
+        return self._hold.block
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self._layout.shape
 
     @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes, as NumPy's."""
+        return self._layout.strides
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         return _dtypes.as_numpy(self._layout.dtype)
 
     @property
+    def memory(self) -> str:
+        """The kind of memory: "device", "pinned" or "managed"."""
+        return self._block.kind
+
+    @property
     def device(self) -> str:
-        return device_name(self._memory.device)
+        """The GPU, such as "cuda:0", or "cpu" for pinned memory."""
+        return device_name(_device_of(self._block))
 
     @property
     def ndim(self) -> int:
@@ -52,14 +86,69 @@ class Array:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def __repr__(self) -> str:
-        return f"gokern.Array(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
+    @property
+    def nbytes(self) -> int:
+        return self._layout.nbytes
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        raise TypeError("an Array in GPU memory is not copied to the host silently; use gokern.asnumpy")
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d Array has no length")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        where = "freed" if self._hold.block is None else f"device={self.device!r}, memory={self.memory!r}"
+        return f"gokern.Array(shape={self.shape}, dtype={self.dtype}, {where})"
+
+    def __getitem__(self, key: Any) -> "Array":
+        """Return a view, by integers, slices, None and `...`."""
+        offset, layout = _views.index(self._layout, key)
+        return self._view(layout, offset)
+
+    def reshape(self, *shape: Any) -> "Array":
+        """Return a view with another shape, in which one length may be -1. One that needs a copy is a ValueError."""
+        wanted = _views.integers(shape[0] if len(shape) == 1 else shape, "reshape: shape")
+        return self._view(_views.reshape(self._layout, wanted))
+
+    def transpose(self, *axes: Any) -> "Array":
+        """Return a view with the axes in the given order, as NumPy's method does: by default, reversed."""
+        order = _views.integers(axes[0] if len(axes) == 1 else axes, "transpose: axes")
+        return self._view(_views.transpose(self._layout, order))
+
+    @property
+    def T(self) -> "Array":
+        return self.transpose()
+
+    def _view(self, layout: Layout, offset: int = 0) -> "Array":
+        return _assemble(self._hold, self._block, self._address + offset, layout)
+
+    def free(self) -> None:
+        """Release the memory now, for this array and all its views. Work that is queued on it still runs right,
+        and another framework that has taken it keeps it for as long as it needs."""
+        self._hold.block = None
+
+    def _interface(self, address: int) -> dict[str, Any]:
+        data = (address, bool(self._hold.unwritable))
+        return {"version": 3, "shape": self.shape, "strides": self.strides, "typestr": self.dtype.str, "data": data}
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if self.memory == "device":
+            raise TypeError("an Array in device memory is not copied to the host silently; use gokern.asnumpy")
+        self._block.settle()
+        view = np.asarray(_HostView(self._block, self._interface(self._address))).view(self.dtype)
+        return np.array(view, dtype) if copy else np.asarray(view, dtype)
+
+    def _lend(self, *streams: int) -> Operand:
+        """Put the work so far ahead of whatever a borrower does next."""
+        operand = ARRAYS.describe(self)
+        ARRAYS.claim(operand, True)
+        borrowers = self._block.lend()
+        if operand.device != CPU:
+            for stream in {*streams, *borrowers} - {operand.stream}:
+                _library.ask("order", operand.device, stream, operand.stream)
+        return operand
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, self._memory.device
+        return (_DLPACK_CPU, 0) if self.memory == "pinned" else (_DLPACK_CUDA, self._block.device)
 
     def __dlpack__(
         self,
@@ -69,36 +158,66 @@ class Array:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+        place = self.__dlpack_device__()
+        if copy or (dl_device is not None and tuple(dl_device) != place):
             raise BufferError("an Array is exported only in place, on its own device")
-        if stream != -1:
-            _library.ask("order", self._memory.device, plain_stream(stream), self._memory.stream)
+        if any(stride < 0 for stride, _ in self._layout.steps()):
+            raise BufferError("a reversed view is not exported, because torch aborts on one; use gokern.copy first")
+        operand = self._lend() if stream == -1 else self._lend(plain_stream(stream))
         versioned = max_version is not None and max_version[0] >= 1
-        return _library.core().export_dlpack(ARRAYS.describe(self), self, *self.__dlpack_device__(), versioned)
+        return _library.core().export_dlpack(operand, self._block, *place, versioned)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return {
-            "version": 3,
-            "shape": self.shape,
-            "strides": self._layout.strides,
-            "typestr": self.dtype.str,
-            "data": (self._memory.address if self.size else 0, False),
-            "stream": self._memory.stream or 1,
-        }
+        if self.memory == "pinned":
+            raise AttributeError("a pinned Array is in host memory")
+        self._hold.lent = self._block
+        return self._interface(self._address if self.size else 0) | {"stream": self._lend().stream or 1}
+
+
+def _device_of(block: Block) -> int:
+    return CPU if block.kind == "pinned" else block.device
+
+
+def _assemble(hold: _Hold, block: Block, address: int, layout: Layout) -> Array:
+    array = object.__new__(Array)
+    array._hold, array._address, array._layout = hold, address, layout
+    direct = not hold.unwritable and layout.steps() == Layout.row_major(layout.dtype, layout.shape).steps()
+    array._direct = (address, layout.dtype, block.device) if direct else None
+    return array
+
+
+def wrap(block: Block, layout: Layout, unwritable: str = "") -> Array:
+    """Return the array that a block holds."""
+    return _assemble(_Hold(block, unwritable), block, block.address, layout)
 
 
 class Arrays(Framework):
     stream_ordered = True
 
     def describe(self, array: Array) -> Operand:
-        memory = array._memory
-        return Operand(memory.address, *array._layout, memory.stream, False, memory.device, self, array)
+        hold, block = array._hold, array._hold.block
+        if block is None:
+            raise ValueError("has been freed")
+        stream, device = _streams.current(block.device), _device_of(block)
+        return Operand(array._address, *array._layout, stream, False, device, self, array, hold.unwritable)
+
+    def claim(self, operand: Operand, writing: bool) -> None:
+        if operand.device == CPU:
+            operand.owner._block.settle()
+        else:
+            self.claim_for_gpu(operand, operand.stream, writing)
+
+    def claim_for_gpu(self, operand: Operand, stream: int, writing: bool) -> None:
+        block = operand.owner._block
+        if stream != block.sole:
+            lo, hi = operand.layout.extent()
+            block.claim(stream, operand.address + lo, operand.address + hi, writing)
 
     def allocate(self, layout: Layout, device: int, stream: int) -> Operand:
-        array = object.__new__(Array)
-        array._memory, array._layout = _Memory(layout.nbytes, device), layout
-        return self.describe(array)
+        if device == CPU:
+            return NUMPY.allocate(layout, device, stream)
+        return self.describe(wrap(Block.allocate("device", device, layout.nbytes), layout))
 
 
 ARRAYS = Arrays()

@@ -8,7 +8,7 @@ import sys
 import warnings
 from typing import Any
 
-from . import _library
+from . import _library, _profiling
 from ._errors import NoDeviceError
 from ._operand import CPU, device_name
 
@@ -106,9 +106,24 @@ def open_gpu(device: int) -> dict[str, Any]:
     if device not in _opened:
         # The search for NVRTC takes a while, so it is left out when there is nothing to compile for.
         candidates = nvrtc_candidates() if _library.ask("system")["gpus"] else []
-        paths = "".join(path + "\0" for path in candidates)
-        _opened[device] = _library.ask("open", device, cache_folder(), paths)
+        _opened[device] = _library.ask("open", device, *compiler_settings(candidates))
     return _opened[device]
+
+
+def choose_gpu(device: Any, caller: str) -> int:
+    """Return a GPU, ready for use: the one named, else the default device if that is a GPU, else GPU 0."""
+    wanted = None if device is None else parse(device, f"{caller}: device")
+    if wanted == CPU:
+        raise ValueError(f'{caller}: device is "cpu", but must be a GPU')
+    try:
+        return resolve(max(resolve(wanted), 0))
+    except NoDeviceError as error:
+        raise NoDeviceError(f"{caller}: {error}") from None
+
+
+def compiler_settings(candidates: list[str]) -> tuple[str, str, int]:
+    """Return Go's device.Settings."""
+    return cache_folder(), _library.joined(candidates), int(_profiling.wants_source_lines())
 
 
 def nvrtc_candidates() -> list[str]:

@@ -5,12 +5,12 @@ It finds where the call runs, lets Go plan it, allocates what Go asks for, and l
 
 from typing import Any, NamedTuple
 
-from . import _arguments, _devices, _dtypes, _events, _library
+from . import _arguments, _devices, _dtypes, _events, _library, _streams
 from ._arguments import Argument, Listed
 from ._errors import NoDeviceError, OutOfMemoryError
-from ._frameworks import describe
+from ._frameworks import describe_output, hold, leader
 from ._frameworks.host import NUMPY
-from ._memory import upload
+from ._memory import duplicate
 from ._operand import CPU, Layout, Operand, device_name
 
 
@@ -18,6 +18,7 @@ class PlanOnly(NamedTuple):
     """Given as `device`, makes an operation return its plan and run nothing."""
 
     device: Any
+    compile: bool  # to find each kernel's registers and occupancy
 
 
 class _Site(NamedTuple):
@@ -34,23 +35,21 @@ def dispatch(operation: str, out: Any, device: Any, variant: Any, *args: Any) ->
     if variant is not None and not isinstance(variant, str):
         raise TypeError(f"{operation}: variant is {variant!r}, but must be a name or come from gokern.variant")
     values = _arguments.read(operation, args)
-    given = out if isinstance(out, tuple) and out else () if out is None else (out,)
-    outs = tuple(_output(array, operation) for array in given)
+    given = out if type(out) is tuple and out else () if out is None else (out,)
+    outs = tuple(describe_output(array, operation, "out") for array in given)
     inputs = {name: value for name, value in values.items() if isinstance(value, Operand)}
     site = _locate(operation, [*inputs.items(), *(("out", o) for o in outs)], device.device if plan_only else device)
     operands = _settle_lists(operation, values, list(inputs.values()), site)
     first = next(iter(inputs.values()), None)
     framework = NUMPY if first is None else first.framework
 
-    def submit(entry: Any, scratch: int = 0) -> Any:
-        on_host = site.memory == CPU
-        return entry(
-            operation, operands, outs, variant, site.device, on_host, framework.row_major, site.stream, scratch
-        )
+    def submit(entry: Any, scratch: int = 0, *more: bool) -> Any:
+        where = (site.device, site.memory == CPU, framework.row_major, site.stream)
+        return entry(operation, operands, outs, variant, *where, scratch, *more)
 
     core = _library.core()
     if plan_only:
-        return submit(core.explain) | {"device": device_name(site.device)}
+        return submit(core.explain, 0, device.compile) | {"device": device_name(site.device)}
     if not given:
         layouts = [Layout(*need) for need in submit(core.execute)]
         try:
@@ -58,31 +57,23 @@ def dispatch(operation: str, out: Any, device: Any, variant: Any, *args: Any) ->
         except (TypeError, OutOfMemoryError) as error:
             raise type(error)(f"{operation}: {error}") from None
     everything = [value for value in (*operands, *outs) if isinstance(value, Operand)]
+    for i, operand in enumerate(everything):
+        operand.framework.claim(operand, i >= len(everything) - len(outs))
+    if site.memory != site.device and (stream := _streams.current(site.device)):
+        _events.wait_for(site.device, stream)  # host arrays are read by the host
     if nbytes := submit(core.execute):
         scratch = _scratch(nbytes, everything, site)
         everything.append(scratch)
         submit(core.execute, scratch.address)
 
-    if site.memory != CPU and (held := [o.owner for o in everything if not o.framework.stream_ordered]):
-        _events.keep(site.device, site.stream, held)
+    if site.memory != CPU:
+        hold(everything, site.device, site.stream)
     if given:
         for array, operand in zip(given, outs, strict=True):
             operand.framework.written(array)
         return out
     results = tuple(framework.deliver(result, first or result) for result in outs)
     return results[0] if len(results) == 1 else results
-
-
-def _output(array: Any, operation: str) -> Operand:
-    operand = describe(array, operation, "out")
-    if operand.unwritable:
-        raise ValueError(f"{operation}: out {operand.unwritable}, but must be writable")
-    return operand
-
-
-def _leader(arrays: list[Operand]) -> Operand:
-    """Return the array on whose stream a call runs: the first from a framework that has a current one."""
-    return next((array for array in arrays if array.framework.has_stream), arrays[0])
 
 
 def _locate(operation: str, named: list[tuple[str, Operand]], device: Any) -> _Site:
@@ -100,7 +91,7 @@ def _locate(operation: str, named: list[tuple[str, Operand]], device: Any) -> _S
     if memory != CPU or (wanted is None and any(array.framework.stays_on_cpu for array in arrays)):
         wanted = memory
     try:
-        return _Site(memory, _devices.resolve(wanted), 0 if memory == CPU else _leader(arrays).stream)
+        return _Site(memory, _devices.resolve(wanted), 0 if memory == CPU else leader(arrays).stream)
     except NoDeviceError as error:
         raise NoDeviceError(f"{operation}: {error}") from None
 
@@ -113,7 +104,7 @@ def _settle_lists(operation: str, values: dict[str, Argument], inputs: list[Oper
         if site.memory != CPU:
             if _events.capturing(site.device, site.stream):
                 raise ValueError(f"{operation}: {name} is a list, which a graph cannot capture; pass a GPU array")
-            operand = upload(operand, site.device)
+            operand = duplicate(operand, "device", site.device)
         values[name] = operand
     return tuple(values.values())
 
@@ -121,5 +112,5 @@ def _settle_lists(operation: str, values: dict[str, Argument], inputs: list[Oper
 def _scratch(nbytes: int, arrays: list[Operand], site: _Site) -> Operand:
     """Allocate from the framework whose stream the call is on, so that it is free again behind the call."""
     layout = Layout.row_major(_dtypes.UINT8, (nbytes,))
-    framework = NUMPY if site.memory == CPU else _leader(arrays).framework
+    framework = NUMPY if site.memory == CPU else leader(arrays).framework
     return framework.allocate(layout, site.memory, site.stream)

@@ -82,6 +82,10 @@ class _Keeper:
         if capturing(device, stream):
             return
         self._pending.put((DriverEvent(device, timing=False).record(stream), objects))
+        self.start()
+
+    def start(self) -> None:
+        """Start the thread. Whoever will call `keep` from a finaliser, where that is unsafe, calls this first."""
         if self._started.acquire(blocking=False):
             threading.Thread(target=self._drop, name="gokern-keeper", daemon=True).start()
 
@@ -94,5 +98,5 @@ class _Keeper:
 
 
 _keeper = _Keeper()
-keep = _keeper.keep
+keep, start_keeper = _keeper.keep, _keeper.start
 os.register_at_fork(after_in_child=_keeper.reset)

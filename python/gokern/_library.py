@@ -9,10 +9,10 @@ import json
 import os
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from . import _errors
+from . import _errors, _profiling
 
 _NAME = "gokern._core"
 
@@ -31,7 +31,12 @@ def core() -> Any:
             if _module is None:
                 module = _load()
                 module.bind(dispatch, json.loads, _errors.BY_KIND)
-                _module, call = module, module.call
+                _module, call = module, _profiling.with_ranges(module.call)
+    return _module
+
+
+def loaded() -> Any:
+    """Return this process's extension module, or None if nothing has needed it yet."""
     return _module
 
 
@@ -46,9 +51,7 @@ def _load() -> Any:
         with open(spec.origin, "rb") as source, open(copy, "wb", closefd=False) as target:
             shutil.copyfileobj(source, target)
         path = f"/proc/self/fd/{copy}"
-        spec = importlib.machinery.ModuleSpec(
-            _NAME, importlib.machinery.ExtensionFileLoader(_NAME, path), origin=path
-        )
+        spec = importlib.machinery.ModuleSpec(_NAME, importlib.machinery.ExtensionFileLoader(_NAME, path), origin=path)
     return importlib.util.module_from_spec(spec)
 
 
@@ -64,6 +67,11 @@ call: Callable[..., Any] = _first_call
 def ask(service: str, *args: int | str) -> Any:
     """Run one of the services in gokern/services.go."""
     return core().ask(service, *args)
+
+
+def joined(items: Iterable[str]) -> str:
+    """Return a list as a service takes it."""
+    return "".join(item + "\0" for item in items)
 
 
 def _forget() -> None:

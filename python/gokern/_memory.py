@@ -1,42 +1,185 @@
-"""Moves arrays between the host and a GPU."""
+"""Making Arrays, and moving data between the host and GPUs."""
 
 from typing import Any
 
 import numpy as np
 
-from . import _devices, _dtypes, _events, _library
-from ._array import ARRAYS
-from ._frameworks import describe
+from . import _devices, _dtypes, _events, _library, _streams, _views
+from ._array import ARRAYS, Array, wrap
+from ._blocks import KINDS, Block
+from ._errors import OutOfMemoryError
+from ._frameworks import describe, describe_output, hold, leader
 from ._frameworks.host import NUMPY
-from ._operand import CPU, Layout, Operand
+from ._operand import CPU, Layout, Operand, device_name
+
+_MOST_BYTES, _MOST_AXES = 2**56, 64
 
 
-def upload(array: Operand, device: int) -> Operand:
-    """Copy a dense, pageable host array to a new Array. The host array may change on return."""
-    layout = Layout(array.dtype, array.shape, array.strides)
-    copy = ARRAYS.allocate(layout, device, 0)
-    if layout.nbytes:
-        _library.ask("copy", device, copy.address, array.address, layout.nbytes, copy.stream)
-    return copy
+def empty(shape: Any, dtype: Any = "float32", *, memory: str = "device", device: Any = None) -> Array:
+    """Return a new row-major Array whose elements are not set.
+
+    `memory` is "device", "pinned" (host memory that copies at the bus's speed, and asynchronously) or "managed"
+    (which migrates to whichever side touches it; no more than the GPU has free).
+    """
+    sizes = _views.integers(shape, "empty: shape")
+    if min(sizes, default=0) < 0 or len(sizes) > _MOST_AXES:
+        raise ValueError(f"empty: shape is {sizes}, but must have at most {_MOST_AXES} lengths, none negative")
+    try:
+        layout = Layout.row_major(_dtypes.code_of(dtype), sizes)
+    except TypeError as error:
+        raise TypeError(f"empty: the array {error}") from None
+    _check_kind(memory, "empty")
+    return _allocate(layout, memory, _devices.choose_gpu(device, "empty"))
+
+
+def asarray(x: Any, *, memory: str = "device", device: Any = None) -> Array:
+    """Return any array or nested list as an Array in the given memory.
+
+    An Array that is already there is returned, and another framework's GPU array is shared, not copied.
+    """
+    _check_kind(memory, "asarray")
+    source = describe(np.array(x) if isinstance(x, list | tuple) else x, "asarray", "x")
+    gpu = _devices.choose_gpu(
+        device_name(source.device) if device is None and source.device != CPU else device, "asarray"
+    )
+    if isinstance(x, Array):
+        if x.memory == memory and source.device in (CPU, gpu):
+            return x
+    elif memory == "device" and source.device == gpu and _is_regular(source):
+        _library.ask("order", gpu, _streams.current(gpu), source.stream)
+        return wrap(Block(memory, gpu, source.address, source.owner), source.layout, source.unwritable)
+    result: Array = duplicate(source, memory, gpu).owner
+    return result
 
 
 def asnumpy(x: Any) -> np.ndarray[Any, Any]:
-    """Return any array as a NumPy array. One on a GPU is copied, once the work queued on it has ended."""
+    """Return any array's values as a NumPy array, once the work queued on it has ended.
+
+    A NumPy array is returned as it is; every other is copied.
+    """
     if isinstance(x, np.ndarray | list | tuple):
         return np.asarray(x)
     source = describe(x, "asnumpy", "x")
-    layout = Layout.row_major(source.dtype, source.shape)
-    result = NUMPY.allocate(layout, CPU, 0)
-    name = _dtypes.NAMES[source.dtype]
+    result = NUMPY.allocate(Layout.row_major(source.dtype, source.shape), CPU, 0)
+    _copy(result, source, wait=True)
     array: np.ndarray[Any, Any] = result.owner
-    if source.device == CPU:
-        _library.call("astype", array, "cpu", None, x, name)
-    elif layout.nbytes:
-        _devices.open_gpu(source.device)
-        if source.strides != layout.strides or source.swapped:
-            packed = ARRAYS.allocate(layout, source.device, source.stream)
-            _library.call("astype", packed.owner, None, None, x, name)
-            source = packed
-        _library.ask("copy", source.device, result.address, source.address, layout.nbytes, source.stream)
-        _events.wait_for(source.device, source.stream)
     return array
+
+
+def copy(dst: Any, src: Any) -> Any:
+    """Copy between any two arrays of one shape and type, and return `dst`.
+
+    The copy is queued on the GPU array's stream. It has ended on return only if a host array is pageable, or needs
+    its layout changed.
+    """
+    to = describe_output(dst, "copy", "dst")
+    source = describe(
+        np.array(src, _dtypes.as_numpy(to.dtype)) if isinstance(src, list | tuple) else src, "copy", "src"
+    )
+    if to.dtype != source.dtype:
+        names = _dtypes.NAMES
+        raise TypeError(f"copy: dst is {names[to.dtype]} and src is {names[source.dtype]}, but they must be alike")
+    if to.shape != source.shape:
+        raise ValueError(f"copy: dst has shape {to.shape} and src has shape {source.shape}, but they must be alike")
+    _copy(to, source)
+    to.framework.written(dst)
+    return dst
+
+
+def duplicate(source: Operand, memory: str, gpu: int) -> Operand:
+    """Return a row-major copy in a new Array. The source may change as soon as this returns."""
+    result = ARRAYS.describe(_allocate(Layout.row_major(source.dtype, source.shape), memory, gpu))
+    _copy(result, source, wait=source.device == CPU and _library.ask("owner", source.address) != CPU)
+    return result
+
+
+def _check_kind(memory: str, caller: str) -> None:
+    if not isinstance(memory, str) or memory not in KINDS:
+        raise ValueError(f"{caller}: memory is {memory!r}, but must be one of {', '.join(KINDS)}")
+
+
+def _allocate(layout: Layout, memory: str, gpu: int) -> Array:
+    if max((layout.nbytes, *layout.strides, *layout.shape)) > _MOST_BYTES:
+        raise OutOfMemoryError(f"an array of shape {layout.shape} is larger than any memory")
+    return wrap(Block.allocate(memory, gpu, layout.nbytes), layout)
+
+
+def _is_regular(array: Operand) -> bool:
+    size = _dtypes.SIZES[array.dtype]
+    return not array.swapped and all(n % size == 0 for n in (array.address, *array.strides))
+
+
+def _copy(to: Operand, source: Operand, wait: bool = False) -> None:
+    if 0 in to.shape:
+        return
+    if to.device == source.device:
+        _rearrange(to, source)
+    elif not source.layout.is_dense():
+        _copy(to, _like(source, to, filled=True), wait)
+    elif to.layout.steps() != source.layout.steps() or to.swapped != source.swapped:
+        landing = _like(to, source)._replace(swapped=source.swapped)
+        _transfer(landing, source, wait or to.device == CPU)
+        _rearrange(to, landing)
+    else:
+        _transfer(to, source, wait)
+
+
+def _like(where: Operand, model: Operand, filled: bool = False) -> Operand:
+    """Return a temporary beside `where`, laid out as `model` if that is dense, and perhaps filled from `where`."""
+    layout = model.layout if model.layout.is_dense() else Layout.row_major(model.dtype, model.shape)
+    if where.device != CPU:
+        _devices.open_gpu(where.device)
+    framework = where.framework if where.framework.has_stream else ARRAYS
+    temporary = framework.allocate(layout, where.device, where.stream)
+    if filled:
+        _rearrange(temporary, where)
+    return temporary
+
+
+def _rearrange(to: Operand, source: Operand) -> None:
+    """Copy within one device, through the kernel of astype."""
+    to, source = _as_integers(to), _as_integers(source)
+    _library.call("astype", to, device_name(to.device), None, source, _dtypes.NAMES[to.dtype])
+
+
+def _as_integers(array: Operand) -> Operand:
+    """Return an array of a type that astype lacks as one that it has, with the same bytes."""
+    if _dtypes.is_computed(array.dtype):
+        return array
+    parts = 2 if _dtypes.NAMES[array.dtype].startswith("complex") else 1
+    size = _dtypes.SIZES[array.dtype] // parts
+    dtype = _dtypes.SIZES.index(size)
+    return array._replace(dtype=dtype, shape=(*array.shape, parts), strides=(*array.strides, size))
+
+
+def _transfer(to: Operand, source: Operand, wait: bool) -> None:
+    """Copy dense arrays of one layout between the host and a GPU, or between two GPUs."""
+    lead = leader([array for array in (to, source) if array.device != CPU])
+    gpu, stream = lead.device, lead.stream
+    _devices.open_gpu(gpu)
+    joined = set()  # streams of this GPU that own an array but do not do the copy
+    for array, writing in ((source, False), (to, True)):
+        home = array.owner._block.device if array.framework is ARRAYS else array.device
+        if home == gpu:
+            joined.add(array.stream)
+            if array.framework is ARRAYS:
+                ARRAYS.claim_for_gpu(array, array.stream, writing)
+        elif home != CPU:  # another GPU's streams are waited for on the host
+            _devices.open_gpu(home)
+            array.framework.claim(array, writing)
+            _events.wait_for(home, array.stream)
+            wait = True
+        elif _library.ask("owner", array.address) == CPU and _events.capturing(gpu, stream):
+            raise ValueError("copy: a graph cannot capture a copy of pageable memory; use a pinned array")
+    joined.discard(stream)
+    for other in joined:
+        _library.ask("order", gpu, stream, other)
+    _library.ask("copy", gpu, to.address, source.address, to.layout.nbytes, stream)
+    for other in joined:
+        _library.ask("order", gpu, other, stream)
+    if wait:
+        _events.wait_for(gpu, stream)
+    else:
+        # No framework frees host memory in a stream's order, though an Array's block does.
+        on_host = [a._replace(framework=NUMPY) for a in (to, source) if a.device == CPU and a.framework is not ARRAYS]
+        hold([to, source, *on_host], gpu, stream)

@@ -10,7 +10,7 @@ CPU = -1
 
 
 class Layout(NamedTuple):
-    """The layout of a new array, which has no gaps."""
+    """Where an array's elements lie. A new array's layout has no gaps."""
 
     dtype: int
     shape: tuple[int, ...]
@@ -28,6 +28,26 @@ class Layout(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * _dtypes.SIZES[self.dtype]
 
+    def extent(self) -> tuple[int, int]:
+        """Return the byte offsets [lo, hi) that the elements span."""
+        if 0 in self.shape:
+            return 0, 0
+        spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(s for s in spans if s < 0), sum(s for s in spans if s > 0) + _dtypes.SIZES[self.dtype]
+
+    def steps(self) -> list[tuple[int, int]]:
+        """Return the stride and length of each axis along which there is a step to take."""
+        return [(stride, size) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1]
+
+    def is_dense(self) -> bool:
+        """Return whether the elements fill the bytes from the first one on, in any order of the axes."""
+        step = _dtypes.SIZES[self.dtype]
+        for stride, size in sorted(self.steps()):
+            if stride != step:
+                return False
+            step *= size
+        return True
+
     def made_by(self, empty: Callable[..., Any]) -> Any:
         """Allocate with a function like numpy.empty, which knows only row-major order."""
         dtype = _dtypes.as_numpy(self.dtype)
@@ -39,7 +59,7 @@ class Layout(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """An array's memory. pybind/values.c reads the first six fields."""
+    """An array's memory. pybind/values.c reads the fields by position."""
 
     address: int
     dtype: int
@@ -51,6 +71,10 @@ class Operand(NamedTuple):
     framework: "Framework"
     owner: Any  # keeps the memory alive
     unwritable: str = ""  # why it cannot be an output
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.dtype, self.shape, self.strides)
 
 
 class Framework:
@@ -78,6 +102,9 @@ class Framework:
     def deliver(self, result: Operand, first: Operand) -> Any:
         """Return a finished result as the caller gets it. `first` is the argument that chose its kind."""
         return result.owner
+
+    def claim(self, operand: Operand, writing: bool) -> None:
+        """Order a coming use of an operand behind the earlier ones that its stream does not cover."""
 
     def written(self, array: Any) -> None:
         """Note that an array given as `out` has changed."""

@@ -4,7 +4,7 @@ import dataclasses
 import operator
 from typing import Any
 
-from . import _arguments, _streaming
+from . import _arguments, _library, _streaming
 from ._dispatch import PlanOnly
 
 
@@ -23,6 +23,8 @@ class Launch:
     block: tuple[int, int, int]
     shared_memory: int  #: dynamic, in bytes
     dependent: bool  #: it may start while the kernel ahead of it drains
+    registers: int  #: a thread
+    occupancy: float  #: the share of a multiprocessor's warps that its blocks can fill
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +49,8 @@ class Plan:
         if self.chunks:
             lines.append(f"  host arrays go through the GPU in {self.chunks} chunk(s), the first as")
         lines += [
-            f"  {launch.kernel}: grid {launch.grid}, block {launch.block}, {launch.shared_memory} bytes shared"
+            f"  {launch.kernel}: grid {launch.grid}, block {launch.block}, {launch.shared_memory} bytes shared, "
+            f"{launch.registers} registers, {launch.occupancy:.0%} occupancy"
             for launch in self.launches
         ]
         return "\n".join(lines)
@@ -56,16 +59,20 @@ class Plan:
 def _operation(name: str) -> _arguments.Operation:
     if not isinstance(name, str):
         raise TypeError(f'an operation is given by its name, such as "add", not as {name!r}')
-    known = _arguments.operations()
+    known = _library.ask("operations")
     if name not in known:
         raise ValueError(f"there is no operation {name!r}; there are {', '.join(known)}")
-    return known[name]
+    return _arguments.look_up(name)
+
+
+def _plan(operation: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, compile: bool) -> Any:
+    return getattr(_streaming, operation)(*args, **kwargs | {"device": PlanOnly(kwargs.get("device"), compile)})
 
 
 def explain(operation: str, /, *args: Any, **kwargs: Any) -> Plan:
-    """Return the plan of `gokern.<operation>(*args, **kwargs)` without running it."""
+    """Return the plan of `gokern.<operation>(*args, **kwargs)`. Its kernels are compiled, but nothing is run."""
     _operation(operation)
-    found = getattr(_streaming, operation)(*args, device=PlanOnly(kwargs.pop("device", None)), **kwargs)
+    found = _plan(operation, args, kwargs, compile=True)
     found["knobs"] = found["knobs"] or {}
     found["launches"] = [
         Launch(**launch | {"grid": tuple(launch["grid"]), "block": tuple(launch["block"])})
@@ -82,11 +89,11 @@ def variants(operation: str, /, *args: Any, **kwargs: Any) -> list[str]:
     names = _operation(operation).variants
     if not args and not kwargs:
         return list(names)
-    explain(operation, *args, **kwargs)  # a call that is wrong in itself raises
+    _plan(operation, args, kwargs, compile=False)  # a call that is wrong in itself raises
 
     def serves(name: str) -> bool:
         try:
-            explain(operation, *args, variant=name, **kwargs)
+            _plan(operation, args, kwargs | {"variant": name}, compile=False)
         except ValueError:
             return False
         return True

@@ -312,7 +312,14 @@ int cuModuleGetFunction(object **function, uintptr_t module, const char *name) {
 int cuFuncGetAttribute(int *value, int attribute, uintptr_t function) {
   ENTER(IN_CONTEXT);
   REQUIRE(find(FUNCTION, function), INVALID_HANDLE);
-  *value = 0;
+  *value = attribute == 0 ? 1024 : attribute == 4 ? 32 : 0;  // threads in a block, and registers
+  return SUCCESS;
+}
+
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, uintptr_t function, int threads, size_t shared) {
+  ENTER(IN_CONTEXT);
+  REQUIRE(find(FUNCTION, function) && threads > 0, INVALID_HANDLE);
+  *blocks = threads < 64 ? 32 : 2048 / threads;
   return SUCCESS;
 }
 

@@ -37,10 +37,19 @@ int nvrtcDestroyProgram(program **p) {
 
 int nvrtcCompileProgram(program *p, int count, char **options) {
   __atomic_add_fetch(&standin_compilations, 1, __ATOMIC_RELAXED);
-  return standin_rejecting || asprintf(&p->cubin, "%s\n%s<end of cubin>", options[0], p->source) < 0 ? 6 : 0;
+  const char *target = "";
+  for (int i = 0; i < count; ++i)
+    if (strstr(options[i], "--gpu-architecture")) target = options[i];
+  return standin_rejecting || asprintf(&p->cubin, "%s\n%s<end of cubin>", target, p->source) < 0 ? 6 : 0;
 }
 
 int nvrtcGetProgramLogSize(program *p, size_t *size) { return *size = p->cubin ? 1 : sizeof complaint, 0; }
 int nvrtcGetProgramLog(program *p, char *to) { return strcpy(to, p->cubin ? "" : complaint), 0; }
 int nvrtcGetCUBINSize(program *p, size_t *size) { return *size = p->cubin ? strlen(p->cubin) + 1 : 0, 0; }
 int nvrtcGetCUBIN(program *p, char *to) { return strcpy(to, p->cubin), 0; }
+
+// Only users' kernels need these, and their tests take the real NVRTC.
+int nvrtcGetPTXSize(program *p, size_t *size) { return *size = 0, 0; }
+int nvrtcGetPTX(program *p, char *to) { return 4; }
+int nvrtcAddNameExpression(program *p, const char *expression) { return 4; }
+int nvrtcGetLoweredName(program *p, const char *expression, const char **symbol) { return 4; }

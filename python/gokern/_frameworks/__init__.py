@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import _events
 from .._operand import Framework, Operand
 from .host import NUMPY
 
@@ -36,8 +37,28 @@ def _framework_of(kind: type) -> Framework:
     return ARRAYS if issubclass(kind, Array) else PROTOCOLS
 
 
+def describe_output(array: Any, operation: str, name: str) -> Operand:
+    operand = describe(array, operation, name)
+    if operand.unwritable:
+        raise ValueError(f"{operation}: {name} {operand.unwritable}, but must be writable")
+    return operand
+
+
+def leader(arrays: list[Operand]) -> Operand:
+    """Return the array on whose stream a call runs: the first from a framework that has a current one."""
+    return next((array for array in arrays if array.framework.has_stream), arrays[0])
+
+
+def hold(arrays: list[Operand], device: int, stream: int) -> None:
+    """Keep alive, for the stream's work so far, the arrays whose owners would not wait for it."""
+    if owners := [array.owner for array in arrays if not array.framework.stream_ordered]:
+        _events.keep(device, stream, owners)
+
+
 def describe(array: Any, operation: str, name: str) -> Operand:
     """Return an array's memory, or raise an error that names the operation and the argument."""
+    if isinstance(array, Operand):  # from within the package
+        return array
     try:
         return _framework_of(array.__class__).describe(array)
     except (TypeError, ValueError) as error:

@@ -32,7 +32,7 @@ class Jax(Framework):
         dtype = _dtypes.as_numpy(layout.dtype)
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise TypeError(f"the result is {dtype}, which JAX would narrow; set jax_enable_x64")
-        return (NUMPY if device == CPU else ARRAYS).allocate(layout, device, stream)
+        return ARRAYS.allocate(layout, device, stream)
 
     def deliver(self, result: Operand, first: Operand) -> Any:
         if result.device == CPU:

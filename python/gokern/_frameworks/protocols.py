@@ -80,7 +80,7 @@ class Protocols(Framework):
         raise TypeError(f"is {what}, but must be an array")
 
     def allocate(self, layout: Layout, device: int, stream: int) -> Operand:
-        return (NUMPY if device == CPU else ARRAYS).allocate(layout, device, stream)
+        return ARRAYS.allocate(layout, device, stream)
 
 
 PROTOCOLS = Protocols()

@@ -1,5 +1,6 @@
 """torch tensors. Most calls take the direct road in pybind/torch.c, which this module sets up."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, device:
 def _open_direct_road(core: Any) -> None:
     """Hand C what it needs. Much of it is private to torch, and without it every call comes here."""
     private: Any = torch._C
-    try:
+    with contextlib.suppress(AttributeError):
         core.bind_torch(
             getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
             private.TensorBase,
@@ -35,8 +36,6 @@ def _open_direct_road(core: Any) -> None:
             vars(forward_ad),
             "_current_level",
         )
-    except AttributeError:
-        pass
 
 
 def _refusal(tensor: Any) -> str:
@@ -48,7 +47,7 @@ def _refusal(tensor: Any) -> str:
     if tensor.device.type not in ("cpu", "cuda") or (tensor.is_cuda and torch.version.hip):
         return f"is on the device {tensor.device}, but must be on the CPU or an NVIDIA GPU"
     needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
-    if needs_gradient or forward_ad.unpack_dual(tensor).tangent is not None:
+    if needs_gradient or forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
         return "requires a gradient, which gokern does not compute; detach it, or use torch.no_grad()"
     if torch._C._get_tracing_state():
         return "is being traced by torch.jit, which would record the result as a constant"
@@ -69,8 +68,8 @@ class Torch(Framework):
         if refusal := _refusal(array):
             raise TypeError(refusal)
         dtype, unwritable = _dtypes.code_of(array.dtype), ""
-        if array.is_neg():
-            array, unwritable = array.resolve_neg(), "is a lazily negated view"
+        if array.is_neg() or array.is_conj():
+            array, unwritable = array.resolve_neg().resolve_conj(), "is a lazily negated or conjugated view"
         try:
             address = array.data_ptr()
         except RuntimeError:

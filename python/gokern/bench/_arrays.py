@@ -15,10 +15,9 @@ import numpy as np
 
 import gokern as gk
 
-from .. import _devices, _dtypes
+from .. import _dtypes
 from .._frameworks import describe
-from .._memory import upload
-from .._operand import CPU, plain_stream
+from .._operand import CPU, device_name, plain_stream
 
 
 class Region(NamedTuple):
@@ -269,8 +268,7 @@ def pure_outputs(out: Any, inputs: Any) -> list[Any]:
 
 def on_gpu(array: np.ndarray[Any, Any], device: int) -> Any:
     """Return a dense NumPy array as a gokern Array on a given GPU."""
-    _devices.open_gpu(device)
-    return upload(describe(array, "bench", "an array"), device).owner
+    return gk.asarray(array, device=device_name(device))
 
 
 def as_torch(array: Any) -> Any:

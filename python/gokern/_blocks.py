@@ -1,0 +1,115 @@
+"""The memory behind Arrays: which streams have used it, and freeing it behind them all."""
+
+import dataclasses
+import sys
+import threading
+from typing import Any
+
+from . import _events, _library, _streams
+from ._operand import plain_stream
+
+KINDS = ("device", "pinned", "managed")
+
+_MOST_USES = 256  # beyond which each stream's are merged
+_lock = threading.RLock()
+
+
+@dataclasses.dataclass(slots=True)
+class _Use:
+    """Work on a stream that reads or writes the addresses [lo, hi)."""
+
+    stream: int
+    lo: int
+    hi: int
+    writing: bool
+    behind: set[int]  # the streams that already wait for it
+
+
+class Block:
+    """An allocation. `owner` holds memory that is not the pool's, and is dropped once the GPU is done with it.
+
+    While one stream alone has used the block, that is `sole` and nothing else is recorded. After that each use is
+    kept with its addresses, so that streams wait for each other only where they conflict.
+    """
+
+    __slots__ = ("_borrowers", "_core", "_home", "_uses", "address", "device", "kind", "owner", "sole")
+
+    def __init__(self, kind: str, device: int, address: int, owner: Any) -> None:
+        self.kind, self.device, self.address, self.owner = kind, device, address, owner
+        self._home = _streams.current(device)
+        self.sole = self._home if kind == "device" else None
+        self._uses: list[_Use] = []
+        self._borrowers: dict[int, Any] = {}  # other frameworks' streams, each with what keeps it valid
+        self._core = _library.core()
+        if owner is not None:
+            _events.start_keeper()
+
+    @classmethod
+    def allocate(cls, kind: str, device: int, nbytes: int) -> "Block":
+        nbytes = max(nbytes, 1)
+        if kind == "device":
+            return cls(kind, device, _library.ask("allocate", device, nbytes, _streams.current(device)), None)
+        address, owner = _library.ask(f"allocate_{kind}", device, nbytes), _events.Resource()
+        owner.release_by(f"free_{kind}", device, address, nbytes)
+        return cls(kind, device, address, owner)
+
+    def claim(self, stream: int, lo: int, hi: int, writing: bool) -> None:
+        """Make a stream wait for the uses that conflict with its coming one."""
+        if stream == self.sole:
+            return
+        with _lock:
+            if self.sole is not None:
+                self._uses, self.sole = [_Use(self.sole, 0, sys.maxsize, True, {self.sole})], None
+            conflicts = [u for u in self._uses if (writing or u.writing) and u.lo < hi and lo < u.hi]
+            for earlier in {use.stream for use in conflicts if stream not in use.behind}:
+                _library.ask("order", self.device, stream, earlier)
+            for use in conflicts:
+                use.behind.add(stream)
+
+            def superseded(use: _Use) -> bool:
+                return lo <= use.lo and use.hi <= hi and (writing or (use.stream == stream and not use.writing))
+
+            self._uses = [*(use for use in self._uses if not superseded(use)), _Use(stream, lo, hi, writing, {stream})]
+            if len(self._uses) > _MOST_USES:
+                self._uses = [_Use(other, 0, sys.maxsize, True, {other}) for other in self._streams()]
+
+    def _streams(self) -> set[int]:
+        return {use.stream for use in self._uses} if self.sole is None else {self.sole}
+
+    def settle(self) -> None:
+        """Wait on the host for every use so far."""
+        ended = {id(use): use for use in self._uses}
+        for stream in self._streams():
+            _events.wait_for(self.device, stream)
+        with _lock:
+            self._uses = [use for use in self._uses if id(use) not in ended]
+
+    def lend(self) -> list[int]:
+        """Note that another framework now has the memory, and return the streams on which it may be at work."""
+        streams: dict[int, Any] = {0: None}
+        torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+        if torch is not None and torch.cuda.is_initialized():
+            stream = torch.cuda.current_stream(self.device)
+            if stream.stream_id % 2:  # one of torch's pool, which lasts; an external one may be destroyed
+                streams[stream.cuda_stream] = stream
+        if cupy is not None:
+            stream = cupy.cuda.get_current_stream(self.device)
+            if isinstance(stream, cupy.cuda.Stream):
+                streams[plain_stream(stream.ptr)] = stream
+        self._borrowers.update(streams)
+        return list(streams)
+
+    def __del__(self) -> None:
+        try:
+            streams = self._streams() | set(self._borrowers)
+            for stream in streams - {self._home}:
+                self._core.ask("order", self.device, self._home, stream)
+            if self.owner is None:
+                self._core.ask("free", self.device, self.address, self._home)
+            elif streams and self._core is _library.loaded():
+                _events.keep(self.device, self._home, self.owner)
+        except (RuntimeError, AttributeError, TypeError):
+            pass  # a forked child, a faulted context or the interpreter's exit: nothing is left to free
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an Array cannot be pickled or deep-copied; use gokern.asnumpy or gokern.copy")
