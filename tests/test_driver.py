@@ -27,7 +27,7 @@ def test_listing_and_planning_create_no_context(driver):
     with driver.recording() as calls:
         first, second = gk.devices()
         assert gk.is_available()
-        assert gk.variants("add", ONES, ONES) == ["f32", "f32x4", "default"]
+        assert gk.variants("blur1d", ONES) == ["naive", "shared", "default"]
     assert (first.name, second.index, second.compute_capability) == ("Stand-in 0", 1, (8, 6))
     assert first.peak_bytes_per_second == 2 * 2_619_000_000 * 5120 // 8
     assert not calls.named("cuDevicePrimaryCtxRetain")
