@@ -6,8 +6,9 @@ import pytest
 import gokern as gk
 from gokern import bench
 from gokern.bench import _check, _machine, _timing
-from gokern.bench._arrays import as_torch
+from gokern.bench._arrays import as_torch, region_of
 from gokern.bench._copies import Copier
+from standin import isolated, on_both
 
 X = np.random.default_rng(0).standard_normal(1000, np.float32)
 X.flags.writeable = False
@@ -160,6 +161,19 @@ def test_cupy_copies_keep_strides_alignment_and_aliasing():
     check_copies(base, [base[1:, 1:], base.T, base[::-2, ::3]], lambda a: a.data.ptr, lambda a: a.strides)
 
 
+@on_both
+@isolated
+def test_array_copies_keep_strides_alignment_aliasing_and_memory(driver):
+    values = np.arange(120, dtype=np.float16).reshape(10, 12)
+    for memory in ("device", "pinned", *["managed"] * driver.real):
+        base = gk.asarray(values, memory=memory)
+        whole, view = Copier((base, base[::-2, 1:])).copy()
+        assert np.array_equal(gk.asnumpy(whole), values)
+        assert (view.memory, view.strides) == (memory, (-48, 2))
+        assert region_of(view).address - region_of(whole).address == 2 * 109
+        assert not region_of(whole).overlaps(region_of(base))
+
+
 def test_tensors_that_the_operations_refuse():
     torch = pytest.importorskip("torch")
     weight, mask, z = torch.nn.Parameter(torch.ones(5)), torch.ones(5, dtype=torch.bool), torch.randn(5) * 1j
@@ -233,6 +247,7 @@ def test_which_clock_a_real_gpu_gets():
     assert [row.correct for row in report.rows] == [True, True, True, True, False]
     assert [row.clock for row in report.rows[:4]] == ["events", "events", "wall", "wall"]
     assert report.ceiling_gb_per_s > 0
+    assert report.ceiling_tflop_per_s > 0
     assert bench.gpu_time(lambda: x.sum().item()).rows[0].clock == "wall"
     with pytest.warns(RuntimeWarning, match="stream="), torch.cuda.stream(side):
         bench.run_benchmark(torch.cuda._sleep, 10**8, warmup=0, iters=1, stream=0)

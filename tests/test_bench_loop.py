@@ -71,12 +71,11 @@ import signal, sys, time
 import numpy as np
 import gokern as gk
 from gokern import _library, bench
-from gokern.bench._arrays import on_gpu
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 device, how = sys.argv[1:]
 a = np.ones(1 << 16, np.float32)
-a = a if device == "cpu" else on_gpu(a, 0)
+a = a if device == "cpu" else gk.asarray(a)
 gk.add(a, a)
 print("ready", flush=True)
 try:

@@ -17,7 +17,7 @@ import gokern as gk
 
 from .. import _dtypes
 from .._frameworks import describe
-from .._operand import CPU, device_name, plain_stream
+from .._operand import CPU, Layout, plain_stream
 
 
 class Region(NamedTuple):
@@ -36,9 +36,8 @@ class Region(NamedTuple):
     ) -> "Region":
         if 0 in shape:
             return cls(device, stream, 0)
-        reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-        low = address + sum(reach for reach in reaches if reach < 0)
-        high = address + sum(reach for reach in reaches if reach > 0) + itemsize
+        first, past_last = Layout(_dtypes.UINT8, tuple(shape), tuple(strides)).extent()
+        low, high = address + first, address + past_last - 1 + itemsize
         count = math.prod(size for size, stride in zip(shape, strides, strict=True) if stride)
         return cls(device, stream, min(count * itemsize, high - low), address, low, high)
 
@@ -47,7 +46,7 @@ class Region(NamedTuple):
 
 
 class Kind:
-    """One framework's arrays. This base serves gokern's own, and those known only by a protocol."""
+    """One framework's arrays. This base serves those known only by a protocol."""
 
     #: It has a current stream, on which its work is expected.
     has_stream = False
@@ -71,8 +70,6 @@ class Kind:
 
     def clone(self, array: Any) -> Any:
         """Return a copy, or the array itself if there is no way to make one of its own type."""
-        if isinstance(array, gk.Array):
-            return gk.astype(array, array.dtype)
         if self.region(array).device == CPU:
             with contextlib.suppress(TypeError):
                 return copy.deepcopy(array)
@@ -80,17 +77,27 @@ class Kind:
 
     def fill(self, array: Any, value: float) -> None:
         found = describe(array, "bench", "out")
-        values = np.full(found.shape, value, _dtypes.as_numpy(found.dtype))
-        if found.device == CPU:
-            gk.astype(values, values.dtype, out=array, device="cpu")
-        else:
-            gk.astype(on_gpu(values, found.device), values.dtype, out=array)
+        gk.copy(array, np.full(found.shape, value, _dtypes.as_numpy(found.dtype)))
 
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
         return gk.asnumpy(array)
 
     def head(self, array: Any, count: int) -> list[Any]:
         return list(self.to_numpy(array).flat[:count].tolist())
+
+
+class _Gokern(Kind):
+    def is_plain(self, array: Any) -> bool:
+        return True
+
+    def buffer(self, like: Any, nbytes: int) -> Any:
+        return gk.empty(nbytes, "uint8", memory=like.memory, device=None if like.memory == "pinned" else like.device)
+
+    def view(self, like: Any, buffer: Any, offset: int) -> Any:
+        return buffer._view(like._layout, offset)
+
+    def clone(self, array: Any) -> Any:
+        return gk.astype(array, array.dtype)
 
 
 class _NumPy(Kind):
@@ -209,8 +216,14 @@ class _Jax(Kind):
         return np.asarray(array)
 
 
-NUMPY, TORCH, CUPY, JAX, _OTHER = _NumPy(), _Torch(), _CuPy(), _Jax(), Kind()
-_CLASSES = (("numpy", "ndarray", NUMPY), ("torch", "Tensor", TORCH), ("cupy", "ndarray", CUPY), ("jax", "Array", JAX))
+TORCH, CUPY, JAX, _OTHER = _Torch(), _CuPy(), _Jax(), Kind()
+_CLASSES = (
+    ("numpy", "ndarray", _NumPy()),
+    ("torch", "Tensor", TORCH),
+    ("cupy", "ndarray", CUPY),
+    ("jax", "Array", JAX),
+    ("gokern", "Array", _Gokern()),
+)
 
 
 def kind_of(array: Any) -> Kind:
@@ -264,11 +277,6 @@ def pure_outputs(out: Any, inputs: Any) -> list[Any]:
     """Return the arrays of `out` that overlap no input, and so may be overwritten before a call."""
     taken = [region_of(array) for array in arrays_in(inputs)]
     return [array for array in arrays_in(out) if not any(map(region_of(array).overlaps, taken))]
-
-
-def on_gpu(array: np.ndarray[Any, Any], device: int) -> Any:
-    """Return a dense NumPy array as a gokern Array on a given GPU."""
-    return gk.asarray(array, device=device_name(device))
 
 
 def as_torch(array: Any) -> Any:

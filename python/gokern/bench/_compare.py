@@ -8,7 +8,7 @@ from typing import Any
 
 from .._operand import CPU
 from . import _check, _machine, _nvml, _timing
-from ._clock import stream_handle
+from ._clock import clock_for, stream_handle
 from ._contender import Arguments, Contender
 from ._copies import Copier
 from ._progress import Progress
@@ -130,6 +130,7 @@ def race(
     contenders: Sequence[Contender], shared: Arguments, options: Options, title: str = "", *, quiet: bool = False
 ) -> Report:
     stream = None if options.stream is None else stream_handle(options.stream)
+    clock_for(shared, None, stream).settle()  # the arguments are copied as bytes, behind no stream but their own
     findings = [_check.Finding(None, {})] * len(contenders)
     if options.check:
         findings = _check.check(contenders, shared, stream, options.rtol, options.atol)

@@ -11,9 +11,27 @@ import gokern as gk
 
 from .. import _library, _streams
 from .._devices import GPU
-from .._operand import CPU
-from ._arrays import on_gpu
+from .._operand import CPU, device_name
 from ._clock import Clock
+
+_FMA_CHAINS, _FMA_STEPS, _FMA_THREADS = 16, 8192, 256
+_FMA_SOURCE = f"""
+// Independent chains hide the instruction's latency. The store is never made, but the compiler cannot know that.
+extern "C" __global__ void gokern_fma_ceiling(float *sink, float scale, float shift) {{
+  float chain[{_FMA_CHAINS}];
+#pragma unroll
+  for (int i = 0; i < {_FMA_CHAINS}; i++) chain[i] = threadIdx.x + i;
+#pragma unroll 32
+  for (int step = 0; step < {_FMA_STEPS}; step++) {{
+#pragma unroll
+    for (int i = 0; i < {_FMA_CHAINS}; i++) chain[i] = fmaf(chain[i], scale, shift);
+  }}
+  float sum = 0.0f;
+#pragma unroll
+  for (int i = 0; i < {_FMA_CHAINS}; i++) sum += chain[i];
+  if (sum < 0.0f) *sink = sum;
+}}
+"""
 
 
 class Machine(NamedTuple):
@@ -67,17 +85,25 @@ def _measure(device: int) -> Ceilings:
         seconds = _seconds(Clock(CPU), lambda: gk.add(a, b, out=out, device="cpu"), calls=1)
         return Ceilings(3 * a.nbytes / seconds / 1e9, None)
     gpu, clock = gk.devices()[device], Clock(device, _streams.current(device))
-    return Ceilings(_bandwidth(gpu, clock) / 1e9, None)
+    return Ceilings(_bandwidth(gpu, clock) / 1e9, _arithmetic(gpu, clock) / 1e12)
 
 
 def _bandwidth(gpu: GPU, clock: Clock) -> float:
     columns = 1 << 14
     rows = max(min(1 << 27, gpu.memory_bytes // 256) // columns, 1)
     random = np.random.default_rng(0)  # zeros take less power to move, and so can go faster
-    row, column = (on_gpu(random.standard_normal(shape, np.float32), gpu.index) for shape in (columns, (rows, 1)))
+    row = gk.asarray(random.standard_normal(columns, np.float32), device=device_name(gpu.index))
+    column = gk.asarray(random.standard_normal((rows, 1), np.float32), device=row.device)
     a, b = gk.add(row, column), gk.mul(row, column)
     out = gk.add(a, b)
     return 3 * 4 * rows * columns / _seconds(clock, lambda: gk.add(a, b, out=out), calls=10)
+
+
+def _arithmetic(gpu: GPU, clock: Clock) -> float:
+    kernel, blocks = gk.Kernel(_FMA_SOURCE), 16 * gpu.multiprocessors
+    args = (gk.empty(1, device=device_name(gpu.index)), 0.999, 0.5)
+    seconds = _seconds(clock, lambda: kernel((blocks,), (_FMA_THREADS,), args), calls=2)
+    return 2 * _FMA_CHAINS * _FMA_STEPS * _FMA_THREADS * blocks / seconds
 
 
 def _seconds(clock: Clock, call: Callable[[], Any], calls: int) -> float:

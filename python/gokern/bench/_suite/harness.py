@@ -12,7 +12,6 @@ import gokern as gk
 from ... import _devices, _dtypes
 from ..._operand import CPU
 from .. import _machine, _peers, _tables
-from .._arrays import on_gpu
 from .._compare import Options, race
 from .._contender import Arguments, Contender
 from .._report import Report
@@ -117,7 +116,7 @@ class Bench:
             array = importlib.import_module("cupy").asarray(host_array(shape, wanted.dtype, seed))
         else:
             array = host_array(shape, wanted.dtype, seed)
-            array = on_gpu(array, self.device) if self.on_gpu else array
+            array = gk.asarray(array) if self.on_gpu else array
         return array[wanted.offset :] if wanted.offset else array
 
     def peers(self, case: Case, shared: Arguments) -> list[Contender]:

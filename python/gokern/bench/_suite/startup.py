@@ -23,12 +23,10 @@ def lap(name):
 
 import gokern as gk
 lap("import")
-from gokern.bench._arrays import on_gpu
-last = time.perf_counter()
 a = np.ones(1 << 16, np.float32)
 if gk.default_device() != "cpu":
-    a = on_gpu(a, int(gk.default_device().removeprefix("cuda:")))
-    gk.asnumpy(a)
+    a = gk.asarray(a)
+    gk.synchronize()
 lap("open the device")
 for name in ("first add", "second add"):
     result = gk.asnumpy(gk.add(a, a))
