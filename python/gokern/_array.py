@@ -1,6 +1,7 @@
 """gokern's own array, and its exchange with other frameworks."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -95,6 +96,9 @@ class Array:
             raise TypeError("a 0-d Array has no length")
         return self.shape[0]
 
+    def __iter__(self) -> Iterator["Array"]:
+        return map(self.__getitem__, range(len(self)))
+
     def __repr__(self) -> str:
         where = "freed" if self._hold.block is None else f"device={self.device!r}, memory={self.memory!r}"
         return f"gokern.Array(shape={self.shape}, dtype={self.dtype}, {where})"
@@ -119,7 +123,7 @@ class Array:
         return self.transpose()
 
     def _view(self, layout: Layout, offset: int = 0) -> "Array":
-        return _assemble(self._hold, self._block, self._address + offset, layout)
+        return _assemble(self._hold, self._block, self._address + offset, _views.tidy(layout))
 
     def free(self) -> None:
         """Release the memory now, for this array and all its views. Work that is queued on it still runs right,

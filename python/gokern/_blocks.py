@@ -13,6 +13,10 @@ KINDS = ("device", "pinned", "managed")
 _MOST_USES = 256  # beyond which each stream's are merged
 _lock = threading.RLock()
 
+# What each block still needs when it ends. The collector finalises all of a cycle at once, so without a reference from
+# outside it would free the memory, or destroy a CuPy stream, ahead of the block's own finaliser.
+_needed: dict[int, Any] = {}
+
 
 @dataclasses.dataclass(slots=True)
 class _Use:
@@ -41,6 +45,7 @@ class Block:
         self._uses: list[_Use] = []
         self._borrowers: dict[int, Any] = {}  # other frameworks' streams, each with what keeps it valid
         self._core = _library.core()
+        _needed[id(self)] = (owner, self._borrowers)
         if owner is not None:
             _events.start_keeper()
 
@@ -90,17 +95,19 @@ class Block:
         torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
         if torch is not None and torch.cuda.is_initialized():
             stream = torch.cuda.current_stream(self.device)
-            if stream.stream_id % 2:  # one of torch's pool, which lasts; an external one may be destroyed
+            # An odd id is one of torch's pool, which lasts; an external stream may be destroyed, unless it is ours.
+            if stream.stream_id % 2 or stream.cuda_stream in _streams.lasting:
                 streams[stream.cuda_stream] = stream
         if cupy is not None:
             stream = cupy.cuda.get_current_stream(self.device)
-            if isinstance(stream, cupy.cuda.Stream):
+            if isinstance(stream, cupy.cuda.Stream) or stream.ptr in _streams.lasting:
                 streams[plain_stream(stream.ptr)] = stream
         self._borrowers.update(streams)
         return list(streams)
 
     def __del__(self) -> None:
         try:
+            del _needed[id(self)]
             streams = self._streams() | set(self._borrowers)
             for stream in streams - {self._home}:
                 self._core.ask("order", self.device, self._home, stream)
@@ -108,7 +115,7 @@ class Block:
                 self._core.ask("free", self.device, self.address, self._home)
             elif streams and self._core is _library.loaded():
                 _events.keep(self.device, self._home, self.owner)
-        except (RuntimeError, AttributeError, TypeError):
+        except (RuntimeError, AttributeError, KeyError, TypeError):
             pass  # a forked child, a faulted context or the interpreter's exit: nothing is left to free
 
     def __reduce__(self) -> Any:

@@ -60,6 +60,8 @@ class DriverEvent(Resource):
 
 def wait_for(device: int, stream: int) -> None:
     """Wait for a stream's work so far, in a way that Ctrl-C can interrupt."""
+    if capturing(device, stream):
+        raise ValueError("the host cannot wait for a stream while a graph capture records or bars it")
     DriverEvent(device, timing=False).record(stream).wait()
 
 

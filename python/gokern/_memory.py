@@ -47,7 +47,7 @@ def asarray(x: Any, *, memory: str = "device", device: Any = None) -> Array:
             return x
     elif memory == "device" and source.device == gpu and _is_regular(source):
         _library.ask("order", gpu, _streams.current(gpu), source.stream)
-        return wrap(Block(memory, gpu, source.address, source.owner), source.layout, source.unwritable)
+        return wrap(Block(memory, gpu, source.address, source.owner), _views.tidy(source.layout), source.unwritable)
     result: Array = duplicate(source, memory, gpu).owner
     return result
 
@@ -69,8 +69,8 @@ def asnumpy(x: Any) -> np.ndarray[Any, Any]:
 def copy(dst: Any, src: Any) -> Any:
     """Copy between any two arrays of one shape and type, and return `dst`.
 
-    The copy is queued on the GPU array's stream. It has ended on return only if a host array is pageable, or needs
-    its layout changed.
+    The copy is queued on the GPU array's stream. A pageable host array is free to use on return; a pinned one is in
+    use until the stream gets there.
     """
     to = describe_output(dst, "copy", "dst")
     source = describe(
@@ -126,7 +126,7 @@ def _copy(to: Operand, source: Operand, wait: bool = False) -> None:
 
 def _like(where: Operand, model: Operand, filled: bool = False) -> Operand:
     """Return a temporary beside `where`, laid out as `model` if that is dense, and perhaps filled from `where`."""
-    layout = model.layout if model.layout.is_dense() else Layout.row_major(model.dtype, model.shape)
+    layout = _views.tidy(model.layout) if model.layout.is_dense() else Layout.row_major(model.dtype, model.shape)
     if where.device != CPU:
         _devices.open_gpu(where.device)
     framework = where.framework if where.framework.has_stream else ARRAYS
@@ -169,8 +169,11 @@ def _transfer(to: Operand, source: Operand, wait: bool) -> None:
             array.framework.claim(array, writing)
             _events.wait_for(home, array.stream)
             wait = True
-        elif _library.ask("owner", array.address) == CPU and _events.capturing(gpu, stream):
-            raise ValueError("copy: a graph cannot capture a copy of pageable memory; use a pinned array")
+        elif _library.ask("owner", array.address) == CPU:
+            if _events.capturing(gpu, stream):
+                raise ValueError("copy: a graph cannot capture a copy of pageable memory; use a pinned array")
+            # The driver is sure to be done with pageable memory on return only when it copies that to device memory.
+            wait = wait or writing or (to.framework is ARRAYS and to.owner.memory == "managed")
     joined.discard(stream)
     for other in joined:
         _library.ask("order", gpu, stream, other)

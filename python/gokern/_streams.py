@@ -14,6 +14,7 @@ entered: contextvars.ContextVar[tuple[tuple[int, int], ...]] = contextvars.Conte
 # A closed stream's handle is used again and never destroyed. Arrays and other frameworks may still refer to it, and
 # the driver crashes on one that is gone.
 _idle: collections.defaultdict[int, list[int]] = collections.defaultdict(list)
+lasting: set[int] = set()  # every handle that has been made
 os.register_at_fork(after_in_child=_idle.clear)
 
 
@@ -29,8 +30,9 @@ def handle_of(stream: Any, caller: str) -> int:
     """Return the handle of a stream of ours, torch's or CuPy's, or of one given as a number."""
     if hasattr(stream, "__cuda_stream__"):
         stream = stream.__cuda_stream__()[1]
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-    if not isinstance(handle, int) or isinstance(handle, bool) or handle < 0:
+    # CuPy's events and memory have a `ptr` too, and the driver would crash on it.
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", None) if hasattr(stream, "wait_event") else stream)
+    if not isinstance(handle, int) or isinstance(handle, bool) or not 0 <= handle < 2**63:
         raise TypeError(f"{caller}: stream is {stream!r}, but must be a CUDA stream")
     return plain_stream(handle)
 
@@ -54,6 +56,7 @@ class Stream:
             self._handle = self._idle.pop()
         except IndexError:
             self._handle = _library.ask("stream_create", self._device)
+            lasting.add(self._handle)
 
     @property
     def device(self) -> str:

@@ -16,6 +16,12 @@ def integers(items: Any, what: str) -> tuple[int, ...]:
         raise TypeError(f"{what} is {items!r}, but must be an integer or a sequence of them") from None
 
 
+def tidy(layout: Layout) -> Layout:
+    """Return the layout with no negative stride on an axis that has no step to take. torch refuses even those."""
+    strides = (abs(stride) if size <= 1 else stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+    return layout._replace(strides=tuple(strides))
+
+
 def index(layout: Layout, key: Any) -> tuple[int, Layout]:
     """Return the byte offset and layout of `array[key]`."""
     items = list(key) if isinstance(key, tuple) else [key]
