@@ -212,6 +212,19 @@ int cuMemAlloc_v2(char **address, size_t bytes) {
   return allocate(address, DEVICE, bytes);
 }
 
+// Managed memory counts as device memory, as it does once it has migrated.
+int cuMemAllocManaged(char **address, size_t bytes, unsigned flags) {
+  ENTER(UNSAFE);
+  REQUIRE(flags == 1, INVALID_VALUE);  // for any stream
+  return allocate(address, DEVICE, bytes);
+}
+
+int cuMemGetInfo_v2(size_t *available, size_t *total) {
+  ENTER(IN_CONTEXT);
+  *total = standin_memory, *available = standin_memory - standin_live_bytes(DEVICE);
+  return SUCCESS;
+}
+
 int cuMemFree_v2(uintptr_t address) {
   ENTER(BLOCKING);
   return release(DEVICE, address);

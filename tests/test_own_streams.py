@@ -1,0 +1,244 @@
+"""On the stand-in driver: which streams wait for which when Arrays are used, lent and freed."""
+
+import gc
+import itertools
+import pickle
+import random
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import gokern as gk
+from standin import eventually, isolated
+
+
+def waits(calls):
+    """Return each wait as (stream, the one that it waits for)."""
+    return {(call.stream, call.behind) for call in calls.named("cuStreamWaitEvent")}
+
+
+def write(stream, array):
+    with stream:
+        gk.add(array, 1, out=array)
+
+
+def read(stream, array):
+    with stream:
+        gk.add(array, 1)
+
+
+def pasts(calls):
+    """Yield each launch and free, with the numbers of the launches that are sure to have ended before it."""
+    known, launches = {}, itertools.count()
+    for call in calls.named("cuStreamWaitEvent", "cuLaunchKernelEx", "cuMemFreeAsync"):
+        past = known.setdefault(call.stream, set())
+        if call.name == "cuStreamWaitEvent":
+            past |= known.get(call.behind, set())
+            continue
+        yield call, set(past)
+        if call.name == "cuLaunchKernelEx":
+            past.add(next(launches))
+
+
+@isolated
+def test_work_goes_on_the_innermost_stream_of_its_gpu(driver):
+    driver.set(gpus=2)
+    x, outer, inner, elsewhere = gk.empty(8), gk.Stream(), gk.Stream(), gk.Stream(device="cuda:1")
+    with driver.recording() as calls:
+        with outer:
+            write(inner, x)
+            write(elsewhere, x)
+            with pytest.raises(KeyError), inner:
+                raise KeyError
+            gk.add(x, x)
+        gk.add(x, x)
+    assert [launch.stream for launch in calls.launches] == [inner.handle, outer.handle, outer.handle, 0]
+    assert not any(call.blocking for call in calls)
+
+
+@isolated
+def test_a_pipeline_on_disjoint_slices_is_not_ordered_across_streams(driver):
+    streams, host, x = [gk.Stream(), gk.Stream()], gk.empty((8, 16), memory="pinned"), gk.empty((8, 16))
+    with driver.recording() as calls:
+        for row in [*range(8)] * 2:
+            with streams[row % 2]:
+                gk.copy(x[row], host[row])
+                gk.add(x[row], 1, out=x[row])
+                gk.copy(host[row], x[row])
+    assert waits(calls) == {(stream.handle, 0) for stream in streams}  # for the allocation
+    assert not calls.named("cuEventQuery")
+    with driver.recording() as calls:
+        np.asarray(host)
+    assert {call.stream for call in calls.named("cuEventRecord")} == {stream.handle for stream in streams}
+
+
+@isolated
+def test_only_conflicting_uses_are_ordered(driver):
+    a, b = gk.Stream(), gk.Stream()
+    for first, second in itertools.product([read, write], repeat=2):
+        for part, overlaps in (slice(4, 8), False), (slice(3, 8), True), (slice(None, 2, -1), True):
+            x = gk.empty(8)
+            first(a, x[:4])
+            with driver.recording() as calls:
+                second(b, x[part])
+            assert ((b.handle, a.handle) in waits(calls)) == (overlaps and write in (first, second))
+
+
+@isolated
+def test_random_uses_follow_those_they_conflict_with_and_the_free_follows_all(driver):
+    rng, streams = random.Random(0), [gk.Stream() for _ in range(3)]
+    for size, count in [(12, 25)] * 8 + [(4000, 400)]:  # the last has more uses than a block records
+        x, uses = gk.empty(size), []
+        (address, _), out = x._direct[:2], {stream: gk.empty(4) for stream in streams}
+        with driver.recording() as calls:
+            for _ in range(count):
+                lo, length, stream = rng.randrange(size - 3), rng.randint(1, 4), rng.choice(streams)
+                uses.append((set(range(lo, lo + length)), rng.random() < 0.4))
+                with stream:
+                    gk.add(x[lo : lo + length], 1, out=x[lo : lo + length] if uses[-1][1] else out[stream][:length])
+            x.free()
+        *launches, (free, before_free) = pasts(calls)
+        assert (free.handle, before_free) == (address, set(range(count)))
+        for i, ((_, past), (places, writing)) in enumerate(zip(launches, uses, strict=True)):
+            assert past >= {j for j, (others, wrote) in enumerate(uses[:i]) if places & others and (writing or wrote)}
+
+
+@isolated
+def test_the_free_comes_last_whatever_the_order_of_collection(driver):
+    for order in itertools.permutations(["array", "view", "home", "user", "export"]):
+        held = {"home": gk.Stream(), "user": gk.Stream()}
+        with held["home"]:
+            held["array"] = gk.empty(8)
+        held["view"], held["export"] = held["array"][2:], held["array"].__dlpack__()
+        with driver.recording() as calls:
+            write(held["user"], held["view"])
+            for name in order:
+                assert driver.live()["device"] == 32 * bool(held.keys() & {"array", "view", "export"})
+                del held[name]
+        assert [past for _, past in pasts(calls)] == [set(), {0}]
+    assert driver.live()["streams"] == 2
+
+
+@isolated
+def test_an_export_orders_the_consumer_and_outlives_free(driver):
+    producer, consumer = gk.Stream(), driver.stream()
+    x = gk.empty(8)
+    write(producer, x)
+    with driver.recording() as calls:
+        capsule = x.__dlpack__(stream=consumer)
+    assert waits(calls) == {(0, producer.handle), (consumer, 0)}
+    with producer:
+        assert x.__cuda_array_interface__["stream"] == producer.handle
+    assert x.__cuda_array_interface__["stream"] == 1
+    x.free()
+    del capsule
+    assert driver.live()["device"] == 32  # a user of the interface holds only the Array
+    del x
+    assert driver.live()["device"] == 0
+
+
+@isolated
+def test_the_free_follows_a_borrowers_stream_even_from_a_cycle(driver):
+    class Stream:
+        """As CuPy's, which is destroyed by its finaliser."""
+
+        def __init__(self):
+            self.ptr = driver.stream()
+
+        def __del__(self):
+            with driver.context(0):
+                driver._call("cuStreamDestroy_v2", np.ctypeslib.as_ctypes(np.array(self.ptr)))
+
+    ours = gk.Stream()
+    for make in Stream, lambda: types.SimpleNamespace(ptr=ours.handle):
+        cuda = types.SimpleNamespace(Stream=Stream, get_current_stream={0: make()}.pop)
+        sys.modules["cupy"] = types.SimpleNamespace(cuda=cuda)
+        cycle = [gk.empty(8)]
+        cycle.append(cycle)
+        with driver.recording() as lending:
+            cycle[0].__dlpack__()
+        ((borrower, _),) = waits(lending)
+        with driver.recording() as calls:
+            del cycle
+            gc.collect()
+        assert waits(calls) == {(0, borrower)}
+        assert driver.live()["device"] == 0
+
+
+@isolated
+def test_a_foreign_array_is_shared_behind_its_producer_and_copied_on_its_stream(driver):
+    producer, stream = driver.stream(), gk.Stream()
+    foreign, host = driver.array(range(8), stream=producer), gk.empty(8, memory="pinned")
+    with driver.recording() as calls, stream:
+        x = gk.asarray(foreign)
+    assert waits(calls) == {(stream.handle, producer)}
+    assert x.__cuda_array_interface__["data"] == (foreign.address, False)
+    with driver.recording() as calls, stream:
+        gk.copy(host, foreign)
+    assert [call.stream for call in calls.named("cuMemcpyAsync")] == [producer]
+    assert (stream.handle, producer) in waits(calls)
+    assert np.asarray(host).tolist() == [*range(8)]
+
+
+@isolated
+def test_events_and_waits(driver):
+    driver.set(gpus=2)
+    a, b, far, foreign = gk.Stream(), gk.Stream(), gk.Stream(device="cuda:1"), driver.stream()
+    with a:
+        start = gk.Event().record()
+    for other, behind in (start, a.handle), (a, a.handle), (far, far.handle), (foreign, foreign), (1, 0):
+        with driver.recording() as calls:
+            b.wait(other)
+        assert waits(calls) == {(b.handle, behind)}
+    driver.set(busy=1)
+    assert not start.query()
+    driver.set(busy=0)
+    assert start.query()
+    assert start.elapsed_time(gk.Event().record(b)) == 1
+    del start
+    assert eventually(lambda: driver.live()["events"] == 0)
+    with driver.recording() as calls:
+        gk.synchronize("cuda:1")
+    assert [call.gpu for call in calls.named("cuCtxSynchronize")] == [1]
+
+
+@isolated
+def test_misuse_of_streams_and_events_is_refused(driver):
+    stream, closed, event = gk.Stream(), gk.Stream(), gk.Event()
+    closed.close()
+    closed.close()
+    assert "closed" in repr(closed)
+    for use in closed.__enter__, closed.synchronize, lambda: stream.wait(closed), lambda: event.record(closed):
+        with pytest.raises(ValueError, match="has been closed"):
+            use()
+    assert gk.Stream().handle != stream.handle
+    for use in stream.wait, event.elapsed_time:
+        with pytest.raises(ValueError, match="has not been recorded"):
+            use(event)
+    for wrong in "0", 1.0, True, -1, 2**64, None, types.SimpleNamespace(ptr=64):
+        with pytest.raises(TypeError, match="must be a CUDA stream"):
+            stream.wait(wrong)
+    with pytest.raises(TypeError, match=r"must be a gokern\.Event"):
+        event.elapsed_time(stream)
+    for thing in stream, event:
+        with pytest.raises(TypeError, match="pickled"):
+            pickle.dumps(thing)
+
+
+@isolated
+def test_a_capture_takes_pinned_copies_and_refuses_what_would_break_it(driver):
+    stream, x, host = gk.Stream(), gk.empty(8), gk.empty(8, memory="pinned")
+    with stream:
+        garbage = [gk.empty(8, memory=memory) for memory in ("device", "pinned", "managed")]
+    with driver.recording() as calls, driver.capturing(stream.handle), stream:
+        gk.copy(x, host)
+        garbage.clear()
+        for use in stream.synchronize, host.__array__, lambda: gk.asnumpy(x), lambda: gk.empty(8):
+            with pytest.raises(ValueError, match="capture"):
+                use()
+    assert [call.stream for call in calls.named("cuMemcpyAsync")] == [stream.handle]
+    assert not calls.named("cuEventQuery")
+    x.free()
+    assert eventually(lambda: driver.live()["device"] == 0)
