@@ -52,8 +52,8 @@ func find(name string) (*ops.Op, error) {
 		return op.(*ops.Op), nil
 	}
 	if op := elementwise.Expression(strings.Clone(name)); op != nil {
-		expressions.Store(op.Name, op)
-		return op, nil
+		kept, _ := expressions.LoadOrStore(op.Name, op)
+		return kept.(*ops.Op), nil
 	}
 	return nil, fault.New(fault.Value, "there is no operation %q", name)
 }

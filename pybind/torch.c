@@ -19,6 +19,8 @@ static struct {
   PyObject *forward_ad, *level_key;  // a module's dict, and the key of its level, which is -1 when unused
   const PyGetSetDef *requires_grad;
   PyCFunction is_neg;
+  Py_ssize_t impl_word, keys_word;  // where a tensor's dispatch keys are, if negative_key is not zero
+  unsigned long long negative_key;
 } torch;
 
 // Finding the C functions behind two attributes once saves a lookup and a bound method per tensor.
@@ -33,10 +35,10 @@ static void find_accessors(PyTypeObject *base) {
 PyObject *gk_bind_torch(PyObject *module, PyObject *args) {
   PyObject *capsule, *base;
   torch.exchange = NULL;
-  if (!PyArg_ParseTuple(args, "OO!OOO!OOOOOOO!U", &capsule, &PyType_Type, &base, &torch.tensor, &torch.parameter,
+  if (!PyArg_ParseTuple(args, "OO!OOO!OOOOOOO!U(nnK)", &capsule, &PyType_Type, &base, &torch.tensor, &torch.parameter,
                         &PyTuple_Type, &torch.dtypes, &torch.empty, &torch.empty_here, &torch.current_gpu,
                         &torch.increment_version, &torch.grad_enabled, &torch.is_tracing, &PyDict_Type,
-                        &torch.forward_ad, &torch.level_key))
+                        &torch.forward_ad, &torch.level_key, &torch.impl_word, &torch.keys_word, &torch.negative_key))
     return NULL;
   Py_INCREF(args);  // keeps them for good
   find_accessors((PyTypeObject *)base);
@@ -55,7 +57,7 @@ static int is_false(PyObject *answer) {
 
 // Whether torch is recording calls in a way that would miss ours.
 static int recording(void) {
-  PyObject *level = PyDict_GetItem(torch.forward_ad, torch.level_key);
+  PyObject *level = PyDict_GetItemWithError(torch.forward_ad, torch.level_key);
   return !level || PyLong_AsLong(level) >= 0 || !is_false(PyObject_CallNoArgs(torch.is_tracing));
 }
 
@@ -76,10 +78,14 @@ static int describe(PyObject *object, gk_value *value, int *device) {
   return here == *device;
 }
 
+static int is_positive(PyObject *tensor) {
+  if (!torch.negative_key) return is_false(torch.is_neg(tensor, NULL));
+  return !(((const uint64_t **)tensor)[torch.impl_word][torch.keys_word] & torch.negative_key);
+}
+
 // The exchange table describes memory alone, and knows nothing of autograd, or of lazy negation and conjugation.
 int gk_take_tensor(PyObject *object, gk_value *value, int *device) {
-  return torch.exchange && describe(object, value, device) && value->dtype < GK_COMPLEX64 &&
-         is_false(torch.is_neg(object, NULL)) &&
+  return torch.exchange && describe(object, value, device) && value->dtype < GK_COMPLEX64 && is_positive(object) &&
          (is_false(torch.requires_grad->get(object, torch.requires_grad->closure)) ||
           (!PyErr_Occurred() && is_false(PyObject_CallNoArgs(torch.grad_enabled))));
 }

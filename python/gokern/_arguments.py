@@ -48,6 +48,8 @@ def _read(arg: Any, operation: str, name: str, role: int) -> Argument:
         if not hasattr(arg, "__index__"):
             raise TypeError(f"{operation}: {name} is {arg!r}, but must be an integer")
         return _integer(operator.index(arg), operation, name)
+    if hasattr(arg, "shape") and not isinstance(arg, np.generic):  # the usual case, ahead of the slow checks
+        return describe(arg, operation, name)
     if isinstance(arg, np.generic) and role != _ARRAY_ONLY and arg.dtype.kind in "biufV":
         arg = float(arg) if isinstance(arg, np.floating) else arg.item()
     if isinstance(arg, numbers.Integral) and not isinstance(arg, np.generic):
@@ -56,7 +58,7 @@ def _read(arg: Any, operation: str, name: str, role: int) -> Argument:
         return float(arg)
     if arg is None:
         return None
-    if isinstance(arg, list | tuple) and not isinstance(arg, Operand):
+    if isinstance(arg, list | tuple):
         return _listed(arg, operation, name)
     return describe(arg, operation, name)
 

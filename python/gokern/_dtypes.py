@@ -29,16 +29,12 @@ def name_of(dtype: Any) -> str:
     if dtype is None or (isinstance(dtype, str) and dtype in CODES):
         return str(dtype)
     try:
-        return _numpy_name(np.dtype(dtype))
+        return str(np.dtype(dtype).name)
     except (TypeError, ValueError, SyntaxError):
         return repr(dtype)
 
 
-@functools.lru_cache(maxsize=64)
-def _numpy_name(dtype: np.dtype[Any]) -> str:
-    return dtype.name  # NumPy spends microseconds on this
-
-
+@functools.lru_cache(maxsize=64, typed=True)
 def code_of(dtype: Any) -> int:
     """Return an array's type as a number. The error's text follows the array's name."""
     name = name_of(dtype)

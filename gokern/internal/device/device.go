@@ -35,7 +35,8 @@ type GPU struct {
 	lanes   *lanes
 }
 
-var gpus sync.Map // ordinal to *GPU
+// gpus holds the opened GPUs by ordinal. Every call looks here, so it is not a map.
+var gpus [256]atomic.Pointer[GPU]
 
 // Open returns a GPU once it is known to be usable. Otherwise the error is of the kind NoDevice and says
 // why; a later call looks again.
@@ -47,7 +48,7 @@ func Open(ordinal int, settings Settings) (*GPU, error) {
 	if err != nil {
 		return nil, err
 	}
-	if ordinal < 0 || ordinal >= system.GPUs {
+	if ordinal < 0 || ordinal >= min(system.GPUs, len(gpus)) {
 		return nil, fault.New(fault.NoDevice, "there is no cuda:%d; the driver sees %d GPU(s)", ordinal, system.GPUs)
 	}
 	properties, err := driver.Describe(ordinal)
@@ -62,7 +63,7 @@ func Open(ordinal int, settings Settings) (*GPU, error) {
 	if err != nil {
 		return nil, err
 	}
-	gpus.LoadOrStore(ordinal, &GPU{
+	gpus[ordinal].CompareAndSwap(nil, &GPU{
 		Ordinal:    ordinal,
 		Properties: properties,
 		Compiler:   jit.Compiler{NVRTC: nvrtc, Arch: properties.Arch, Cache: jit.Cache(settings.Cache), Profile: settings.Profile},
@@ -73,8 +74,10 @@ func Open(ordinal int, settings Settings) (*GPU, error) {
 
 // Get returns a GPU that has been opened.
 func Get(ordinal int) (*GPU, error) {
-	if gpu, ok := gpus.Load(ordinal); ok {
-		return gpu.(*GPU), nil
+	if ordinal >= 0 && ordinal < len(gpus) {
+		if gpu := gpus[ordinal].Load(); gpu != nil {
+			return gpu, nil
+		}
 	}
 	return nil, fault.New(fault.NoDevice, "cuda:%d has not been opened", ordinal)
 }

@@ -58,6 +58,7 @@ func sampleCalls() (calls []Request) {
 		x := layouts[0]
 		add(elementwise.Add, sampleArray(t, 1<<32, 255), sampleArray(t, 255))
 		add(elementwise.Mul, x, number)
+		add(elementwise.Mul, x, x.With(tensor.Dense(t, x.Shape, []int{1, 0})).AsArg())
 		add(blur.Blur1D, x, axis(0))
 		for _, to := range tensor.DTypes {
 			add(elementwise.Astype, x, ops.Arg{Kind: ops.Text, Text: to.String()})

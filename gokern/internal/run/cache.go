@@ -30,9 +30,9 @@ var cache struct {
 func (c *Call) Prepare() (*Prepared, error) {
 	key := c.fingerprint()
 	cache.RLock()
-	p, young := cache.young[string(key)]
+	p, young := cache.young[key]
 	if !young {
-		p = cache.old[string(key)]
+		p = cache.old[key]
 	}
 	cache.RUnlock()
 	if young {
@@ -50,7 +50,7 @@ func (c *Call) Prepare() (*Prepared, error) {
 	if cache.young == nil || len(cache.young) >= generation {
 		cache.young, cache.old = map[string]*Prepared{}, cache.young
 	}
-	cache.young[string(key)] = p
+	cache.young[strings.Clone(key)] = p
 	return p, nil
 }
 

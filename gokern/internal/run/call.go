@@ -2,9 +2,9 @@
 package run
 
 import (
-	"encoding/binary"
 	"slices"
 	"sync"
+	"unsafe"
 
 	"gokern/gokern/internal/device"
 	"gokern/gokern/internal/driver"
@@ -21,8 +21,8 @@ type Call struct {
 
 	memory  ops.Memory
 	streams []driver.Stream // on which other operands live
-	spare   []ops.View      // backs Out
-	key     []byte
+	outs    [2]ops.View     // backs Out
+	key     []uint64
 	params  [ops.MaxParamBytes]byte
 }
 
@@ -44,16 +44,17 @@ func (c *Call) Release() { calls.Put(c) }
 
 // AddArg appends an argument. data is where an array's first element or a number's 8 bytes are.
 func (c *Call) AddArg(arg *ops.Arg, data ops.Pointer) {
-	c.Args = append(c.Args, *arg)
-	c.place(&c.Args[len(c.Args)-1].View, data)
+	c.Args = slices.Grow(c.Args, 1)[:len(c.Args)+1]
+	added := &c.Args[len(c.Args)-1]
+	added.Kind, added.Int, added.Text = arg.Kind, arg.Int, arg.Text
+	c.place(&added.View, &arg.View, data)
 }
 
 // AddOut appends an output, after all the arguments.
 func (c *Call) AddOut(view *ops.View, data ops.Pointer) {
-	c.spare = append(c.spare[:len(c.Out)], *view)
-	c.Out = c.spare
+	c.Out = c.outs[:len(c.Out)+1]
 	out := &c.Out[len(c.Out)-1]
-	c.place(out, data)
+	c.place(out, view, data)
 	if c.clashes(out) {
 		c.Overlaps |= 1 << (len(c.Out) - 1)
 	}
@@ -66,7 +67,9 @@ func (c *Call) AddStream(stream driver.Stream) {
 	}
 }
 
-func (c *Call) place(v *ops.View, data ops.Pointer) {
+// place copies field by field. The caller has just written them so, and a wide copy would stall on that.
+func (c *Call) place(v, given *ops.View, data ops.Pointer) {
+	v.Type, v.Shape, v.Strides, v.Swapped = given.Type, given.Shape, given.Strides, given.Swapped
 	v.Buffer, v.Offset, v.Phase = len(c.memory), 0, int64(uintptr(data)%ops.Alignment)
 	c.memory = append(c.memory, data)
 }
@@ -94,44 +97,52 @@ func (c *Call) extent(v *ops.View) (lo, hi int64) {
 	return address + lo, address + hi
 }
 
-// fingerprint returns bytes that differ between any two calls whose plans might.
-func (c *Call) fingerprint() []byte {
-	ordinal := -1
+// fingerprint returns text that differs between any two calls whose plans might. It lasts until the next.
+func (c *Call) fingerprint() string {
+	ordinal := 0
 	if c.Device != nil {
-		ordinal = c.Device.Ordinal
+		ordinal = 1 + c.Device.Ordinal
 	}
-	key := appendText(appendText(c.key[:0], c.Op.Name), c.Variant)
-	key = append(key, byte(ordinal), byte(ordinal>>8), bit(c.OnHost), bit(c.RowMajor), byte(c.Overlaps), byte(len(c.Out)))
+	key := append(c.key[:0], uint64(uintptr(unsafe.Pointer(c.Op))), // operations are never freed
+		uint64(ordinal)<<32|uint64(c.Overlaps)<<16|uint64(len(c.Out))<<8|bit(c.OnHost)<<1|bit(c.RowMajor))
+	key = appendText(key, c.Variant)
 	for i := range c.Args {
 		arg := &c.Args[i]
-		key = append(key, byte(arg.Kind))
-		if arg.Kind == ops.Array {
-			key = appendView(key, &arg.View)
-		} else if c.Op.Params[i].Role == ops.Setting {
-			key = appendText(binary.LittleEndian.AppendUint64(key, uint64(arg.Int)), arg.Text)
+		key = appendView(key, arg.Kind, &arg.View)
+		if c.Op.Params[i].Role == ops.Setting {
+			key = appendText(append(key, uint64(arg.Int)), arg.Text)
 		}
 	}
 	for i := range c.Out {
-		key = appendView(key, &c.Out[i])
+		key = appendView(key, ops.Array, &c.Out[i])
 	}
 	c.key = key
-	return key
+	return unsafe.String((*byte)(unsafe.Pointer(&key[0])), 8*len(key))
 }
 
-func appendText(key []byte, text string) []byte {
-	return append(binary.AppendUvarint(key, uint64(len(text))), text...)
-}
-
-func appendView(key []byte, v *ops.View) []byte {
-	key = append(key, byte(v.Type), byte(v.Phase), bit(v.Swapped), byte(len(v.Shape)))
-	for i, size := range v.Shape {
-		key = binary.LittleEndian.AppendUint64(key, uint64(size))
-		key = binary.LittleEndian.AppendUint64(key, uint64(v.Strides[i]))
+func appendText(key []uint64, text string) []uint64 {
+	key = append(key, uint64(len(text)))
+	for i := range len(text) {
+		if i%8 == 0 {
+			key = append(key, 0)
+		}
+		key[len(key)-1] = key[len(key)-1]<<8 | uint64(text[i])
 	}
 	return key
 }
 
-func bit(b bool) byte {
+func appendView(key []uint64, kind ops.Kind, v *ops.View) []uint64 {
+	if kind != ops.Array {
+		return append(key, uint64(kind))
+	}
+	key = append(key, uint64(len(v.Shape))<<32|uint64(v.Phase)<<24|bit(v.Swapped)<<16|uint64(v.Type)<<8|uint64(kind))
+	for i, size := range v.Shape {
+		key = append(key, uint64(size), uint64(v.Strides[i]))
+	}
+	return key
+}
+
+func bit(b bool) uint64 {
 	if b {
 		return 1
 	}

@@ -142,7 +142,7 @@ func (l Layout) Without(axis int) Layout {
 }
 
 // Extent returns the byte offsets [lo, hi) that the elements span. Both are zero if there are none.
-func (l Layout) Extent() (lo, hi int64) {
+func (l *Layout) Extent() (lo, hi int64) {
 	hi = l.Type.Size()
 	for i, size := range l.Shape {
 		if size == 0 {

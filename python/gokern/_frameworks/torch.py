@@ -1,6 +1,7 @@
 """torch tensors. Most calls take the direct road in pybind/torch.c, which this module sets up."""
 
 import contextlib
+import ctypes
 from typing import Any
 
 import torch
@@ -10,13 +11,38 @@ from .. import _dtypes, _library
 from .._operand import CPU, Framework, Layout, Operand, device_name, plain_stream
 
 _DTYPES = tuple(getattr(torch, name, None) for name in _dtypes.NAMES)
+_IMPL_WORDS = 24  # how far to look, which is about the size of a TensorImpl
 
 
 def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, device: int) -> Any:
     return torch.empty_strided(shape, strides, dtype=dtype, device=device_name(device))
 
 
-def _open_direct_road(core: Any) -> None:
+def _find_negative_bit() -> tuple[int, int, int]:
+    """Return where C can read what `is_neg` answers, or zeros if it has to call it.
+
+    The call drops and retakes the GIL, which for three tensors is a tenth of a small operation's time. No layout is
+    assumed: the places are those that hold torch's own answers for both a plain and a negated tensor.
+    """
+
+    def place(pairs: list[tuple[int, int]], words: int) -> int:
+        return next(
+            i for i in range(words) if all(ctypes.c_uint64.from_address(a + 8 * i).value == v for a, v in pairs)
+        )
+
+    private: Any = torch._C
+    with contextlib.suppress(AttributeError, RuntimeError, StopIteration):
+        base = torch.empty(1, device="cpu")
+        tensors = [base.view(1), torch._neg_view(base)]
+        plain, negated = keys = [private._dispatch_keys(tensor).raw_repr() for tensor in tensors]
+        if (plain ^ negated).bit_count() == 1 and negated > plain and type(base) is torch.Tensor:
+            impl_word = place([(id(t), t._cdata) for t in tensors], private.TensorBase.__basicsize__ // 8)
+            keys_word = place([(t._cdata, key) for t, key in zip(tensors, keys, strict=True)], _IMPL_WORDS)
+            return impl_word, keys_word, plain ^ negated
+    return 0, 0, 0
+
+
+def _open_direct_road(core: Any, on_gpu: bool) -> None:
     """Hand C what it needs. Much of it is private to torch, and without it every call comes here."""
     private: Any = torch._C
     with contextlib.suppress(AttributeError):
@@ -27,14 +53,15 @@ def _open_direct_road(core: Any) -> None:
             torch.nn.Parameter,
             _DTYPES,
             _empty,
-            getattr(private._dynamo.guards, "_empty_strided_cuda", None),
-            # Counting through NVML leaves CUDA uninitialised, and so still usable in a forked child.
-            private._cuda_getDevice if torch.cuda.device_count() > 1 else None,
+            getattr(private._dynamo.guards, "_empty_strided_cuda", None) if on_gpu else None,
+            # Counting GPUs can start CUDA, which a process that goes on to fork must be spared.
+            private._cuda_getDevice if on_gpu and torch.cuda.device_count() > 1 else None,
             private._increment_version,
             torch.is_grad_enabled,
             private._is_tracing,
             vars(forward_ad),
             "_current_level",
+            _find_negative_bit(),
         )
 
 
@@ -58,15 +85,15 @@ class Torch(Framework):
     has_stream = stream_ordered = stays_on_cpu = True
 
     def __init__(self) -> None:
-        self._bound: Any = None
+        self._bound: set[tuple[Any, bool]] = set()  # a forked child has a library of its own
 
     def describe(self, array: Any) -> Operand:
-        core = _library.core()
-        if self._bound is not core:  # a forked child has a library of its own
-            self._bound = core
-            _open_direct_road(core)
         if refusal := _refusal(array):
             raise TypeError(refusal)
+        core = _library.core()
+        if not self._bound & {(core, True), (core, array.is_cuda)}:
+            self._bound.add((core, array.is_cuda))
+            _open_direct_road(core, array.is_cuda)
         dtype, unwritable = _dtypes.code_of(array.dtype), ""
         if array.is_neg() or array.is_conj():
             array, unwritable = array.resolve_neg().resolve_conj(), "is a lazily negated or conjugated view"

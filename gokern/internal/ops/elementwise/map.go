@@ -74,8 +74,11 @@ func (m Map) planFlat(b *ops.Builder, loops ops.Loops, in []ops.Arg) {
 }
 
 func (m Map) planStrided(b *ops.Builder, loops ops.Loops, in []ops.Arg) {
-	unroll := int64(1)
+	unroll, tiled := int64(1), false
 	if m.fixed == nil {
+		if axis := crossing(loops); axis >= 0 && loops.Shape.Count()/loops.Width() >= bandRows {
+			loops.Walk, tiled = loops.WithInnermost(axis).WithInnermost(loops.Rank()-2), true
+		}
 		// Narrow the runs until the output takes them whole: lanes that each scatter a run waste sectors.
 		for loops.Reach(0) != ops.Aligned {
 			loops.Run /= 2
@@ -91,9 +94,25 @@ func (m Map) planStrided(b *ops.Builder, loops ops.Loops, in []ops.Arg) {
 	}
 	t := m.tile(b, loops.Run, 512, unroll)
 	params, inputs := m.operands(loops.Views[0], in, access)
+	band := bandRows * ops.CeilDiv(loops.Width(), loops.Run)
 	kernel := ops.Kernel{Name: "strided", Header: "elementwise_strided.cuh", Design: "ElementwiseStrided",
-		Args: append([]any{loops.KernelRank(), ops.Index(loops.Runs()), loops.Reach(0)}, inputs...)}
-	m.launch(b, kernel, t, loops.Runs(), loops.Views[0], params.Walk(loops))
+		Args: append([]any{loops.KernelRank(), ops.Index(loops.Runs()), loops.Reach(0), tiled}, inputs...)}
+	m.launch(b, kernel, t, loops.Runs(), loops.Views[0], params.Walk(loops).Divisor(band))
+}
+
+// bandRows is the height of the tiles in elementwise_strided.cuh.
+const bandRows = 32
+
+// crossing returns an outer loop along which a gathered input is consecutive, as a transposed one is, or -1.
+func crossing(loops ops.Loops) int {
+	for view, v := range loops.Views {
+		if size := v.Type.Size(); view > 0 && loops.Inner(view) != 0 && loops.Inner(view) != size {
+			if axis := slices.Index(loops.Strides[view], size); axis >= 0 {
+				return axis
+			}
+		}
+	}
+	return -1
 }
 
 func (m Map) tile(b *ops.Builder, width, threads, unroll int64) tiling {
