@@ -154,3 +154,9 @@ def test_the_result_has_torchs_strides(backend):
         assert memory_order(Case(backend, ADD).call(a, b)) == memory_order(a + b)
     for a in map(backend.put, views):
         assert memory_order(Case(backend, ASTYPE).call(a, "float16")) == memory_order(a.half())
+
+
+@each("case", cases(PROCESSORS, dtypes=("uint8", "float16", "float64")))
+def test_a_transposed_input_of_many_tiles(case):
+    for shape in (70, 304), (65, 43), (40, 3, 160):
+        case.check(*case.arguments(shape, "transposed", only=0), out="dense")

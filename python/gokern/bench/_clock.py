@@ -116,23 +116,10 @@ def clock_for(arguments: Any, result: Any, stream: Any) -> Clock:
             return make(CPU)
         device = 0
     if stream is not None:
-        return make(device, stream_handle(stream))
+        return make(device, _streams.handle_of(stream, "bench"))
     if given:
         return make(device, given[0].stream)
     return make(device, plain_stream(cuda.current_stream(device).cuda_stream) if cuda else _streams.current(device))
-
-
-def stream_handle(stream: Any) -> int:
-    if hasattr(stream, "__cuda_stream__"):
-        protocol = stream.__cuda_stream__
-        handle = (protocol() if callable(protocol) else protocol)[1]
-    else:
-        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-    if not isinstance(handle, int) or isinstance(handle, bool):
-        raise TypeError(f"bench: stream is {stream!r}, but must be a gokern, torch or CuPy stream, or a handle")
-    if handle < 0:
-        raise ValueError(f"bench: stream is {handle}, but a handle cannot be negative")
-    return plain_stream(handle)
 
 
 def why_wall(clock: Clock, result: Any) -> str:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .._operand import CPU
+from .._streams import handle_of
 from . import _check, _machine, _nvml, _timing
-from ._clock import clock_for, stream_handle
+from ._clock import clock_for
 from ._contender import Arguments, Contender
 from ._copies import Copier
 from ._progress import Progress
@@ -129,7 +130,7 @@ def _contenders(fns: Mapping[str, Callable[..., Any]]) -> list[Contender]:
 def race(
     contenders: Sequence[Contender], shared: Arguments, options: Options, title: str = "", *, quiet: bool = False
 ) -> Report:
-    stream = None if options.stream is None else stream_handle(options.stream)
+    stream = None if options.stream is None else handle_of(options.stream, "bench")
     clock_for(shared, None, stream).settle()  # the arguments are copied as bytes, behind no stream but their own
     findings = [_check.Finding(None, {})] * len(contenders)
     if options.check:

@@ -6,8 +6,9 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .._streams import handle_of
 from ._arrays import is_array, is_number, kind_of, leaves, pure_outputs
-from ._clock import clock_for, stream_handle, why_wall
+from ._clock import clock_for, why_wall
 
 
 def run_benchmark(
@@ -35,7 +36,7 @@ def run_benchmark(
     if not callable(fn):
         raise TypeError(f"run_benchmark: fn is of type {type(fn).__name__}, but must be callable")
     warmup, iters = _count("warmup", warmup, 0), _count("iters", iters, 1)
-    stream = None if stream is None else stream_handle(stream)
+    stream = None if stream is None else handle_of(stream, "bench")
     keywords = dict(kwargs or {})
     if out is not None:
         if "out" in keywords:

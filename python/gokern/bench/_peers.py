@@ -18,14 +18,14 @@ from ._equivalents import EQUIVALENTS
 from ._report import Report
 
 
-def _as_cupy(array: Any) -> Any:
+def as_cupy(array: Any) -> Any:
     return array if kind_of(array) is CUPY else importlib.import_module("cupy").from_dlpack(array)
 
 
 # By module: the peer's name, and how it takes an array.
 _FRAMEWORKS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "torch": ("torch", as_torch),
-    "cupy": ("CuPy", _as_cupy),
+    "cupy": ("CuPy", as_cupy),
     "numpy": ("NumPy", gk.asnumpy),
 }
 

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from .. import _info
 from .._progress import Progress
 from .._tables import align
-from . import add_table, cases, host, startup
+from . import add_table, cases, host, startup, workbench
 from .harness import Bench, Job, Section
 
 FAMILIES: dict[str, Callable[[Bench], list[Job]]] = {
@@ -18,6 +18,7 @@ FAMILIES: dict[str, Callable[[Bench], list[Job]]] = {
     "overhead": cases.overhead,
     "host": host.jobs,
     "startup": startup.jobs,
+    "workbench": workbench.jobs,
 }
 
 _GPU_METHOD = """\

@@ -10,10 +10,13 @@ def streaming(bench: Bench) -> list[Job]:
     cases = _streaming_cases(count, length, (frames, 1080, 1920), ladder=bench.on_gpu)
     if not bench.quick:
         cases += _streaming_cases(count - 3, f"{length}-3", (frames - 1 | 1, 1079, 1919), ladder=False)
-        matrix = (count >> 13, 4096)
+        matrix, square = (count >> 13, 4096), (1 << power // 2,) * 2
         cases += [
             Case(f"add float32 {length}, one input misaligned", "add", (Random((count,), offset=1), Random((count,)))),
             Case(f"add bfloat16 {matrix} + (4096,)", "add", (Random(matrix, "bfloat16"), Random((4096,), "bfloat16"))),
+            Case(
+                f"add float32 {square}, one input transposed", "add", (Random(square), Random(square, transposed=True))
+            ),
         ]
     return [bench.job(case) for case in cases]
 

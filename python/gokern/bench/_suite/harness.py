@@ -52,6 +52,7 @@ class Random(NamedTuple):
     shape: tuple[int, ...]
     dtype: str = "float32"
     offset: int = 0  # of a vector into its buffer, in elements
+    transposed: bool = False
 
 
 class Case(NamedTuple):
@@ -117,7 +118,7 @@ class Bench:
         else:
             array = host_array(shape, wanted.dtype, seed)
             array = gk.asarray(array) if self.on_gpu else array
-        return array[wanted.offset :] if wanted.offset else array
+        return array.T if wanted.transposed else array[wanted.offset :]
 
     def peers(self, case: Case, shared: Arguments) -> list[Contender]:
         frameworks, peers = self.serving(case.args), []
