@@ -2,7 +2,21 @@
 // math functions built in, so only types and constants are missing. The types are spelled as the toolkit's cuda/std
 // headers spell them, so that both may be included.
 #pragma once
+
+// These can initialise a constexpr, which the definitions in constants.cuh cannot.
+#if !defined(INFINITY) && !defined(NAN) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define INFINITY __builtin_bit_cast(float, 0x7f800000)
+#define NAN __builtin_bit_cast(float, 0x7fc00000)
+#endif
 #include "common/constants.cuh"
+
+// The toolkit's cuda/std/cmath defines INFINITY and NAN again without asking, as do many sources M_PI and FLT_MAX.
+#pragma nv_diag_suppress 47
+
+#ifndef HUGE_VAL
+#define HUGE_VALF INFINITY
+#define HUGE_VAL double(INFINITY)
+#endif
 
 typedef signed char int8_t;
 typedef short int16_t;
@@ -73,7 +87,25 @@ typedef unsigned int uint;
 
 namespace std {
 using ::abs, ::ceil, ::cos, ::erf, ::exp, ::exp2, ::fabs, ::floor, ::fma, ::fmax, ::fmin, ::isinf, ::isnan, ::log;
+using ::acos, ::acosh, ::asin, ::asinh, ::atan, ::atan2, ::atanh, ::cbrt, ::copysign, ::cosh, ::erfc, ::expm1, ::fmod;
+using ::frexp, ::hypot, ::isfinite, ::ldexp, ::lgamma, ::log10, ::log1p, ::lround, ::memcpy, ::memset, ::modf;
 using ::int8_t, ::int16_t, ::int32_t, ::int64_t, ::uint8_t, ::uint16_t, ::uint32_t, ::uint64_t;
 using ::intptr_t, ::uintptr_t, ::ptrdiff_t, ::size_t;
-using ::log2, ::max, ::min, ::pow, ::printf, ::round, ::sin, ::sqrt, ::tan, ::tanh;
+using ::log2, ::pow, ::printf, ::round, ::sin, ::sqrt, ::tan, ::tanh;
+using ::nearbyint, ::nextafter, ::remainder, ::rint, ::signbit, ::sinh, ::tgamma, ::trunc;
+
+template <class gk_T> constexpr const gk_T &min(const gk_T &gk_a, const gk_T &gk_b) {
+  return gk_b < gk_a ? gk_b : gk_a;
+}
+template <class gk_T> constexpr const gk_T &max(const gk_T &gk_a, const gk_T &gk_b) {
+  return gk_a < gk_b ? gk_b : gk_a;
+}
+template <class gk_T> constexpr const gk_T &clamp(const gk_T &gk_x, const gk_T &gk_low, const gk_T &gk_high) {
+  return std::min(std::max(gk_x, gk_low), gk_high);
+}
+template <class gk_T> constexpr void swap(gk_T &gk_a, gk_T &gk_b) {
+  gk_T gk_first = gk_a;
+  gk_a = gk_b;
+  gk_b = gk_first;
+}
 }  // namespace std

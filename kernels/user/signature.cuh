@@ -1,8 +1,13 @@
 // Lets the compiler itself say what a user's kernel takes, after macros, aliases and templates.
 //
-// Go asks NVRTC for the symbol of gk_signature::probe<decltype(gk_signature::of(kernel))>. Each parameter is a
-// number among its template arguments, and so in the symbol. user/signature.go reads the same bits.
+// Go asks NVRTC for the symbol of gk_probe<decltype(gk_of(kernel))>. Each parameter is a number among its template
+// arguments, and so in the symbol. user/signature.go reads the same bits.
+//
+// This follows the user's source, so every name has a prefix: macros such as N and T are common there.
 #pragma once
+
+#undef f16
+#undef bf16
 
 struct __half;
 struct __half2;
@@ -15,69 +20,86 @@ struct bf16;
 
 namespace gk_signature {
 
-using Code = unsigned long long;
+using gk_Code = unsigned long long;
 
-// As tensor.DType, where zero is a type of the user's own. `character` is an 8-bit integer of either sign.
-enum { opaque, u8, i32, i64, f16, bf16, f32, f64, boolean, i8, i16, u16, u32, u64, character = 255 };
-
-template <class T, bool Enum = __is_enum(T)> struct Element {
-  static constexpr Code type = opaque;
+// As tensor.DType, where zero is a type of the user's own. gk_character is an 8-bit integer of either sign.
+enum {
+  gk_opaque,
+  gk_u8,
+  gk_i32,
+  gk_i64,
+  gk_f16,
+  gk_bf16,
+  gk_f32,
+  gk_f64,
+  gk_boolean,
+  gk_i8,
+  gk_i16,
+  gk_u16,
+  gk_u32,
+  gk_u64,
+  gk_character = 255
 };
-template <class T> struct Element<T, true> : Element<__underlying_type(T)> {};
 
-#define GK_ELEMENT(T, code)              \
-  template <> struct Element<T, false> { \
-    static constexpr Code type = code;   \
+template <class gk_T, bool gk_Enum = __is_enum(gk_T)> struct gk_Element {
+  static constexpr gk_Code gk_type = gk_opaque;
+};
+template <class gk_T> struct gk_Element<gk_T, true> : gk_Element<__underlying_type(gk_T)> {};
+
+#define GK_ELEMENT(gk_T, gk_code)               \
+  template <> struct gk_Element<gk_T, false> {  \
+    static constexpr gk_Code gk_type = gk_code; \
   }
-#define GK_VECTORS(T, name, code) \
-  GK_ELEMENT(T, code);            \
-  GK_ELEMENT(name##2, code);      \
-  GK_ELEMENT(name##3, code);      \
-  GK_ELEMENT(name##4, code)
-GK_VECTORS(signed char, char, i8);
-GK_VECTORS(unsigned char, uchar, u8);
-GK_VECTORS(short, short, i16);
-GK_VECTORS(unsigned short, ushort, u16);
-GK_VECTORS(int, int, i32);
-GK_VECTORS(unsigned int, uint, u32);
-GK_VECTORS(float, float, f32);
-GK_ELEMENT(char, character);
-GK_ELEMENT(bool, boolean);
-GK_ELEMENT(long, i64);
-GK_ELEMENT(long long, i64);
-GK_ELEMENT(unsigned long, u64);
-GK_ELEMENT(unsigned long long, u64);
-GK_ELEMENT(double, f64);
-GK_ELEMENT(double2, f64);
-GK_ELEMENT(__half, f16);
-GK_ELEMENT(__half2, f16);
-GK_ELEMENT(gk::f16, f16);
-GK_ELEMENT(__nv_bfloat16, bf16);
-GK_ELEMENT(__nv_bfloat162, bf16);
-GK_ELEMENT(gk::bf16, bf16);
+#define GK_VECTORS(gk_T, name, gk_code) \
+  GK_ELEMENT(gk_T, gk_code);            \
+  GK_ELEMENT(name##2, gk_code);         \
+  GK_ELEMENT(name##3, gk_code);         \
+  GK_ELEMENT(name##4, gk_code)
+GK_VECTORS(signed char, char, gk_i8);
+GK_VECTORS(unsigned char, uchar, gk_u8);
+GK_VECTORS(short, short, gk_i16);
+GK_VECTORS(unsigned short, ushort, gk_u16);
+GK_VECTORS(int, int, gk_i32);
+GK_VECTORS(unsigned int, uint, gk_u32);
+GK_VECTORS(float, float, gk_f32);
+GK_ELEMENT(char, gk_character);
+GK_ELEMENT(bool, gk_boolean);
+GK_ELEMENT(long, gk_i64);
+GK_ELEMENT(long long, gk_i64);
+GK_ELEMENT(unsigned long, gk_u64);
+GK_ELEMENT(unsigned long long, gk_u64);
+GK_ELEMENT(double, gk_f64);
+GK_ELEMENT(double2, gk_f64);
+GK_ELEMENT(__half, gk_f16);
+GK_ELEMENT(__half2, gk_f16);
+GK_ELEMENT(gk::f16, gk_f16);
+GK_ELEMENT(__nv_bfloat16, gk_bf16);
+GK_ELEMENT(__nv_bfloat162, gk_bf16);
+GK_ELEMENT(gk::bf16, gk_bf16);
 #undef GK_VECTORS
 #undef GK_ELEMENT
 
 // Zero for void and for a type that is only declared.
-template <class T, class = char> constexpr Code shape = 0;
-template <class T> constexpr Code shape<T, decltype(char(sizeof(T)))> = alignof(T) << 16 | sizeof(T) << 32;
+template <class gk_T, class = char> constexpr gk_Code gk_shape = 0;
+template <class gk_T>
+constexpr gk_Code gk_shape<gk_T, decltype(char(sizeof(gk_T)))> = alignof(gk_T) << 16 | sizeof(gk_T) << 32;
 
-constexpr Code pointer = 1 << 8, constant = 1 << 9, indirect = 1 << 10;
+constexpr gk_Code gk_pointer = 1 << 8, gk_constant = 1 << 9, gk_indirect = 1 << 10;
 
-template <class T> constexpr Code target = Element<T>::type | shape<T>;
-template <class T> constexpr Code target<const T> = target<T> | constant;
-template <class T> constexpr Code target<volatile T> = target<T>;
-template <class T> constexpr Code target<const volatile T> = target<T> | constant;
-template <class T> constexpr Code target<T *> = shape<T *> | indirect;
-template <class T, size_t N> constexpr Code target<T[N]> = target<T>;
-template <class T, size_t N> constexpr Code target<const T[N]> = target<const T>;
+template <class gk_T> constexpr gk_Code gk_target = gk_Element<gk_T>::gk_type | gk_shape<gk_T>;
+template <class gk_T> constexpr gk_Code gk_target<const gk_T> = gk_target<gk_T> | gk_constant;
+template <class gk_T> constexpr gk_Code gk_target<volatile gk_T> = gk_target<gk_T>;
+template <class gk_T> constexpr gk_Code gk_target<const volatile gk_T> = gk_target<gk_T> | gk_constant;
+template <class gk_T> constexpr gk_Code gk_target<gk_T *> = gk_shape<gk_T *> | gk_indirect;
+template <class gk_T, size_t gk_N> constexpr gk_Code gk_target<gk_T[gk_N]> = gk_target<gk_T>;
+template <class gk_T, size_t gk_N> constexpr gk_Code gk_target<const gk_T[gk_N]> = gk_target<const gk_T>;
 
-template <class T> constexpr Code code = target<T>;
-template <class T> constexpr Code code<T *> = target<T> | pointer;
-template <class T> constexpr Code code<T &> = target<T> | pointer;
+template <class gk_T> constexpr gk_Code gk_code = gk_target<gk_T>;
+template <class gk_T> constexpr gk_Code gk_code<gk_T *> = gk_target<gk_T> | gk_pointer;
+template <class gk_T> constexpr gk_Code gk_code<gk_T &> = gk_target<gk_T> | gk_pointer;
 
-template <Code... Each> struct Codes {};
-template <class... Params> Codes<code<Params>...> of(void (*)(Params...));
-template <class Found> __global__ void probe() {}
+template <gk_Code... gk_Each> struct gk_Codes {};
+template <class... gk_Params> gk_Codes<gk_code<gk_Params>...> gk_of(void (*)(gk_Params...));
+template <class gk_Found> __global__ void gk_probe() {}
 
 }  // namespace gk_signature

@@ -1,7 +1,9 @@
 """Users' own kernels."""
 
 import numbers
+import os
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 
 from . import _devices, _dtypes, _library, _streams, _views
 from ._array import Array
-from ._errors import CompileError
+from ._errors import CompileError, NoDeviceError
 from ._frameworks import describe, hold, leader
 from ._operand import CPU, Operand, device_name
 from ._programs import Program
@@ -21,6 +23,8 @@ _KINDS |= dict.fromkeys((np.int8, np.int16, np.int32, np.int64, np.uint8, np.uin
 _KINDS |= dict.fromkeys((np.float16, np.float32, np.float64), _REAL)
 _CODES: dict[Any, int] = {}
 _CUPY_STREAM: list[Any] = []
+
+_alive: "weakref.WeakSet[Kernel]" = weakref.WeakSet()
 
 _C_TYPES = {
     "uint8": "unsigned char", "int32": "int", "int64": "long long", "float16": "__half", "bfloat16": "__nv_bfloat16",
@@ -53,7 +57,7 @@ class Kernel:
             self._define(program, name, [name])
         except CompileError:
             found = program.kernels() + program.templates  # raises if the source itself is wrong
-            if name.partition("<")[0].rpartition("::")[2] in (other.rpartition("::")[2] for other in found):
+            if name.partition("<")[0].strip() in found:
                 raise
             raise ValueError(f"Kernel: name is {name!r}, but the source has the kernels {found}") from None
 
@@ -61,8 +65,9 @@ class Kernel:
         """`module` names the kernels that are compiled together, and so share their global variables."""
         self.name = name
         self._program, self._module = program, module
-        self._instances: dict[str, Kernel] | None = {} if name.rpartition("::")[2] in program.templates else None
+        self._instances: dict[str, Kernel] | None = {} if name in program.templates else None
         self._numbers: dict[int, int] = {}
+        _alive.add(self)
         self._core = _library.core()
         self._launch = self._core.launch
         self._core.bind_launch(_KINDS, _CODES, _streams.entered.get, _CUPY_STREAM)
@@ -79,6 +84,8 @@ class Kernel:
     def _facts(self, *, on_gpu: bool = False) -> dict[str, Any]:
         if self._instances is not None:
             raise TypeError(f'{self.name} is a template: take an instance first, as {self.name}["float"]')
+        if on_gpu and self._core is not _library.loaded():
+            raise NoDeviceError(f"{self.name}: the Kernel was made before this process was forked; use spawn")
         if on_gpu and "number" not in self._built:
             self._built = self._build(_devices.choose_gpu(None, self.name))
         return self._built
@@ -152,6 +159,15 @@ def define(program: Program, name: str, module: list[str]) -> Kernel:
     kernel = object.__new__(Kernel)
     kernel._define(program, name, module)
     return kernel
+
+
+def _forget() -> None:
+    """Keep a forked child's launches out of its parent's copy of the library, which would hang."""
+    for kernel in _alive:
+        kernel._numbers.clear()
+
+
+os.register_at_fork(after_in_child=_forget)
 
 
 def _template_argument(word: Any) -> str:

@@ -44,9 +44,11 @@ var userHeaders = sync.OnceValue(func() *headerSet {
 		h.add("c"+name, `#include "user/libc.cuh"`)
 	}
 	// NVRTC has the device side of these built in, and their host side is of no use to it.
-	for _, name := range strings.Fields("cuda.h cuda_runtime.h device_launch_parameters.h iostream") {
+	for _, name := range strings.Fields("cuda.h cuda_runtime.h device_launch_parameters.h algorithm iostream") {
 		h.add(name, `#include "user/libc.cuh"`)
 	}
+	h.add("limits", `#include "user/traits.cuh"`)
+	h.add("type_traits", `#include "user/traits.cuh"`)
 	return h.embed(kernels.Files).embed(kernels.User)
 })
 

@@ -2,6 +2,7 @@ package user
 
 import (
 	"encoding/binary"
+	"fmt"
 	"math"
 	"unsafe"
 
@@ -29,7 +30,10 @@ func (v *Value) String() string {
 	case ops.Float:
 		return "a float"
 	case ops.Text:
-		return "raw bytes"
+		if len(v.Text) == 8 {
+			return "8 raw bytes or an int of 2**63 or more"
+		}
+		return fmt.Sprint(len(v.Text), " raw bytes")
 	}
 	return "None"
 }

@@ -99,6 +99,7 @@ var launches = sync.Pool{New: func() any { return new(Launch) }}
 func (k *Loaded) Begin(stream driver.Stream, args int) *Launch {
 	l := launches.Get().(*Launch)
 	l.kernel, l.stream, l.others, l.count, l.written, l.err = k, stream, l.others[:0], 0, 0, nil
+	clear(l.params[:k.size]) // or padding would hold an earlier launch's bytes
 	if args != len(k.Params) {
 		l.err = fault.New(fault.Type, "%d arguments were given, but the kernel is %s", args, k.Signature())
 	}

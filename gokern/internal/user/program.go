@@ -25,7 +25,7 @@ func Compile(c *jit.Compiler, u jit.Unit, names []string) (*Program, error) {
 	u.Text += "\n#include \"user/signature.cuh\"\n"
 	expressions := slices.Clone(names)
 	for _, name := range names {
-		expressions = append(expressions, fmt.Sprintf("gk_signature::probe<decltype(gk_signature::of(%s))>", name))
+		expressions = append(expressions, fmt.Sprintf("gk_signature::gk_probe<decltype(gk_signature::gk_of(%s))>", name))
 	}
 	binary, err := c.Build(u, expressions)
 	if err != nil {
@@ -34,6 +34,7 @@ func Compile(c *jit.Compiler, u jit.Unit, names []string) (*Program, error) {
 	if len(binary.Cubin) == 0 {
 		return nil, fault.New(fault.Value, "the options %q give no machine code; name an sm_ architecture", u.Options)
 	}
+	binary.PTX = probeTraces.ReplaceAllString(binary.PTX, "")
 	p := &Program{Binary: binary}
 	for i, name := range names {
 		k := &Kernel{Name: name, symbol: binary.Symbols[i], cubin: binary.Cubin}
@@ -46,15 +47,33 @@ func Compile(c *jit.Compiler, u jit.Unit, names []string) (*Program, error) {
 	return p, nil
 }
 
-// waitsForGrid reports whether a kernel reads the registers that locate a grid-wide barrier. Such a kernel
-// traps unless its launch is cooperative.
+// waitsForGrid reports whether a kernel, or a function that it calls, reads the registers that locate a grid-wide
+// barrier. Such a kernel traps unless its launch is cooperative.
 func waitsForGrid(ptx, symbol string) bool {
-	_, body, _ := strings.Cut(ptx, ".entry "+symbol+"(")
-	body, _, _ = strings.Cut(body, ".entry ")
-	return strings.Contains(body, "%envreg")
+	if !strings.Contains(ptx, "%envreg") {
+		return false
+	}
+	ptx = comment.ReplaceAllString(ptx, "")
+	bodies, texts := map[string]string{}, functionHead.Split(ptx, -1)
+	for i, head := range functionHead.FindAllStringSubmatch(ptx, -1) {
+		bodies[head[1]] += texts[i+1]
+	}
+	var waits func(name string) bool
+	waits = func(name string) bool {
+		body := bodies[name]
+		delete(bodies, name) // calls may be recursive
+		return strings.Contains(body, "%envreg") || slices.ContainsFunc(word.FindAllString(body, -1), waits)
+	}
+	return waits(symbol)
 }
 
-var entryLine = regexp.MustCompile(`\.entry ([\w$]+)\(`)
+var (
+	entryLine    = regexp.MustCompile(`\.entry ([\w$]+)\(`)
+	word         = regexp.MustCompile(`[\w$]+`)
+	comment      = regexp.MustCompile(`//.*`)
+	functionHead = regexp.MustCompile(`\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)`)
+	probeTraces  = regexp.MustCompile(`(?m)^.*\.entry \w*gk_signature[^}]*\}\n?|^.*gk_signature.*\n`)
+)
 
 // Names returns the kernels that a unit defines, other than templates.
 func Names(c *jit.Compiler, u jit.Unit) ([]string, error) {
@@ -98,17 +117,29 @@ func demangle(symbol string) (string, bool) {
 }
 
 var (
-	noise        = regexp.MustCompile(`(?s)//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|__(?:launch_bounds|cluster_dims|maxnreg)__\s*\((?:[^()]|\([^()]*\))*\)`)
-	templateHead = regexp.MustCompile(`\btemplate\s*<\s*[^>\s][^;{}]*?\b__global__\b[^;{}(]*?(\w+)\s*\(`)
+	noise = regexp.MustCompile(`(?s)//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\])'|` +
+		`__(?:launch_bounds|cluster_dims|maxnreg)__\s*\((?:[^()]|\([^()]*\))*\)`)
+	landmark = regexp.MustCompile(`\btemplate\s*<\s*[^>\s][^;{}]*?\b__global__\b[^;{}(]*?(\w+)\s*\(|` +
+		`\bnamespace\s+([\w:]+)\s*\{|[{}]`)
 )
 
-// Templates returns a source's kernel templates. It reads the text, because a template leaves no trace in
-// the compiler's output until it is instantiated.
+// Templates returns the qualified names of a source's kernel templates. It reads the text, because a template
+// leaves no trace in the compiler's output until it is instantiated.
 func Templates(source string) []string {
 	names := []string{}
-	for _, match := range templateHead.FindAllStringSubmatch(noise.ReplaceAllString(source, " "), -1) {
-		if !slices.Contains(names, match[1]) {
-			names = append(names, match[1])
+	var scopes []string // for each open brace, "ns::" or nothing
+	for _, match := range landmark.FindAllStringSubmatch(noise.ReplaceAllString(source, " "), -1) {
+		switch kernel, namespace := match[1], match[2]; {
+		case namespace != "":
+			scopes = append(scopes, namespace+"::")
+		case match[0] == "{":
+			scopes = append(scopes, "")
+		case match[0] == "}":
+			scopes = scopes[:max(len(scopes)-1, 0)]
+		default:
+			if name := strings.Join(scopes, "") + kernel; !slices.Contains(names, name) {
+				names = append(names, name)
+			}
 		}
 	}
 	return names
