@@ -6,9 +6,10 @@ from typing import Any
 from . import _library
 
 # Numbers come first, so that the letters in 1e5f are not taken for a name.
-_TOKENS = re.compile(r"\.?\d(?:[eEpP][+-]|[\w.])*|(?:\w*::)*(?P<name>[A-Za-z_]\w*)\b(?!\s*(?:\(|::))|\w+", re.ASCII)
+_TOKENS = re.compile(r"\.?\d(?:[eEpP][+-]|[\w.])*|(?:\w*::)+\w+|(?P<name>[A-Za-z_]\w*)\b(?!\s*(?:\(|::))|\w+", re.ASCII)
 _NOT_OPERANDS = re.compile(
-    r"bool|char|short|int|long|signed|unsigned|float|double|true|false|sizeof|static_cast|and|or|not|INFINITY|NAN|M_[A-Z0-9_]+"
+    r"bool|char|short|int|long|signed|unsigned|float|double|size_t|true|false|sizeof|static_cast|and|or|not|xor"
+    r"|INFINITY|NAN|M_[A-Z0-9_]+"
 )
 _KEYWORDS = ("out", "device", "variant")
 _MOST_OPERANDS = 32

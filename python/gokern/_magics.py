@@ -50,5 +50,7 @@ def register(shell: Any) -> None:
         label = source.strip() if cell is None else "cell"
         return bench.gpu_time(lambda: exec(code, shell.user_ns), name=label)
 
+    # As for %timeit, the line is Python: IPython must not fill in its {braces}.
+    vars(gpu_time)["_ipython_magic_no_var_expand"] = True
     shell.register_magic_function(cuda, "cell")
     shell.register_magic_function(gpu_time, "line_cell")
