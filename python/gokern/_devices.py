@@ -74,13 +74,16 @@ def parse(device: Any, name: str = "device") -> int:
     return CPU if match[0] == "cpu" else ANY_GPU if match[1] is None else int(match[1])
 
 
+def _setting() -> int | None:
+    """Return the default device that the user has set, if any."""
+    if _chosen is None and (text := os.environ.get("GOKERN_DEVICE")):
+        return parse(text, "GOKERN_DEVICE")
+    return _chosen
+
+
 def resolve(device: int | None) -> int:
     """Return the device for host arrays, ready for use. None means the default."""
-    if device is None:
-        device = _chosen
-    if device is None and (setting := os.environ.get("GOKERN_DEVICE")):
-        device = parse(setting, "GOKERN_DEVICE")
-    if device is None:
+    if device is None and (device := _setting()) is None:
         return _find_default()
     if device != CPU:
         device = max(device, 0)
@@ -116,7 +119,7 @@ def choose_gpu(device: Any, caller: str) -> int:
     if wanted == CPU:
         raise ValueError(f'{caller}: device is "cpu", but must be a GPU')
     try:
-        return resolve(max(resolve(wanted), 0))
+        return resolve(max((_setting() if wanted is None else wanted) or 0, 0))
     except NoDeviceError as error:
         raise NoDeviceError(f"{caller}: {error}") from None
 

@@ -69,8 +69,8 @@ def dispatch(operation: str, out: Any, device: Any, variant: Any, *args: Any) ->
     if site.memory != CPU:
         hold(everything, site.device, site.stream)
     if given:
-        for array, operand in zip(given, outs, strict=True):
-            operand.framework.written(array)
+        for operand in outs:
+            operand.framework.written(operand.owner)
         return out
     results = tuple(framework.deliver(result, first or result) for result in outs)
     return results[0] if len(results) == 1 else results
