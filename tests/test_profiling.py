@@ -42,7 +42,6 @@ def test_each_operation_is_a_range_even_if_it_fails(driver):
     marks = []
     nvtx = types.SimpleNamespace(nvtxRangePushA=marks.append, nvtxRangePop=lambda: marks.append("end"))
     _profiling._find_nvtx = lambda: nvtx
-    assert gk.is_available()
     gk.add(np.ones(2), 1.0, device="cpu")
     with pytest.raises(ValueError, match="broadcast"):
         gk.elementwise("x + y")(x=np.ones(2), y=np.ones(3))

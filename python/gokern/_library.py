@@ -56,7 +56,8 @@ def _load() -> Any:
 
 
 def _first_call(*args: Any) -> Any:
-    return core().call(*args)
+    core()
+    return call(*args)
 
 
 # call(name, out, device, variant, *arguments) runs an operation. Once the library is loaded it is the C

@@ -85,10 +85,10 @@ func (c Context) Launch(f Function, g *Geometry, stream Stream, params []byte) e
 	if g.Dependent {
 		geometry.dependent = 1
 	}
-	// Given a void pointer, cgo would search all of the object that holds params for Go pointers, and panic.
 	if g.Cooperative {
 		geometry.cooperative = 1
 	}
+	// Given a void pointer, cgo would search all of the object that holds params for Go pointers, and panic.
 	buffer := (*C.char)(unsafe.Pointer(unsafe.SliceData(params)))
 	return check("launching a kernel",
 		C.gk_launch(handle(c.cu), handle(f.cu), C.uintptr_t(stream), &geometry, buffer, C.size_t(len(params))))
