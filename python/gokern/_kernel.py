@@ -220,7 +220,8 @@ def _common_gpu(arrays: dict[int, Operand], kernel: str) -> int:
     for i, array in arrays.items():
         if array.device == CPU:
             raise ValueError(
-                f"{kernel}: args[{i}] is in host memory, but a kernel needs it on the GPU; move it there, as gokern.asarray does"
+                f"{kernel}: args[{i}] is in host memory, but a kernel needs it on the GPU; "
+                "move it there, as gokern.asarray does"
             )
         if first is not None and array.device != arrays[first].device:
             raise ValueError(
