@@ -17,6 +17,7 @@ static struct {
   PyObject *current_gpu;         // (); None if there is only one
   PyObject *increment_version, *grad_enabled, *is_tracing;
   PyObject *forward_ad, *level_key;  // a module's dict, and the key of its level, which is -1 when unused
+  PyObject *modes, *mode_key;        // likewise, of a flag that is False unless some thread is in a dispatch mode
   const PyGetSetDef *requires_grad;
   PyCFunction is_neg;
   Py_ssize_t impl_word, keys_word;  // where a tensor's dispatch keys are, if negative_key is not zero
@@ -35,10 +36,11 @@ static void find_accessors(PyTypeObject *base) {
 PyObject *gk_bind_torch(PyObject *module, PyObject *args) {
   PyObject *capsule, *base;
   torch.exchange = NULL;
-  if (!PyArg_ParseTuple(args, "OO!OOO!OOOOOOO!U(nnK)", &capsule, &PyType_Type, &base, &torch.tensor, &torch.parameter,
-                        &PyTuple_Type, &torch.dtypes, &torch.empty, &torch.empty_here, &torch.current_gpu,
-                        &torch.increment_version, &torch.grad_enabled, &torch.is_tracing, &PyDict_Type,
-                        &torch.forward_ad, &torch.level_key, &torch.impl_word, &torch.keys_word, &torch.negative_key))
+  if (!PyArg_ParseTuple(args, "OO!OOO!OOOOOOO!UO!U(nnK)", &capsule, &PyType_Type, &base, &torch.tensor,
+                        &torch.parameter, &PyTuple_Type, &torch.dtypes, &torch.empty, &torch.empty_here,
+                        &torch.current_gpu, &torch.increment_version, &torch.grad_enabled, &torch.is_tracing,
+                        &PyDict_Type, &torch.forward_ad, &torch.level_key, &PyDict_Type, &torch.modes, &torch.mode_key,
+                        &torch.impl_word, &torch.keys_word, &torch.negative_key))
     return NULL;
   Py_INCREF(args);  // keeps them for good
   find_accessors((PyTypeObject *)base);
@@ -55,10 +57,11 @@ static int is_false(PyObject *answer) {
   return answer == Py_False;
 }
 
-// Whether torch is recording calls in a way that would miss ours.
+// Whether torch may be recording calls in a way that would miss ours.
 static int recording(void) {
   PyObject *level = PyDict_GetItemWithError(torch.forward_ad, torch.level_key);
-  return !level || PyLong_AsLong(level) >= 0 || !is_false(PyObject_CallNoArgs(torch.is_tracing));
+  return !level || PyLong_AsLong(level) >= 0 || PyDict_GetItemWithError(torch.modes, torch.mode_key) != Py_False ||
+         !is_false(PyObject_CallNoArgs(torch.is_tracing));
 }
 
 int gk_torch_stream(int device, uintptr_t *stream) {

@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import sys
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
 
 from .. import _dtypes, _library
 from .._operand import CPU, Framework, Layout, Operand, device_name, plain_stream
@@ -61,6 +63,8 @@ def _open_direct_road(core: Any, on_gpu: bool) -> None:
             private._is_tracing,
             vars(forward_ad),
             "_current_level",
+            vars(_python_dispatch),
+            "_is_in_torch_dispatch_mode",
             _find_negative_bit(),
         )
 
@@ -78,6 +82,9 @@ def _refusal(tensor: Any) -> str:
         return "requires a gradient, which gokern does not compute; detach it, or use torch.no_grad()"
     if torch._C._get_tracing_state():
         return "is being traced by torch.jit, which would record the result as a constant"
+    proxy_mode = getattr(sys.modules.get("torch.fx.experimental.proxy_tensor"), "get_proxy_mode", None)
+    if proxy_mode is not None and not torch.compiler.is_dynamo_compiling() and proxy_mode() is not None:
+        return "is being traced by make_fx, whose graph would leave the call out"
     return ""
 
 
