@@ -26,6 +26,8 @@ NOT_ARRAYS = {
     "int16": lambda x: x.astype(np.int16),
     "complex": lambda x: x.astype(np.complex64),
     "dates": lambda x: np.zeros(x.shape, "datetime64[s]"),
+    "record": lambda x: np.zeros(1, "f4,f4,f4")[0],
+    "raw_bytes": lambda x: np.void(b"abc"),
     "meta": lambda x: torch.tensor(x, device="meta"),
     "sparse": lambda x: torch.tensor(x).to_sparse(),
     "torch_bool": lambda x: torch.tensor(x) > 0,

@@ -50,7 +50,7 @@ def _read(arg: Any, operation: str, name: str, role: int) -> Argument:
         return _integer(operator.index(arg), operation, name)
     if hasattr(arg, "shape") and not isinstance(arg, np.generic):  # the usual case, ahead of the slow checks
         return describe(arg, operation, name)
-    if isinstance(arg, np.generic) and role != _ARRAY_ONLY and arg.dtype.kind in "biufV":
+    if isinstance(arg, np.generic) and role != _ARRAY_ONLY and _is_number(arg):
         arg = float(arg) if isinstance(arg, np.floating) else arg.item()
     if isinstance(arg, numbers.Integral) and not isinstance(arg, np.generic):
         return _integer(int(arg), operation, name)
@@ -61,6 +61,11 @@ def _read(arg: Any, operation: str, name: str, role: int) -> Argument:
     if isinstance(arg, list | tuple):
         return _listed(arg, operation, name)
     return describe(arg, operation, name)
+
+
+def _is_number(scalar: np.generic) -> bool:
+    # ml_dtypes' numbers share the kind "V" with records and raw bytes.
+    return scalar.dtype.kind in "biufV" and not isinstance(scalar, np.void)
 
 
 def _integer(value: int, operation: str, name: str) -> int:
