@@ -91,6 +91,12 @@ def test_make_fx_is_refused_but_a_mode_that_only_watches_is_not(pre_dispatch):
     assert result.tolist() == [2, 2, 2]
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor():
+    with pytest.raises(TypeError, match="add: a is a nested tensor"):
+        gk.add(torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]), 1)
+
+
 def test_traced_and_deleted_jax_arrays():
     x = JAX_CPU.put(np.float32([1, 2]))
     with pytest.raises(TypeError, match="traced"):

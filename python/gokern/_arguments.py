@@ -48,7 +48,8 @@ def _read(arg: Any, operation: str, name: str, role: int) -> Argument:
         if not hasattr(arg, "__index__"):
             raise TypeError(f"{operation}: {name} is {arg!r}, but must be an integer")
         return _integer(operator.index(arg), operation, name)
-    if hasattr(arg, "shape") and not isinstance(arg, np.generic):  # the usual case, ahead of the slow checks
+    # The usual case, ahead of the slow checks. The type is asked, because a nested tensor's shape raises.
+    if hasattr(type(arg), "shape") and not isinstance(arg, np.generic):
         return describe(arg, operation, name)
     if isinstance(arg, np.generic) and role != _ARRAY_ONLY and _is_number(arg):
         arg = float(arg) if isinstance(arg, np.floating) else arg.item()
