@@ -161,6 +161,11 @@ def test_ragged_lists_and_huge_integers(backend):
     add.refuses(ValueError, ["b", "int64"], x, 2**63, out=x)
 
 
+def test_asnumpy_does_not_drop_a_mask():
+    with pytest.raises(TypeError, match="asnumpy: x is a masked array"):
+        gk.asnumpy(np.ma.masked_array([1, 2], [False, True]))
+
+
 def test_a_result_too_large_to_address():
     column = np.broadcast_to(np.float32(1), (2**40, 1))
     with pytest.raises(ValueError, match="add: the result"):

@@ -57,7 +57,7 @@ def asnumpy(x: Any) -> np.ndarray[Any, Any]:
 
     A NumPy array is returned as it is; every other is copied.
     """
-    if isinstance(x, np.ndarray | list | tuple):
+    if isinstance(x, np.ndarray | list | tuple) and not isinstance(x, np.ma.MaskedArray):
         return np.asarray(x)
     source = describe(x, "asnumpy", "x")
     result = NUMPY.allocate(Layout.row_major(source.dtype, source.shape), CPU, 0)
