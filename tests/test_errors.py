@@ -166,6 +166,18 @@ def test_asnumpy_does_not_drop_a_mask():
         gk.asnumpy(np.ma.masked_array([1, 2], [False, True]))
 
 
+def test_copy_takes_only_a_list_that_dst_can_hold():
+    dst = np.uint8([7, 7])
+    for src in [1.5, 2], [300, 2], [float("nan"), 2], [[1], 2]:
+        with pytest.raises(ValueError, match="copy: src"):
+            gk.copy(dst, src)
+    for src in [None, 2], ["1", "2"], [1j, 2]:
+        with pytest.raises(TypeError, match="copy: src"):
+            gk.copy(dst, src)
+    assert dst.tolist() == [7, 7]
+    assert gk.copy(dst, [1.0, 255]).tolist() == [1, 255]
+
+
 def test_a_result_too_large_to_address():
     column = np.broadcast_to(np.float32(1), (2**40, 1))
     with pytest.raises(ValueError, match="add: the result"):

@@ -73,9 +73,7 @@ def copy(dst: Any, src: Any) -> Any:
     use until the stream gets there.
     """
     to = describe_output(dst, "copy", "dst")
-    source = describe(
-        np.array(src, _dtypes.as_numpy(to.dtype)) if isinstance(src, list | tuple) else src, "copy", "src"
-    )
+    source = describe(_list_as(to.dtype, src) if isinstance(src, list | tuple) else src, "copy", "src")
     if to.dtype != source.dtype:
         names = _dtypes.NAMES
         raise TypeError(f"copy: dst is {names[to.dtype]} and src is {names[source.dtype]}, but they must be alike")
@@ -84,6 +82,25 @@ def copy(dst: Any, src: Any) -> Any:
     _copy(to, source)
     to.framework.written(dst)
     return dst
+
+
+def _list_as(code: int, items: Any) -> np.ndarray[Any, Any]:
+    """Return copy's list in dst's type. NumPy alone would parse strings, read None as NaN and cut fractions off."""
+    dtype = _dtypes.as_numpy(code)
+    try:
+        values = np.array(items)
+    except ValueError as error:
+        raise ValueError("copy: src is a list that is not rectangular") from error
+    if values.dtype.kind not in ("biufcV" if dtype.kind == "c" else "biufV"):
+        raise TypeError(f"copy: src is a list of {values.dtype}, but must hold numbers of dst's type, {dtype}")
+    unfit = ValueError(f"copy: src has values that dst's {dtype} cannot hold")
+    try:
+        typed = np.array(items, dtype)
+    except (OverflowError, ValueError):
+        raise unfit from None
+    if dtype.kind in "biu" and not np.array_equal(typed, values):
+        raise unfit
+    return typed
 
 
 def duplicate(source: Operand, memory: str, gpu: int) -> Operand:
