@@ -126,7 +126,7 @@ def test_blur1d_needs_an_axis(backend):
     blur, x, out = Case(backend, BLUR1D), random((2, 3), "float32"), empty((2, 3), "float32")
     for dim in 2, -3, 2**40:
         blur.refuses(ValueError, ["dim", str(dim)], x, dim, out=out)
-    for dim in 1.0, "0", None, (0,):
+    for dim in 1.0, "0", None, (0,), np.array(0.5):
         blur.refuses(TypeError, ["dim"], x, dim, out=out)
     blur.check(x, np.int64(0))
 
@@ -136,7 +136,7 @@ def test_gray_needs_channels_and_three_finite_weights(backend):
     gray, image, out = Case(backend, RGB_TO_GRAY), random((2, 3), "uint8"), empty((2,), "uint8")
     for shape in (), (2, 2), (2, 5), (3, 0):
         gray.refuses(ValueError, ["image", str(shape)], random(shape, "uint8"))
-    for weights in "bt709", "", (1, 2), (1, 2, 3, 4), (1, 2, float("nan")):
+    for weights in "bt709", "", np.str_(""), (1, 2), (1, 2, 3, 4), (1, 2, float("nan")):
         gray.refuses(ValueError, ["weights"], image, weights=weights, out=out)
     for weights in 0.5, ("a", "b", "c"):
         gray.refuses(TypeError, ["weights"], image, weights=weights, out=out)

@@ -44,10 +44,12 @@ def read(operation: str, args: tuple[Any, ...]) -> dict[str, Argument]:
 def _read(arg: Any, operation: str, name: str, role: int) -> Argument:
     if role == _SETTING:
         if arg is None or isinstance(arg, str):
-            return arg and str(arg)
-        if not hasattr(arg, "__index__"):
-            raise TypeError(f"{operation}: {name} is {arg!r}, but must be an integer")
-        return _integer(operator.index(arg), operation, name)
+            return None if arg is None else str(arg)
+        try:
+            setting = operator.index(arg)
+        except TypeError:
+            raise TypeError(f"{operation}: {name} is {arg!r}, but must be an integer") from None
+        return _integer(setting, operation, name)
     # The usual case, ahead of the slow checks. The type is asked, because a nested tensor's shape raises.
     if hasattr(type(arg), "shape") and not isinstance(arg, np.generic):
         return describe(arg, operation, name)
