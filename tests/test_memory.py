@@ -155,6 +155,7 @@ def test_bad_arguments_are_named(driver):
         (ValueError, r"copy: .*\(3, 4\).*\(4, 3\)", lambda: gk.copy(x, VALUES.T)),
         (ValueError, "copy: dst is read-only", lambda: gk.copy(np.broadcast_to(VALUES, (3, 4)), x)),
         (TypeError, "copy: dst", lambda: gk.copy([0], x)),
+        (TypeError, "no truth value", lambda: bool(x)),
         (TypeError, "deep-copied", lambda: copy.deepcopy(x)),
         (BufferError, "reversed", lambda: x[::-1].__dlpack__()),
         (BufferError, "in place", lambda: x.__dlpack__(copy=True)),

@@ -96,6 +96,9 @@ class Array:
             raise TypeError("a 0-d Array has no length")
         return self.shape[0]
 
+    def __bool__(self) -> bool:
+        raise TypeError("an Array has no truth value; use gokern.asnumpy for its values, or its size")
+
     def __iter__(self) -> Iterator["Array"]:
         return map(self.__getitem__, range(len(self)))
 
