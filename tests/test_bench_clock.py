@@ -139,7 +139,7 @@ def test_run_benchmark_warns_of_work_on_another_stream(simulated):
     "stream",
     [
         7,
-        types.SimpleNamespace(ptr=7),
+        types.SimpleNamespace(ptr=7, wait_event=None),
         types.SimpleNamespace(cuda_stream=7),
         types.SimpleNamespace(__cuda_stream__=lambda: (0, 7)),
     ],
