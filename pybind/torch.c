@@ -69,11 +69,14 @@ int gk_torch_stream(int device, uintptr_t *stream) {
   return !recording() && (device == GK_CPU || torch.exchange->current_stream(DL_CUDA, device, (void **)stream) == 0);
 }
 
+// A view of a storage that has been freed has its offset for an address. The general road tells it from real memory.
+#define LOW_ADDRESSES (1ull << 32)
+
 static int describe(PyObject *object, gk_value *value, int *device) {
   PyObject *type = (PyObject *)Py_TYPE(object);
   dl_tensor tensor;
   if ((type != torch.tensor && type != torch.parameter) || torch.exchange->describe(object, &tensor) != 0 ||
-      (tensor.device_type != DL_CUDA && tensor.device_type != DL_CPU) || !tensor.data ||
+      (tensor.device_type != DL_CUDA && tensor.device_type != DL_CPU) || (uintptr_t)tensor.data < LOW_ADDRESSES ||
       !gk_read_dlpack(&tensor, value))
     return 0;
   int here = tensor.device_type == DL_CPU ? GK_CPU : tensor.device_id;
@@ -129,7 +132,7 @@ static int read_call(gk_call *call, PyObject *name, PyObject *out, PyObject *var
       return 0;
   if (call->device == GK_ANY_DEVICE || (call->outs && !gk_take_tensor(out, &call->values[call->args], &call->device)) ||
       gk_read_text(name, &call->name) < 0 || gk_read_text(variant, &call->variant) < 0 ||
-      !gk_torch_stream(call->device, &call->stream))
+      (variant != Py_None && !call->variant.size) || !gk_torch_stream(call->device, &call->stream))
     return 0;
   call->on_host = call->device == GK_CPU;
   for (int i = 0; i < call->args + call->outs; ++i) call->values[i].stream = call->stream;

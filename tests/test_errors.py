@@ -187,3 +187,22 @@ def test_a_result_too_large_to_address():
 def test_the_exceptions_derive_from_pythons():
     assert issubclass(gk.OutOfMemoryError, MemoryError)
     assert all(issubclass(error, RuntimeError) for error in (gk.CudaError, gk.CompileError, gk.NoDeviceError))
+
+
+def test_a_view_of_a_freed_storage_is_refused():
+    whole = torch.ones(100_000)
+    view = gk.add(whole, 0, out=whole)[50_000:]
+    whole.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="storage is freed"):
+        gk.add(view, 1)
+
+
+def test_spellings_that_could_mean_two_things_are_refused():
+    x = torch.ones(3)
+    for out in (), (x,), (x, x, x):
+        with pytest.raises(TypeError, match="add: out is a tuple"):
+            gk.add(x, x, out=out)
+    with pytest.raises(ValueError, match="variant is empty"):
+        gk.add(x, x, variant="")
+    with pytest.raises(TypeError, match="dtype is float,"):
+        gk.astype(x, "float")

@@ -188,3 +188,10 @@ def test_a_cuda_interface_that_cannot_be_served():
     mul.refuses(TypeError, ["a ", "mask"], OnlyInterface(x, mask=x), 2)
     mul.refuses(TypeError, ["a ", "complex64"], OnlyInterface(x, typestr="<c8", shape=(2,)), 2)
     mul.refuses(ValueError, ["a ", "not GPU memory"], OnlyInterface(x, data=(host.ctypes.data, False)), 2)
+
+
+def test_a_list_of_pixels_is_bytes_if_it_fits():
+    gray = gk.rgb_to_gray([[255, 0, 0]], device="cpu")
+    assert (gray.dtype, gray.tolist()) == (np.uint8, [53])
+    with pytest.raises(TypeError, match="image is int64"):
+        gk.rgb_to_gray([[256, 0, 0]], device="cpu")

@@ -91,6 +91,13 @@ def _listed(items: Any, operation: str, name: str) -> Listed:
     return Listed(values.astype(np.int64, copy=False))
 
 
+def bytes_if_they_fit(items: Any, operation: str, name: str) -> np.ndarray[Any, Any]:
+    """Return a nested list as an array, which is uint8 if it holds only integers from 0 to 255."""
+    values = _listed(items, operation, name).values
+    narrow = values.astype(np.uint8) if values.dtype.kind == "i" else values
+    return narrow if np.array_equal(narrow, values) else values
+
+
 def type_list(listed: Listed, arrays: list[Operand], operation: str, name: str) -> np.ndarray[Any, Any]:
     """Return a list in the other operands' type. Beside integers, floats become float32 as a scalar would."""
     values = listed.values

@@ -34,8 +34,12 @@ def dispatch(operation: str, out: Any, device: Any, variant: Any, *args: Any) ->
     plan_only = isinstance(device, PlanOnly)
     if variant is not None and not isinstance(variant, str):
         raise TypeError(f"{operation}: variant is {variant!r}, but must be a name or come from gokern.variant")
+    if variant == "":
+        raise ValueError(f"{operation}: variant is empty, but must be a name or None")
+    if type(out) is tuple and len(out) != 2:
+        raise TypeError(f"{operation}: out is a tuple of {len(out)}, but must be an array, or two for two results")
     values = _arguments.read(operation, args)
-    given = out if type(out) is tuple and out else () if out is None else (out,)
+    given = out if type(out) is tuple else () if out is None else (out,)
     outs = tuple(describe_output(array, operation, "out") for array in given)
     inputs = {name: value for name, value in values.items() if isinstance(value, Operand)}
     site = _locate(operation, [*inputs.items(), *(("out", o) for o in outs)], device.device if plan_only else device)

@@ -12,6 +12,7 @@ NAMES += ("bool", "int8", "int16", "uint16", "uint32", "uint64", "complex64", "c
 SIZES = (0, 1, 4, 8, 2, 2, 4, 8, 1, 1, 2, 2, 4, 8, 8, 16)
 CODES = {name: code for code, name in enumerate(NAMES) if name}
 UINT8, FLOAT32 = CODES["uint8"], CODES["float32"]
+_AMBIGUOUS = ("float", "int")  # 32 bits to torch and CUDA, and 64 to NumPy
 
 
 def is_float(code: int) -> bool:
@@ -26,7 +27,7 @@ def name_of(dtype: Any) -> str:
     """Return the name of a type given as a string, or as NumPy, torch, CuPy or JAX spell it."""
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
-    if dtype is None or (isinstance(dtype, str) and dtype in CODES):
+    if dtype is None or (isinstance(dtype, str) and (dtype in CODES or dtype in _AMBIGUOUS)):
         return str(dtype)
     try:
         return str(np.dtype(dtype).name)

@@ -15,7 +15,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from . import _dtypes, _library
+from . import _arguments, _dtypes, _library
 
 
 def add(a: Any, b: Any, *, out: Any = None, device: Any = None, variant: str | None = None) -> Any:
@@ -70,6 +70,8 @@ def rgb_to_gray(
     equals Pillow's mode L. Three numbers are taken as given, and uint8 then rounds to nearest even and
     saturates. Variants: "naive".
     """
+    if isinstance(image, list | tuple):
+        image = _arguments.bytes_if_they_fit(image, "rgb_to_gray", "image")
     if weights is None or isinstance(weights, str):
         return _library.call("rgb_to_gray", out, device, variant, image, weights, None, None, None)
     return _library.call("rgb_to_gray", out, device, variant, image, None, *_three_numbers(weights))

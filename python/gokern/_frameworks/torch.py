@@ -105,7 +105,7 @@ class Torch(Framework):
         if array.is_neg() or array.is_conj():
             array, unwritable = array.resolve_neg().resolve_conj(), "is a lazily negated or conjugated view"
         try:
-            address = array.data_ptr()
+            address = array.data_ptr() if array.untyped_storage().nbytes() else 0
         except RuntimeError:
             address = 0
         if not address and array.numel():
