@@ -3,7 +3,7 @@
 // It cuts strided arrays into tiles that fit the cache and shares them among the cores. For each
 // tile, [Map] presents every operand as a contiguous run of the compute type, in place where it
 // already is one and through a small buffer otherwise, so that an operation is only a few calls of
-// package vec.
+// package vec. [Rows] does the same for operations that need statistics of a whole row.
 //
 // Every function expects an output that is not empty and does not overlap itself, and inputs that
 // either do not overlap the output or are, element for element, the same memory. None keeps or

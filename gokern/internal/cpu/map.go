@@ -12,7 +12,7 @@ import (
 // Where the output is an input too, dst may be that input's run.
 type Kernel[T vec.Number] func(dst []T, in Runs[T])
 
-// Runs holds one run for each input, in order.
+// Runs holds one run for each input, in order, and nil after them.
 type Runs[T vec.Number] [MaxInputs][]T
 
 // Kernels is one operation in each compute type that it serves.

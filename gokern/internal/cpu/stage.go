@@ -12,14 +12,19 @@ import (
 // apart, where they would compete for the same cache sets.
 type buffer [tileElements + 40]uint64
 
-// stage is where one goroutine turns the spans of a tile into contiguous runs, and back.
-type stage struct {
-	operands [1 + MaxInputs]buffer
-	raw      buffer // a run of an array's own type, on its way to or from a conversion
+// porter turns the spans of a tile into contiguous runs, and back.
+type porter struct {
 	Tile
+	raw unsafe.Pointer // room for a run of an array's own type, on its way to or from a conversion
 }
 
-var stages = sync.Pool{New: func() any { return new(stage) }}
+// stage is one goroutine's porter, with a buffer for each array.
+type stage struct {
+	porter
+	operands [1 + MaxInputs]buffer
+}
+
+var stages = sync.Pool{New: func() any { return &stage{porter: porter{raw: unsafe.Pointer(new(buffer))}} }}
 
 func acquireStage() *stage { return stages.Get().(*stage) }
 
@@ -29,47 +34,45 @@ func (s *stage) release() {
 }
 
 // count returns the number of elements in the tile.
-func (s *stage) count() int { return int(s.Rows * s.Cols) }
+func (p *porter) count() int { return int(p.Rows * p.Cols) }
 
 // contiguous reports whether a span of type t is already a run.
-func (s *stage) contiguous(span Span, t tensor.DType) bool {
-	return (s.Cols == 1 || span.Col == t.Size()) && (s.Rows == 1 || span.Row == s.Cols*t.Size())
+func (p *porter) contiguous(span Span, t tensor.DType) bool {
+	return (p.Cols == 1 || span.Col == t.Size()) && (p.Rows == 1 || span.Row == p.Cols*t.Size())
 }
 
 // spanOf describes a run of type t as a span.
-func (s *stage) spanOf(run unsafe.Pointer, t tensor.DType) Span {
-	return Span{run, s.Cols * t.Size(), t.Size()}
+func (p *porter) spanOf(run unsafe.Pointer, t tensor.DType) Span {
+	return Span{run, p.Cols * t.Size(), t.Size()}
 }
 
-// gather returns a span of type t as a run: itself if it is one, or else a copy in s.raw.
-func (s *stage) gather(span Span, t tensor.DType) unsafe.Pointer {
-	if s.contiguous(span, t) {
+// gather returns a span of type t as a run: itself if it is one, or else a copy in p.raw.
+func (p *porter) gather(span Span, t tensor.DType) unsafe.Pointer {
+	if p.contiguous(span, t) {
 		return span.Data
 	}
-	raw := unsafe.Pointer(&s.raw)
-	move(s.spanOf(raw, t), span, s.Rows, s.Cols, t.Size())
-	return raw
+	move(p.spanOf(p.raw, t), span, p.Rows, p.Cols, t.Size())
+	return p.raw
 }
 
 // load converts a span of type from into a run of type to.
-func (s *stage) load(to tensor.DType, run unsafe.Pointer, from tensor.DType, span Span) {
+func (p *porter) load(to tensor.DType, run unsafe.Pointer, from tensor.DType, span Span) {
 	if to == from {
-		move(s.spanOf(run, to), span, s.Rows, s.Cols, to.Size())
+		move(p.spanOf(run, to), span, p.Rows, p.Cols, to.Size())
 		return
 	}
-	vec.Convert(to, run, from, s.gather(span, from), s.count())
+	vec.Convert(to, run, from, p.gather(span, from), p.count())
 }
 
 // store converts a run of type from into a span of type to.
-func (s *stage) store(to tensor.DType, span Span, from tensor.DType, run unsafe.Pointer) {
-	if s.contiguous(span, to) {
-		vec.Convert(to, span.Data, from, run, s.count())
+func (p *porter) store(to tensor.DType, span Span, from tensor.DType, run unsafe.Pointer) {
+	if p.contiguous(span, to) {
+		vec.Convert(to, span.Data, from, run, p.count())
 		return
 	}
 	if to != from {
-		raw := unsafe.Pointer(&s.raw)
-		vec.Convert(to, raw, from, run, s.count())
-		run = raw
+		vec.Convert(to, p.raw, from, run, p.count())
+		run = p.raw
 	}
-	move(span, s.spanOf(run, to), s.Rows, s.Cols, to.Size())
+	move(span, p.spanOf(run, to), p.Rows, p.Cols, to.Size())
 }

@@ -1,8 +1,10 @@
-// Package vec holds the CPU back end's primitives: arithmetic and conversion on contiguous runs.
+// Package vec holds the CPU back end's primitives: arithmetic, conversion, reductions and
+// exponentials on contiguous runs.
 //
 // The Go compiler does not vectorise, so a primitive hands the bulk of a run to assembly where the
 // processor has some, and finishes in portable Go. Both give the same bits, except for the sign and
-// payload of a NaN that arithmetic produces. The purego build tag leaves the assembly out.
+// payload of a NaN that arithmetic produces, and where a primitive states only its accuracy. On one
+// processor, no result depends on a run's address. The purego build tag leaves the assembly out.
 //
 // A destination may be the very same memory as a source, but must not overlap one in any other way.
 // Sources must be at least as long as the destination.
@@ -51,6 +53,9 @@ type (
 	unaryRoutine   func(dst, a unsafe.Pointer, n int) int
 	binaryRoutine  func(dst, a, b unsafe.Pointer, n int) int
 	ternaryRoutine func(dst, a, b, c unsafe.Pointer, n int) int
+	affineRoutine  func(dst, a unsafe.Pointer, n int, shift, factor, offset float64) int
+	maxRoutine     func(a unsafe.Pointer, n int) (done int, most float64)
+	momentsRoutine func(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
 )
 
 // routines is the assembly for one instruction set, by element type. Any entry may be nil.
@@ -59,6 +64,14 @@ type routines struct {
 	fma, mulAdd [typeCount]ternaryRoutine
 	convert     [typeCount][typeCount]unaryRoutine // by source type, then destination type
 	mix         func(dst, pixels unsafe.Pointer, n, step int, m *Mix) int
+	affine      [typeCount]affineRoutine
+	max         [typeCount]maxRoutine
+	moments     [typeCount]momentsRoutine
+
+	// These are for float32. They approximate, and so handle all n elements: otherwise a result would
+	// depend on its place in the run.
+	exp, gelu, geluTanh             unaryRoutine
+	biasGelu, biasGeluTanh, siluMul binaryRoutine
 }
 
 // simd is filled at start-up if the processor qualifies.

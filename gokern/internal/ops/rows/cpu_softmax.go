@@ -1,0 +1,95 @@
+package rows
+
+import (
+	"math"
+
+	"gokern/gokern/internal/cpu"
+	"gokern/gokern/internal/cpu/vec"
+	"gokern/gokern/internal/tensor"
+)
+
+// softmaxCPU sets out to the softmax, or its logarithm, of scale*x along axis. The arrays have one
+// floating-point type, and scale and the product are rounded to its compute type. A row that holds
+// NaN or +Inf, or nothing but -Inf, becomes NaN.
+func softmaxCPU(out, x cpu.Array, axis int, scale float64, log bool) error {
+	arrays := []cpu.Array{cpuOut: out, cpuX: x}
+	if out.Type == tensor.Float64 {
+		return cpu.Rows(arrays, axis, &cpuSoftmax[float64]{scale, log})
+	}
+	return cpu.Rows(arrays, axis, &cpuSoftmax[float32]{float32(scale), log})
+}
+
+// The places of the arrays in a call of [cpu.Rows].
+const (
+	cpuOut = iota
+	cpuX
+	cpuSum
+	cpuResidual
+	cpuWeight
+	cpuBias
+)
+
+// cpuSoftmax is the [cpu.RowKernel] of softmax.
+type cpuSoftmax[T vec.Float] struct {
+	scale T
+	log   bool
+}
+
+// expSum is the sum of exp(v - peak) over some values v, of which none is above peak.
+type expSum struct{ peak, sum float64 }
+
+func (k *cpuSoftmax[T]) Measure(b *cpu.Block[T], stats []expSum) {
+	x, terms := k.scaled(b), b.Scratch()
+	for row := range stats {
+		// A finite peak lets a part that is all -Inf sum to zero, and not to NaN.
+		stats[row].peak = max(float64(vec.Max(b.Row(x, row))), -math.MaxFloat64)
+	}
+	exponentiate(b, terms, x, stats)
+	for row := range stats {
+		stats[row].sum, _ = vec.Moments(b.Row(terms, row), 0)
+	}
+}
+
+func (*cpuSoftmax[T]) Merge(left, right expSum) expSum {
+	peak := max(left.peak, right.peak)
+	return expSum{peak, left.sum*math.Exp(left.peak-peak) + right.sum*math.Exp(right.peak-peak)}
+}
+
+func (k *cpuSoftmax[T]) Finish(b *cpu.Block[T], stats []expSum) {
+	b.Store(cpuOut, func(out []T) {
+		if k.log {
+			x := k.scaled(b)
+			for row, s := range stats {
+				vec.Affine(b.Row(out, row), b.Row(x, row), s.peak, 1, -math.Log(s.sum))
+			}
+			return
+		}
+		terms := b.Scratch()
+		if !b.Whole {
+			exponentiate(b, terms, k.scaled(b), stats)
+		}
+		for row, s := range stats {
+			vec.Affine(b.Row(out, row), b.Row(terms, row), 0, 1/s.sum, 0)
+		}
+	})
+}
+
+// scaled returns scale*x, for which it may use the scratch.
+func (k *cpuSoftmax[T]) scaled(b *cpu.Block[T]) []T {
+	x := b.Load(cpuX)
+	if k.scale == 1 {
+		return x
+	}
+	product := b.Scratch()
+	vec.Affine(product, x, 0, float64(k.scale), 0)
+	return product
+}
+
+// exponentiate sets terms to exp(x - peak). One call of Exp serves all rows, so that short ones too
+// fill its vectors.
+func exponentiate[T vec.Float](b *cpu.Block[T], terms, x []T, stats []expSum) {
+	for row, s := range stats {
+		vec.Affine(b.Row(terms, row), b.Row(x, row), s.peak, 1, 0)
+	}
+	vec.Exp(terms, terms)
+}
