@@ -9,6 +9,10 @@ import (
 // shortLoop is the count below which a loop, or a call of memmove, costs more to start than to run.
 const shortLoop = 12
 
+// strideRun is the most strided elements to move before turning to the next row, which may share their
+// cache lines.
+const strideRun = 128
+
 // move copies a rectangle of elements of the given size, bit for bit.
 func move(dst, src Span, rows, cols, size int64) {
 	if dst.Col == size && cols >= shortLoop {
@@ -25,9 +29,42 @@ func move(dst, src Span, rows, cols, size int64) {
 			return
 		}
 	}
+	if min(rows, cols) >= vec.Square {
+		if src.Col == size && dst.Row == size {
+			transpose(dst, src, rows, cols, size)
+			return
+		}
+		if src.Row == size && dst.Col == size {
+			transpose(dst.flipped(), src.flipped(), cols, rows, size)
+			return
+		}
+	}
+	moveSingly(dst, src, rows, cols, size)
+}
+
+func (s Span) flipped() Span { return Span{s.Data, s.Col, s.Row} }
+
+func (s Span) from(row, col int64) Span { return Span{s.At(row, col), s.Row, s.Col} }
+
+// transpose is [move] from packed rows to packed columns.
+func transpose(dst, src Span, rows, cols, size int64) {
+	high, wide := rows&^(vec.Square-1), cols&^(vec.Square-1)
+	if !vec.Transpose(dst.Data, dst.Col, src.Data, src.Row, high, wide, size) {
+		moveSingly(dst, src, rows, cols, size)
+		return
+	}
+	if wide < cols {
+		moveSingly(dst.from(0, wide), src.from(0, wide), high, cols-wide, size)
+	}
+	if high < rows {
+		moveSingly(dst.from(high, 0), src.from(high, 0), rows-high, cols, size)
+	}
+}
+
+// moveSingly is [move], an element at a time.
+func moveSingly(dst, src Span, rows, cols, size int64) {
 	if prefersColumns(dst, src, rows, cols) {
-		dst.Row, dst.Col, src.Row, src.Col = dst.Col, dst.Row, src.Col, src.Row
-		rows, cols = cols, rows
+		dst, src, rows, cols = dst.flipped(), src.flipped(), cols, rows
 	}
 	switch size {
 	case 1:
@@ -51,8 +88,10 @@ func prefersColumns(dst, src Span, rows, cols int64) bool {
 }
 
 func moveElements[T any](dst, src Span, rows, cols int64) {
-	for row := range rows {
-		moveRun[T](dst.At(row, 0), dst.Col, src.At(row, 0), src.Col, cols)
+	for col := int64(0); col < cols; col += strideRun {
+		for row := range rows {
+			moveRun[T](dst.At(row, col), dst.Col, src.At(row, col), src.Col, min(strideRun, cols-col))
+		}
 	}
 }
 

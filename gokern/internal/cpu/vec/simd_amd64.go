@@ -35,7 +35,14 @@ var avx2 = routines{
 		},
 		tensor.Float64: {tensor.Uint8: f64ToU8, tensor.Float32: f64ToF32},
 	},
-	mix: mixPixels,
+	mix:       mixPixels,
+	affine:    [typeCount]affineRoutine{tensor.Float32: affineF32, tensor.Float64: affineF64},
+	max:       [typeCount]maxRoutine{tensor.Float32: maxF32, tensor.Float64: maxF64},
+	moments:   [typeCount]momentsRoutine{tensor.Float32: momentsF32, tensor.Float64: momentsF64},
+	transpose: [9]squaresRoutine{2: transpose16, 4: transpose32},
+
+	exp: expF32, gelu: geluF32, geluTanh: geluTanhF32,
+	biasGelu: biasGeluF32, biasGeluTanh: biasGeluTanhF32, siluMul: siluMulF32,
 }
 
 // hasF16C asks the processor itself, because golang.org/x/sys/cpu does not report this feature.
@@ -70,3 +77,20 @@ func f64ToU8(dst, a unsafe.Pointer, n int) int
 func f64ToF32(dst, a unsafe.Pointer, n int) int
 
 func mixPixels(dst, pixels unsafe.Pointer, n, step int, m *Mix) int
+
+func affineF32(dst, a unsafe.Pointer, n int, shift, factor, offset float64) int
+func affineF64(dst, a unsafe.Pointer, n int, shift, factor, offset float64) int
+func maxF32(a unsafe.Pointer, n int) (done int, most float64)
+func maxF64(a unsafe.Pointer, n int) (done int, most float64)
+func momentsF32(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
+func momentsF64(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
+
+func transpose16(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
+func transpose32(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
+
+func expF32(dst, a unsafe.Pointer, n int) int
+func geluF32(dst, a unsafe.Pointer, n int) int
+func geluTanhF32(dst, a unsafe.Pointer, n int) int
+func biasGeluF32(dst, a, b unsafe.Pointer, n int) int
+func biasGeluTanhF32(dst, a, b unsafe.Pointer, n int) int
+func siluMulF32(dst, a, b unsafe.Pointer, n int) int

@@ -56,6 +56,7 @@ type (
 	affineRoutine  func(dst, a unsafe.Pointer, n int, shift, factor, offset float64) int
 	maxRoutine     func(a unsafe.Pointer, n int) (done int, most float64)
 	momentsRoutine func(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
+	squaresRoutine func(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
 )
 
 // routines is the assembly for one instruction set, by element type. Any entry may be nil.
@@ -67,6 +68,7 @@ type routines struct {
 	affine      [typeCount]affineRoutine
 	max         [typeCount]maxRoutine
 	moments     [typeCount]momentsRoutine
+	transpose   [9]squaresRoutine // by the element's size
 
 	// These are for float32. They approximate, and so handle all n elements: otherwise a result would
 	// depend on its place in the run.

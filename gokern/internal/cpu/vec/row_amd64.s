@@ -1,0 +1,140 @@
+//go:build !purego
+
+#include "textflag.h"
+#include "loop_amd64.h"
+
+// AFFINE and MOMENTS work on float64, given the instruction that loads four elements as such.
+
+#define STORE_F32(y, x, address) VCVTPD2PSY y, x; VMOVUPS x, address
+#define STORE_F64(y, x, address) VMOVUPD y, address
+
+#define AFFINE(load, store, size) \
+	MOVQ         dst+0(FP), DI; \
+	MOVQ         a+8(FP), SI; \
+	MOVQ         n+16(FP), CX; \
+	VBROADCASTSD shift+24(FP), Y8; \
+	VBROADCASTSD factor+32(FP), Y9; \
+	VBROADCASTSD offset+40(FP), Y10; \
+	BEGIN(8); \
+	load         (SI)(AX*size), Y0; \
+	load         (4*size)(SI)(AX*size), Y1; \
+	VSUBPD       Y8, Y0, Y0; \
+	VSUBPD       Y8, Y1, Y1; \
+	VMULPD       Y9, Y0, Y0; \
+	VMULPD       Y9, Y1, Y1; \
+	VADDPD       Y10, Y0, Y0; \
+	VADDPD       Y10, Y1, Y1; \
+	store(Y0, X0, (DI)(AX*size)); \
+	store(Y1, X1, (4*size)(DI)(AX*size)); \
+	FINISH(8, ret+48(FP))
+
+// A reduction takes four vectors a step, each into its own accumulator, to hide the latency of the
+// arithmetic; then single vectors while any are left. take(address, i, j) adds a vector to the
+// accumulators i and j.
+#define REDUCE(take, lanes, size) \
+	MOVQ    a+0(FP), SI; \
+	MOVQ    n+8(FP), CX; \
+	XORL    AX, AX; \
+	MOVQ    CX, BX; \
+	ANDQ    $-(lanes), CX; \
+	ANDQ    $-(4*lanes), BX; \
+	JZ      single; \
+	PCALIGN $32; \
+four: \
+	take((SI)(AX*size), Y0, Y4); \
+	take((lanes*size)(SI)(AX*size), Y1, Y5); \
+	take((2*lanes*size)(SI)(AX*size), Y2, Y6); \
+	take((3*lanes*size)(SI)(AX*size), Y3, Y7); \
+	ADDQ    $(4*lanes), AX; \
+	CMPQ    AX, BX; \
+	JLT     four; \
+single: \
+	CMPQ    AX, CX; \
+	JGE     reduced; \
+	take((SI)(AX*size), Y0, Y4); \
+	ADDQ    $(lanes), AX; \
+	JMP     single; \
+reduced:
+
+// FOLD combines four accumulators into the lower half, x, of the first.
+#define FOLD(op, x, first, second, third, fourth) \
+	op           second, first, first; \
+	op           fourth, third, third; \
+	op           third, first, first; \
+	VEXTRACTF128 $1, first, X8; \
+	op           X8, x, x
+
+// FOLD_PAIR combines the two float64 in x, and stores the result.
+#define FOLD_PAIR(op, x, result) \
+	VUNPCKHPD x, x, X8; \
+	op        X8, x, x; \
+	VMOVSD    x, result
+
+#define ADD_MOMENTS(load, address, sums, squared) \
+	load        address, Y8; \
+	VSUBPD      Y9, Y8, Y8; \
+	VADDPD      Y8, sums, sums; \
+	VFMADD231PD Y8, Y8, squared
+
+#define ADD_MOMENTS_F32(address, i, j) ADD_MOMENTS(VCVTPS2PD, address, i, j)
+#define ADD_MOMENTS_F64(address, i, j) ADD_MOMENTS(VMOVUPD, address, i, j)
+
+#define CLEAR(p, q, r, s) VXORPD p, p, p; VXORPD q, q, q; VXORPD r, r, r; VXORPD s, s, s
+
+#define MOMENTS(take, size) \
+	VBROADCASTSD centre+16(FP), Y9; \
+	CLEAR(Y0, Y1, Y2, Y3); \
+	CLEAR(Y4, Y5, Y6, Y7); \
+	REDUCE(take, 4, size); \
+	FOLD(VADDPD, X0, Y0, Y1, Y2, Y3); \
+	FOLD(VADDPD, X4, Y4, Y5, Y6, Y7); \
+	FOLD_PAIR(VADDPD, X0, sum+32(FP)); \
+	FOLD_PAIR(VADDPD, X4, squares+40(FP)); \
+	MOVQ         CX, done+24(FP); \
+	VZEROUPPER; \
+	RET
+
+// Beside a NaN, the maximum is the operand that is written first: the accumulator.
+#define RAISE_F32(address, i, j) VMOVUPS address, Y8; VMAXPS i, Y8, i
+#define RAISE_F64(address, i, j) VMOVUPD address, Y8; VMAXPD i, Y8, i
+
+// BEGIN_MAX makes -Inf in the accumulators, by clearing the fraction of a word of ones.
+#define BEGIN_MAX(shiftLeft, fraction) \
+	VPCMPEQD  Y8, Y8, Y8; \
+	shiftLeft $(fraction), Y8, Y0; \
+	VMOVAPS   Y0, Y1; \
+	VMOVAPS   Y0, Y2; \
+	VMOVAPS   Y0, Y3
+
+#define FINISH_MAX \
+	FOLD_PAIR(VMAXPD, X0, most+24(FP)); \
+	MOVQ CX, done+16(FP); \
+	VZEROUPPER; \
+	RET
+
+TEXT ·affineF32(SB), NOSPLIT, $0-56
+	AFFINE(VCVTPS2PD, STORE_F32, 4)
+
+TEXT ·affineF64(SB), NOSPLIT, $0-56
+	AFFINE(VMOVUPD, STORE_F64, 8)
+
+TEXT ·momentsF32(SB), NOSPLIT, $0-48
+	MOMENTS(ADD_MOMENTS_F32, 4)
+
+TEXT ·momentsF64(SB), NOSPLIT, $0-48
+	MOMENTS(ADD_MOMENTS_F64, 8)
+
+TEXT ·maxF32(SB), NOSPLIT, $0-32
+	BEGIN_MAX(VPSLLD, 23)
+	REDUCE(RAISE_F32, 8, 4)
+	FOLD(VMAXPS, X0, Y0, Y1, Y2, Y3)
+	VUNPCKHPD X0, X0, X8
+	VMAXPS    X8, X0, X0
+	VCVTPS2PD X0, X0
+	FINISH_MAX
+
+TEXT ·maxF64(SB), NOSPLIT, $0-32
+	BEGIN_MAX(VPSLLQ, 52)
+	REDUCE(RAISE_F64, 4, 8)
+	FOLD(VMAXPD, X0, Y0, Y1, Y2, Y3)
+	FINISH_MAX
