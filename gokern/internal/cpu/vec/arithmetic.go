@@ -43,9 +43,7 @@ func FMA[T Float](dst, a, b, c []T) {
 // sumToOdd returns a + b rounded to odd: if the sum is inexact, to the neighbour whose last bit is
 // set. Rounding that to a type at least two bits narrower is the same as rounding the exact sum.
 func sumToOdd(a, b float64) float64 {
-	sum := a + b
-	part := sum - a
-	lost := (a - (sum - part)) + (b - part) // Knuth's two-sum; NaN if the sum is not finite
+	sum, lost := twoSum(a, b)
 	if lost == 0 || math.IsNaN(lost) {
 		return sum
 	}
@@ -54,6 +52,13 @@ func sumToOdd(a, b float64) float64 {
 		bits--
 	}
 	return math.Float64frombits(bits | 1)
+}
+
+// twoSum returns a + b and, by Knuth's method, what its rounding lost: NaN if the sum is not finite.
+func twoSum(a, b float64) (sum, lost float64) {
+	sum = a + b
+	part := sum - a
+	return sum, (a - (sum - part)) + (b - part)
 }
 
 func bulk2[T Number](routine binaryRoutine, dst, a, b []T) int {

@@ -2,8 +2,8 @@
 
 #include "textflag.h"
 
-// These routines take float32 and work on four lanes of float64. The spare bits absorb the error of
-// the argument, which an exponential magnifies, and the spare range that of subnormal results, so
+// These routines work on four lanes of float64. For float32, the spare bits absorb the error of the
+// argument, which an exponential magnifies, and the spare range holds subnormal results, so
 // polynomials good to a few parts in 10⁹ need no further care.
 
 #define VECTOR(name, value) \
@@ -51,6 +51,26 @@ VECTOR(tail8, 0.29459970794471807)
 VECTOR(tail9, -0.11746007709243078)
 VECTOR(tail10, 0.018941224617810882)
 
+// ln 2 in two parts, and arguments beyond which exp is zero and infinite in float64.
+VECTOR(ln2, 0.6931471805599453)
+VECTOR(ln2Rest, 2.3190468138462996e-17)
+VECTOR(leastArgument, -800.0)
+VECTOR(mostArgument, 800.0)
+
+// The coefficients 1/n! of exp's Taylor series, which stops 6e-18 short on [-½ ln 2, ½ ln 2].
+VECTOR(taylor2, 0.5)
+VECTOR(taylor3, 0.16666666666666666)
+VECTOR(taylor4, 0.041666666666666664)
+VECTOR(taylor5, 0.008333333333333333)
+VECTOR(taylor6, 0.001388888888888889)
+VECTOR(taylor7, 0.0001984126984126984)
+VECTOR(taylor8, 2.48015873015873e-05)
+VECTOR(taylor9, 2.7557319223985893e-06)
+VECTOR(taylor10, 2.755731922398589e-07)
+VECTOR(taylor11, 2.505210838544172e-08)
+VECTOR(taylor12, 2.08767569878681e-09)
+VECTOR(taylor13, 1.6059043836821613e-10)
+
 // POWER sets Y2 to 2 to the power of Y2. It changes Y3 and Y4. A clamp passes on a NaN in the operand
 // that is written first.
 #define POWER \
@@ -81,6 +101,40 @@ VECTOR(tail10, 0.018941224617810882)
 	VMULPD  log2e<>(SB), Y0, Y2; \
 	POWER; \
 	VMOVAPD Y2, Y0
+
+// EXP_F64 is exp(x - k·ln 2)·2ᵏ to the precision of float64. It applies 2ᵏ in two halves, each of
+// which has a normal exponent even when the result does not.
+#define EXP_F64 \
+	VMOVUPD      leastArgument<>(SB), Y2; \
+	VMOVUPD      mostArgument<>(SB), Y3; \
+	VMAXPD       Y0, Y2, Y0; \
+	VMINPD       Y0, Y3, Y0; \
+	VMOVUPD      log2e<>(SB), Y3; \
+	VFMADD213PD  Y11, Y0, Y3; \
+	VSUBPD       Y11, Y3, Y4; \
+	VFNMADD231PD ln2<>(SB), Y4, Y0; \
+	VFNMADD231PD ln2Rest<>(SB), Y4, Y0; \
+	VMOVUPD      taylor13<>(SB), Y2; \
+	VFMADD213PD  taylor12<>(SB), Y0, Y2; \
+	VFMADD213PD  taylor11<>(SB), Y0, Y2; \
+	VFMADD213PD  taylor10<>(SB), Y0, Y2; \
+	VFMADD213PD  taylor9<>(SB), Y0, Y2; \
+	VFMADD213PD  taylor8<>(SB), Y0, Y2; \
+	VFMADD213PD  taylor7<>(SB), Y0, Y2; \
+	VFMADD213PD  taylor6<>(SB), Y0, Y2; \
+	VFMADD213PD  taylor5<>(SB), Y0, Y2; \
+	VFMADD213PD  taylor4<>(SB), Y0, Y2; \
+	VFMADD213PD  taylor3<>(SB), Y0, Y2; \
+	VFMADD213PD  taylor2<>(SB), Y0, Y2; \
+	VFMADD213PD  Y10, Y0, Y2; \
+	VFMADD213PD  Y10, Y0, Y2; \
+	VFMADD132PD  taylor2<>(SB), Y11, Y4; \
+	VSUBPD       Y11, Y4, Y5; \
+	VSUBPD       Y5, Y3, Y3; \
+	VPSLLQ       $52, Y4, Y4; \
+	VPSLLQ       $52, Y3, Y3; \
+	VMULPD       Y4, Y2, Y2; \
+	VMULPD       Y3, Y2, Y0
 
 #define GELU \
 	VANDPD      magnitude<>(SB), Y0, Y5; \
@@ -121,10 +175,8 @@ VECTOR(tail10, 0.018941224617810882)
 	LOGISTIC; \
 	VMULPD Y1, Y0, Y0
 
-// STEP applies a function to the elements that move transfers.
-#define STEP(function, move, operands) \
-	operands(move); \
-	function; \
+// Loads and stores of float32, by a move of four elements or of one.
+#define NARROW(move) \
 	VCVTPD2PSY Y0, X0; \
 	move       X0, (DI)(AX*4)
 
@@ -137,8 +189,11 @@ VECTOR(tail10, 0.018941224617810882)
 	move      (DX)(AX*4), X1; \
 	VCVTPS2PD X1, Y1
 
+#define LOAD_F64(move, register)  move (SI)(AX*8), register
+#define STORE_F64(move, register) move register, (DI)(AX*8)
+
 // EACH applies a function to CX elements: by fours, and then to the last few one at a time.
-#define EACH(function, operands, result) \
+#define EACH(function, loadFour, storeFour, loadOne, storeOne, result) \
 	MOVQ    dst+0(FP), DI; \
 	MOVQ    a+8(FP), SI; \
 	VMOVUPD three<>(SB), Y9; \
@@ -152,14 +207,18 @@ VECTOR(tail10, 0.018941224617810882)
 	JZ      rest; \
 	PCALIGN $32; \
 four: \
-	STEP(function, VMOVUPS, operands); \
+	loadFour; \
+	function; \
+	storeFour; \
 	ADDQ    $4, AX; \
 	CMPQ    AX, BX; \
 	JLT     four; \
 rest: \
 	CMPQ    AX, CX; \
 	JGE     done; \
-	STEP(function, VMOVSS, operands); \
+	loadOne; \
+	function; \
+	storeOne; \
 	INCQ    AX; \
 	JMP     rest; \
 done: \
@@ -169,15 +228,19 @@ done: \
 
 #define UNARY(function) \
 	MOVQ n+16(FP), CX; \
-	EACH(function, ONE_OPERAND, ret+24(FP))
+	EACH(function, ONE_OPERAND(VMOVUPS), NARROW(VMOVUPS), ONE_OPERAND(VMOVSS), NARROW(VMOVSS), ret+24(FP))
 
 #define BINARY(function) \
 	MOVQ b+16(FP), DX; \
 	MOVQ n+24(FP), CX; \
-	EACH(function, TWO_OPERANDS, ret+32(FP))
+	EACH(function, TWO_OPERANDS(VMOVUPS), NARROW(VMOVUPS), TWO_OPERANDS(VMOVSS), NARROW(VMOVSS), ret+32(FP))
 
 TEXT ·expF32(SB), NOSPLIT, $0-32
 	UNARY(EXP)
+
+TEXT ·expF64(SB), NOSPLIT, $0-32
+	MOVQ n+16(FP), CX
+	EACH(EXP_F64, LOAD_F64(VMOVUPD, Y0), STORE_F64(VMOVUPD, Y0), LOAD_F64(VMOVSD, X0), STORE_F64(VMOVSD, X0), ret+24(FP))
 
 TEXT ·geluF32(SB), NOSPLIT, $0-32
 	UNARY(GELU)

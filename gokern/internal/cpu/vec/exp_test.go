@@ -46,6 +46,23 @@ func TestExponentialsOfFloat32(t *testing.T) {
 	}
 }
 
+func TestExpOfFloat64(t *testing.T) {
+	a := []float64{math.Inf(-1), math.Inf(1), math.NaN(), 0, -1e300, 1e300, 710}
+	for x := -750.0; x < 709; x += 0.037 {
+		a = append(a, x)
+	}
+	vec.EachImplementation(t, func(t *testing.T) {
+		all, alone := make([]float64, len(a)), make([]float64, 2)
+		vec.Exp(all, a)
+		for i, x := range a {
+			got, want := cputest.Float(all[i]), math.Exp(x)
+			if vec.Exp(alone[:1], a[i:]); !got.Near(want, 2*cputest.Ulp(tensor.Float64, want)) || !got.Same(cputest.Float(alone[0])) || alone[1] != 0 {
+				t.Fatalf("exp(%g) is %g in a vector and leaves %g alone, want %g", x, all[i], alone, want)
+			}
+		}
+	})
+}
+
 func single(x float32) cputest.Value {
 	return cputest.Value{Type: tensor.Float32, Bits: uint64(math.Float32bits(x))}
 }

@@ -1,6 +1,9 @@
 package vec
 
-import "math"
+import (
+	"math"
+	"unsafe"
+)
 
 // shortRun is the length below which calling assembly costs more than it saves.
 const shortRun = 8
@@ -23,26 +26,36 @@ func Max[T Float](a []T) T {
 }
 
 // Moments returns the sums of a[i] - centre and of its square, computed in float64 in an order that
-// depends only on the length. The error grows with the length, so a long run of float64 is best
-// summed in parts.
+// depends only on the length.
 func Moments[T Float](a []T, centre float64) (sum, squares float64) {
-	if len(a) >= shortRun {
-		if routine := simd.moments[TypeOf[T]()]; routine != nil {
-			var done int
-			done, sum, squares = routine(address(a), len(a), centre)
-			a = a[done:]
-		}
+	if unsafe.Sizeof(T(0)) == 8 {
+		return compensatedMoments(a, centre)
 	}
-	// Halving keeps the chains of additions about as short as those of the assembly's many lanes.
-	const longestChain = 64
-	if half := len(a) / 2; len(a) > longestChain {
-		sum, squares = Moments(a[:half], centre)
-		moreSum, moreSquares := Moments(a[half:], centre)
-		return sum + moreSum, squares + moreSquares
+	i := 0
+	if len(a) >= shortRun && simd.moments != nil {
+		i, sum, squares = simd.moments(address(a), len(a), centre)
 	}
-	for _, x := range a {
+	for _, x := range a[i:] {
 		d := float64(x) - centre
 		sum, squares = sum+d, squares+d*d
+	}
+	return sum, squares
+}
+
+// compensatedMoments serves float64, which has no wider type to absorb the roundings of a sum.
+func compensatedMoments[T Float](a []T, centre float64) (sum, squares float64) {
+	var sumLost, squaresLost float64
+	for _, x := range a {
+		d := float64(x) - centre
+		nextSum, first := twoSum(sum, d)
+		nextSquares, second := twoSum(squares, float64(d*d))
+		sum, squares, sumLost, squaresLost = nextSum, nextSquares, sumLost+first, squaresLost+second
+	}
+	if !math.IsNaN(sumLost) {
+		sum += sumLost
+	}
+	if !math.IsNaN(squaresLost) {
+		squares += squaresLost
 	}
 	return sum, squares
 }

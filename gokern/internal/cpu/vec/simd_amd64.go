@@ -38,11 +38,15 @@ var avx2 = routines{
 	mix:       mixPixels,
 	affine:    [typeCount]affineRoutine{tensor.Float32: affineF32, tensor.Float64: affineF64},
 	max:       [typeCount]maxRoutine{tensor.Float32: maxF32, tensor.Float64: maxF64},
-	moments:   [typeCount]momentsRoutine{tensor.Float32: momentsF32, tensor.Float64: momentsF64},
+	moments:   momentsF32,
 	transpose: [9]squaresRoutine{2: transpose16, 4: transpose32},
 
-	exp: expF32, gelu: geluF32, geluTanh: geluTanhF32,
-	biasGelu: biasGeluF32, biasGeluTanh: biasGeluTanhF32, siluMul: siluMulF32,
+	exp:          [typeCount]unaryRoutine{tensor.Float32: expF32, tensor.Float64: expF64},
+	gelu:         [typeCount]unaryRoutine{tensor.Float32: geluF32},
+	geluTanh:     [typeCount]unaryRoutine{tensor.Float32: geluTanhF32},
+	biasGelu:     [typeCount]binaryRoutine{tensor.Float32: biasGeluF32},
+	biasGeluTanh: [typeCount]binaryRoutine{tensor.Float32: biasGeluTanhF32},
+	siluMul:      [typeCount]binaryRoutine{tensor.Float32: siluMulF32},
 }
 
 // hasF16C asks the processor itself, because golang.org/x/sys/cpu does not report this feature.
@@ -83,12 +87,12 @@ func affineF64(dst, a unsafe.Pointer, n int, shift, factor, offset float64) int
 func maxF32(a unsafe.Pointer, n int) (done int, most float64)
 func maxF64(a unsafe.Pointer, n int) (done int, most float64)
 func momentsF32(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
-func momentsF64(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
 
 func transpose16(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
 func transpose32(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
 
 func expF32(dst, a unsafe.Pointer, n int) int
+func expF64(dst, a unsafe.Pointer, n int) int
 func geluF32(dst, a unsafe.Pointer, n int) int
 func geluTanhF32(dst, a unsafe.Pointer, n int) int
 func biasGeluF32(dst, a, b unsafe.Pointer, n int) int

@@ -67,13 +67,13 @@ type routines struct {
 	mix         func(dst, pixels unsafe.Pointer, n, step int, m *Mix) int
 	affine      [typeCount]affineRoutine
 	max         [typeCount]maxRoutine
-	moments     [typeCount]momentsRoutine
+	moments     momentsRoutine    // for float32
 	transpose   [9]squaresRoutine // by the element's size
 
-	// These are for float32. They approximate, and so handle all n elements: otherwise a result would
-	// depend on its place in the run.
-	exp, gelu, geluTanh             unaryRoutine
-	biasGelu, biasGeluTanh, siluMul binaryRoutine
+	// These approximate, and so handle all n elements: otherwise a result would depend on its place
+	// in the run.
+	exp, gelu, geluTanh             [typeCount]unaryRoutine
+	biasGelu, biasGeluTanh, siluMul [typeCount]binaryRoutine
 }
 
 // simd is filled at start-up if the processor qualifies.
