@@ -11,8 +11,6 @@
 
 namespace gk {
 
-extern __shared__ __align__(16) u8 dynamic_shared[];
-
 template <class In, class Out, int Threads, int Rank, class Index> struct BlurShared {
   static constexpr int threads = Threads;
 

@@ -1,4 +1,5 @@
-// out[i] = Formula(in[i]...), where every array is dense in the same order or is a single value.
+// out[i] = Formula(in[i]...), where every array is dense in the same order, is a single value, or is one row that
+// repeats.
 //
 // A thread takes Unroll runs of Width elements and issues all their loads before it uses any. The runs
 // start where the output is aligned; an input that is not aligned there is loaded shifted.
@@ -19,6 +20,7 @@ struct ElementwiseFlat {
     Out *out;
     u64 in[sizeof...(In)];
     Span span;
+    Divisor period;  // of that row
   };
 
   __device__ static void run(const Params &p) {
@@ -27,9 +29,13 @@ struct ElementwiseFlat {
     if constexpr (Width > 1) {
       p.span.for_each_edge([&](i64 i) {
         store<aligned>(p.out + i, evaluate<Formula, Compute, 1, In...>(In::template fetch<1, repeated>(
-                                      p.in[In::slot], In::access == repeated ? 0 : i)...));
+                                      p.in[In::slot], offset<In>(p, i))...));
       });
     }
+  }
+
+  template <class I> __device__ static i64 offset(const Params &p, i64 element) {
+    return I::access == repeated ? 0 : I::access == periodic ? p.period.remainder(u32(element)) : element;
   }
 
   template <class I> using Tile = Vec<typename I::template Run<Width>, Unroll>;
@@ -40,8 +46,14 @@ struct ElementwiseFlat {
     for (int u = 0; u < Unroll; ++u) {
       // Past the end, load the first run again: a branch here would keep the loads from overlapping.
       i64 run = first + u * Threads < p.span.runs ? first + u * Threads : first;
-      i64 offset = I::access == repeated ? 0 : p.span.head + run * Width;
-      tile.at[u] = I::template fetch<Width>(p.in[I::slot], offset);
+      i64 start = offset<I>(p, p.span.head + run * Width);
+      if constexpr (I::access == periodic) {
+#pragma unroll
+        for (u32 i = 0, column = start; i < Width; ++i, column = column + 1 == u32(p.period.value) ? 0 : column + 1)
+          tile.at[u].at[i] = I::template fetch<1, repeated>(p.in[I::slot], column).at[0];
+      } else {
+        tile.at[u] = I::template fetch<Width>(p.in[I::slot], start);
+      }
     }
     return tile;
   }

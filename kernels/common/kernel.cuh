@@ -7,6 +7,12 @@
 
 namespace gk {
 
+extern __shared__ __align__(16) u8 dynamic_shared[];
+
+// A design may say how many of its blocks should fit a multiprocessor. Zero leaves it to the compiler.
+template <class Design, class = int> constexpr int resident_blocks = 0;
+template <class Design> constexpr int resident_blocks<Design, decltype(+Design::resident)> = Design::resident;
+
 // Under a dependent launch this kernel starts while the one ahead of it is still draining. Wait for that
 // one's writes, then let the next one start in the same way. After a plain launch the wait returns at once.
 __device__ inline void await_previous_kernel() {
@@ -21,7 +27,7 @@ __device__ inline void await_previous_kernel() {
 #define GK_KERNEL(name, param_bytes, ...)                                                                             \
   using Design = __VA_ARGS__;                                                                                         \
   static_assert(sizeof(Design::Params) == param_bytes, "Go packs Params differently");                                \
-  extern "C" __global__ void __launch_bounds__(Design::threads) name(const __grid_constant__ Design::Params params) { \
+  extern "C" __global__ void __launch_bounds__(Design::threads, gk::resident_blocks<Design>) name(const __grid_constant__ Design::Params params) { \
     gk::await_previous_kernel();                                                                                      \
     Design::run(params);                                                                                              \
   }

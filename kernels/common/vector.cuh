@@ -94,6 +94,7 @@ enum Access {
   aligned,   // consecutive, and aligned to the run's unit
   shifted,   // consecutive, at any address
   gathered,  // a step apart
+  periodic,  // a row that starts again after its last element; only the flat elementwise kernel takes one
   repeated,  // one element stands for the whole run
   immediate  // no array: the value came with the launch
 };

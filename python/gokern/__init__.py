@@ -6,6 +6,7 @@ Importing the package loads neither Go, CUDA nor any framework but NumPy; the fi
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._activations import bias_gelu, gelu, silu_mul
 from ._array import Array
 from ._devices import GPU, default_device, devices, is_available, set_default_device
 from ._errors import CompileError, CudaError, NoDeviceError, OutOfMemoryError
@@ -13,6 +14,7 @@ from ._expression import Elementwise, elementwise
 from ._kernel import Kernel
 from ._memory import asarray, asnumpy, copy, empty
 from ._plans import Launch, Plan, Variant, explain, variant, variants
+from ._rows import add_layer_norm, add_rms_norm, layer_norm, log_softmax, rms_norm, softmax
 from ._streaming import add, astype, blur1d, mul, rgb_to_gray, saxpy
 from ._streams import Event, Stream, synchronize
 
@@ -36,10 +38,13 @@ __all__ = [
     "Stream",
     "Variant",
     "add",
+    "add_layer_norm",
+    "add_rms_norm",
     "asarray",
     "asnumpy",
     "astype",
     "bench",
+    "bias_gelu",
     "blur1d",
     "copy",
     "default_device",
@@ -47,11 +52,17 @@ __all__ = [
     "elementwise",
     "empty",
     "explain",
+    "gelu",
     "is_available",
+    "layer_norm",
+    "log_softmax",
     "mul",
     "rgb_to_gray",
+    "rms_norm",
     "saxpy",
     "set_default_device",
+    "silu_mul",
+    "softmax",
     "synchronize",
     "variant",
     "variants",

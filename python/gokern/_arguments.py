@@ -12,7 +12,7 @@ from ._frameworks import describe
 from ._operand import Operand
 
 # Go's ops.Role.
-_ARRAY_ONLY, _ARRAY_OR_NUMBER, _NUMBER, _SETTING = range(4)
+_ARRAY_ONLY, _ARRAY_OR_NUMBER, _NUMBER, _SETTING, _ARRAY_OR_NONE = range(5)
 
 
 class Operation(NamedTuple):

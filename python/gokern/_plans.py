@@ -4,7 +4,9 @@ import dataclasses
 import operator
 from typing import Any
 
-from . import _arguments, _library, _streaming
+import gokern
+
+from . import _arguments, _library
 from ._dispatch import PlanOnly
 
 
@@ -22,6 +24,7 @@ class Launch:
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     shared_memory: int  #: dynamic, in bytes
+    cluster: int  #: blocks that share their shared memory; 0 if there are no clusters
     dependent: bool  #: it may start while the kernel ahead of it drains
     registers: int  #: a thread
     occupancy: float  #: the share of a multiprocessor's warps that its blocks can fill
@@ -66,7 +69,7 @@ def _operation(name: str) -> _arguments.Operation:
 
 
 def _plan(operation: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, compile: bool) -> Any:
-    return getattr(_streaming, operation)(*args, **kwargs | {"device": PlanOnly(kwargs.get("device"), compile)})
+    return getattr(gokern, operation)(*args, **kwargs | {"device": PlanOnly(kwargs.get("device"), compile)})
 
 
 def explain(operation: str, /, *args: Any, **kwargs: Any) -> Plan:

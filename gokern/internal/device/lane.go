@@ -114,3 +114,26 @@ func (g *GPU) Stage(chunks, laneBytes int64, work func(lane *Lane, chunk int64) 
 	}
 	return cmp.Or(errs...)
 }
+
+// StageAlone is [GPU.Stage] for chunks larger than a lane's buffers. It has one lane with buffers of its own, which
+// last for the call.
+func (g *GPU) StageAlone(chunks, laneBytes int64, work func(lane *Lane, chunk int64) error) error {
+	borrowed := g.lanes.take()
+	defer g.lanes.give(borrowed)
+	return g.Do(func() error {
+		lane := Lane{Stream: borrowed.Stream}
+		err := lane.equip(laneBytes)
+		borrowed.Stream = lane.Stream
+		for chunk := int64(0); chunk < chunks && err == nil; chunk++ {
+			err = work(&lane, chunk)
+		}
+		// Freeing waits for whatever a failure has left queued.
+		if lane.Device != 0 {
+			err = cmp.Or(err, driver.Free(lane.Device))
+		}
+		if lane.Host != 0 {
+			err = cmp.Or(err, driver.FreePinned(lane.Host))
+		}
+		return err
+	})
+}

@@ -8,17 +8,23 @@
 const char *gk_bind_driver(void);
 
 typedef struct {
-  unsigned grid[3], block[3], shared, dependent, cooperative;
+  unsigned grid[3], block[3], shared, dependent, cooperative, cluster;
 } gk_geometry;
 
 // Launches in the given context and leaves the thread's own as it was, in one crossing from Go.
 static inline CUresult gk_launch(uintptr_t context, uintptr_t function, uintptr_t stream, const gk_geometry *g,
                                  char *params, size_t size) {
-  CUlaunchAttribute attribute = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                                 .value.programmaticStreamSerializationAllowed = 1};
-  if (g->cooperative) attribute = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1};
+  CUlaunchAttribute attributes[2];
   CUlaunchConfig config = {g->grid[0],  g->grid[1], g->grid[2],       g->block[0], g->block[1],
-                           g->block[2], g->shared,  (CUstream)stream, &attribute,  g->dependent | g->cooperative};
+                           g->block[2], g->shared,  (CUstream)stream, attributes,  0};
+  if (g->cooperative)
+    attributes[config.numAttrs++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1};
+  else if (g->dependent)
+    attributes[config.numAttrs++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                                        .value.programmaticStreamSerializationAllowed = 1};
+  if (g->cluster > 1)
+    attributes[config.numAttrs++] =
+        (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value.clusterDim = {g->cluster, 1, 1}};
   void *extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, params, CU_LAUNCH_PARAM_BUFFER_SIZE, &size, CU_LAUNCH_PARAM_END};
   CUcontext current = NULL;
   CUresult status = cuCtxGetCurrent(&current);

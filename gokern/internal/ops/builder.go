@@ -10,6 +10,7 @@ import (
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/fault"
 	"gokern/gokern/internal/jit"
+	"gokern/gokern/internal/tensor"
 )
 
 // Limits that every supported GPU shares.
@@ -31,6 +32,9 @@ type Launch struct {
 type Builder struct {
 	GPU     *driver.Properties
 	Variant Variant
+
+	// Scratch returns new memory with the given layout, which lasts for the call and is not cleared.
+	Scratch func(tensor.Layout) View
 
 	wanted, used map[string]int64
 	launches     []Launch

@@ -17,6 +17,7 @@ const (
 	Aligned   Access = "aligned"
 	Shifted   Access = "shifted"
 	Gathered  Access = "gathered"
+	Periodic  Access = "periodic"
 	Repeated  Access = "repeated"
 	Immediate Access = "immediate"
 )

@@ -41,7 +41,8 @@ type Spec struct {
 type Split struct {
 	Trailing int   // axes at the end of each argument that belong whole to one result element
 	Axis     int   // along which
-	Halo     int64 // an element needs this many neighbours on either side
+	Halo     int64 // an element needs this many neighbours on either side,
+	Whole    bool  // or needs them all
 }
 
 // Role says what a parameter accepts. The values of Settings are part of a plan; no other values are.
@@ -53,6 +54,7 @@ const (
 	ArrayOrNumber
 	Number  // or None
 	Setting // an integer or a word, such as an axis
+	ArrayOrNone
 )
 
 // Param is a positional parameter.

@@ -14,6 +14,7 @@ var accepted = map[ops.Role]struct {
 }{
 	ops.ArrayOnly:     {[]ops.Kind{ops.Array}, "an array"},
 	ops.ArrayOrNumber: {[]ops.Kind{ops.Array, ops.Int, ops.Float}, "an array or a number"},
+	ops.ArrayOrNone:   {[]ops.Kind{ops.Array, ops.None}, "an array or None"},
 	ops.Number:        {[]ops.Kind{ops.Int, ops.Float, ops.None}, "a number"},
 	ops.Setting:       {[]ops.Kind{ops.Int, ops.Text, ops.None}, "an integer or a name"},
 }

@@ -13,12 +13,15 @@ import (
 	"gokern/gokern/internal/ops/blur"
 	"gokern/gokern/internal/ops/elementwise"
 	"gokern/gokern/internal/ops/gray"
+	"gokern/gokern/internal/ops/rows"
 	"gokern/gokern/internal/tensor"
 )
 
 // Ops lists every operation.
 var Ops = []*ops.Op{
 	elementwise.Add, elementwise.Mul, elementwise.Saxpy, elementwise.Astype, blur.Blur1D, gray.RGBToGray,
+	elementwise.Gelu, elementwise.BiasGelu, elementwise.SiluMul,
+	rows.Softmax, rows.LogSoftmax, rows.LayerNorm, rows.RMSNorm, rows.AddLayerNorm, rows.AddRMSNorm,
 }
 
 // Request is all that a plan depends on. The Buffer of each view is its place in Args and then Out.
@@ -136,7 +139,10 @@ func (p *planner) add(op *ops.Op, choice ops.Choice, args []ops.Arg, out []ops.V
 		p.Steps = append(p.Steps, Step{Task: op.CPU(args, out)})
 		return nil, nil
 	}
-	launches, knobs, err := ops.Build(p.GPU, choice, func(b *ops.Builder) error { return op.GPU(b, args, out) })
+	launches, knobs, err := ops.Build(p.GPU, choice, func(b *ops.Builder) error {
+		b.Scratch = p.scratch
+		return op.GPU(b, args, out)
+	})
 	for i := range launches {
 		p.Steps = append(p.Steps, Step{Launch: &launches[i]})
 	}
@@ -153,7 +159,10 @@ func irregular(v ops.View) bool {
 const scratchAlignment = 256
 
 func (p *planner) scratchLike(v ops.View) ops.View {
-	layout := tensor.Dense(v.Type, v.Shape, tensor.Order(v.Layout))
+	return p.scratch(tensor.Dense(v.Type, v.Shape, tensor.Order(v.Layout)))
+}
+
+func (p *planner) scratch(layout tensor.Layout) ops.View {
 	view := ops.View{Layout: layout, Buffer: len(p.Args) + len(p.Results), Offset: p.Scratch}
 	p.Scratch += ops.CeilDiv(layout.Bytes(), scratchAlignment) * scratchAlignment
 	return view

@@ -8,6 +8,7 @@ import (
 	"gokern/gokern/internal/ops/blur"
 	"gokern/gokern/internal/ops/elementwise"
 	"gokern/gokern/internal/ops/gray"
+	"gokern/gokern/internal/ops/rows"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -72,9 +73,38 @@ func sampleCalls() (calls []Request) {
 			}
 		}
 	}
+	sampleRowCalls(add)
 	image := sampleArray(tensor.Uint8, 64, 256, 3)
 	add(gray.RGBToGray, image, ops.Arg{Kind: ops.Text, Text: "bt601"}, none, none, none)
 	add(gray.RGBToGray, image, none, number, number, number)
 	add(elementwise.Add, sampleArray(tensor.Float32, 2, 1, 2, 1, 2, 1, 8), sampleArray(tensor.Float32, 3, 1, 3, 1, 3, 1))
 	return calls
+}
+
+// sampleRowCalls reaches each route, and the widths at which a thread holds the most.
+func sampleRowCalls(add func(*ops.Op, ...ops.Arg)) {
+	number, last := ops.Constant(1), ops.Arg{Kind: ops.Int, Int: -1}
+	for _, t := range []tensor.DType{tensor.BFloat16, tensor.Float32, tensor.Float16, tensor.Float64} {
+		widths := []int64{65, 4096, 16384, 50257, 262144}
+		if t == tensor.Float16 || t == tensor.Float64 {
+			widths = []int64{4095, 16384}
+		}
+		for _, width := range widths {
+			x, w := sampleArray(t, 64, width), sampleArray(t, width)
+			add(rows.Softmax, x, last, number)
+			add(rows.AddLayerNorm, x, x, w, w, number)
+		}
+		x, w := sampleArray(t, 64, 768), sampleArray(t, 768)
+		add(rows.LayerNorm, x, w, w, number)
+		add(elementwise.Gelu, x, ops.Arg{Kind: ops.Text, Text: "tanh"})
+		add(elementwise.BiasGelu, sampleArray(t, 64, 767), sampleArray(t, 767), ops.Arg{Kind: ops.Text, Text: "none"})
+		add(elementwise.SiluMul, x, x)
+	}
+	x, wide := sampleArray(tensor.BFloat16, 64, 4096), sampleArray(tensor.Float32, 64, 4096)
+	add(rows.AddRMSNorm, x, wide, sampleArray(tensor.Float32, 4096), number)
+	add(rows.RMSNorm, x.Moved(2).AsArg(), sampleArray(tensor.BFloat16, 4096).Moved(2).AsArg(), number)
+	add(rows.RMSNorm, sampleArray(tensor.BFloat16, 2, 1<<22+1), ops.Arg{}, number)
+	for _, length := range []int64{64, 4096} {
+		add(rows.LogSoftmax, sampleArray(tensor.BFloat16, length, 512), ops.Arg{Kind: ops.Int}, number)
+	}
 }

@@ -14,6 +14,7 @@ const ChunkBytes = 8 << 20
 // Staging cuts a call on host arrays into chunks, each of which is a call on GPU arrays.
 type Staging struct {
 	Chunks int64
+	Bytes  int64 // that a lane needs: ChunkBytes, unless one row that cannot be cut is larger
 	First  *Plan // of the first chunk
 
 	request Request // with the views on the host
@@ -30,7 +31,7 @@ type Transfer struct {
 }
 
 // Chunk is one piece of a staged call. The buffer holds the inputs in [0, Inputs) and the results in
-// [Inputs, Bytes).
+// [Inputs, Bytes). Scratch follows those.
 type Chunk struct {
 	Request       Request
 	Offsets       []int64 // of each of the request's arrays in the buffer, by Buffer
@@ -56,15 +57,24 @@ func (p *planner) stage(split ops.Split, args []ops.Arg, out []ops.View) error {
 	if split.Halo > 0 {
 		room /= 1 + 2*split.Halo // a chunk may be one element thick
 	}
+	whole := -1
+	if split.Whole && len(s.size) > 0 {
+		whole, room = split.Axis, max(room*7/8/s.size[split.Axis], 1) // an eighth is left for the rows' scratch
+	}
 	for _, axis := range slices.Backward(s.order) {
+		if axis == whole {
+			continue
+		}
 		s.size[axis] = min(s.size[axis], room)
 		room /= s.size[axis]
 		s.Chunks *= ops.CeilDiv(out[0].Shape[axis], s.size[axis])
 	}
 
 	// Planning the first chunk refuses a variant that cannot serve the call before anything is written.
-	first, err := Make(s.Chunk(0).Request)
+	chunk := s.Chunk(0)
+	first, err := Make(chunk.Request)
 	if err == nil {
+		s.Bytes = max(ChunkBytes, chunk.Bytes+first.Scratch)
 		s.First, p.Knobs, p.Steps = first, first.Knobs, append(p.Steps, Step{Staging: s})
 	}
 	return err

@@ -8,6 +8,7 @@ import (
 
 	"gokern/gokern/internal/device"
 	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/fault"
 	"gokern/gokern/internal/ops"
 	"gokern/gokern/internal/plan"
 )
@@ -89,6 +90,26 @@ func (c *Call) clashes(out *ops.View) bool {
 		}
 	}
 	return false
+}
+
+// checkOutputs refuses two outputs that may share an element. Ones that interleave, such as the two halves of each row
+// of one array, are like one array with another axis.
+func (c *Call) checkOutputs() error {
+	if len(c.Out) < 2 {
+		return nil
+	}
+	a, b := &c.Out[0], &c.Out[1]
+	aLo, aHi := c.extent(a)
+	if bLo, bHi := c.extent(b); aLo >= bHi || bLo >= aHi {
+		return nil
+	}
+	both := a.Clone()
+	both.Shape = append(both.Shape, 2)
+	both.Strides = append(both.Strides, int64(uintptr(c.memory[b.Buffer])-uintptr(c.memory[a.Buffer])))
+	if !a.SameElements(b.Layout) || both.MaySelfOverlap() {
+		return fault.New(fault.Value, "out[0] and out[1] overlap, but each needs memory of its own")
+	}
+	return nil
 }
 
 func (c *Call) extent(v *ops.View) (lo, hi int64) {

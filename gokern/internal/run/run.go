@@ -4,6 +4,7 @@ import (
 	"gokern/gokern/internal/cpu"
 	"gokern/gokern/internal/device"
 	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/fault"
 	"gokern/gokern/internal/ops"
 	"gokern/gokern/internal/plan"
 )
@@ -13,6 +14,9 @@ import (
 func (c *Call) Run(p *Prepared, scratch ops.Pointer) error {
 	if len(p.Steps) == 0 {
 		return nil
+	}
+	if err := c.checkOutputs(); err != nil {
+		return err
 	}
 	c.memory = append(c.memory, scratch)
 	if c.OnHost {
@@ -53,9 +57,7 @@ func (c *Call) load(p *Prepared) ([]driver.Function, error) {
 func (c *Call) runOnHost(p *Prepared) (err error) {
 	for _, step := range p.Steps {
 		if s := step.Staging; s != nil {
-			err = c.Device.Stage(s.Chunks, plan.ChunkBytes, func(lane *device.Lane, index int64) error {
-				return c.runChunk(lane, s.Chunk(index))
-			})
+			err = c.stage(s)
 		} else {
 			err = step.Task(c.memory)
 		}
@@ -66,8 +68,16 @@ func (c *Call) runOnHost(p *Prepared) (err error) {
 	return nil
 }
 
+func (c *Call) stage(s *plan.Staging) error {
+	work := func(lane *device.Lane, index int64) error { return c.runChunk(lane, s.Chunk(index), s.Bytes) }
+	if s.Bytes > plan.ChunkBytes {
+		return c.Device.StageAlone(s.Chunks, s.Bytes, work)
+	}
+	return c.Device.Stage(s.Chunks, s.Bytes, work)
+}
+
 // runChunk takes one chunk to the GPU and back. Several lanes run it at once, and only read c.
-func (c *Call) runChunk(lane *device.Lane, chunk plan.Chunk) error {
+func (c *Call) runChunk(lane *device.Lane, chunk plan.Chunk, laneBytes int64) error {
 	packed := func(t plan.Transfer) cpu.Array {
 		return cpu.Array{Data: (lane.Host + driver.Address(t.At)).Pointer(), Layout: t.Packed}
 	}
@@ -79,7 +89,7 @@ func (c *Call) runChunk(lane *device.Lane, chunk plan.Chunk) error {
 			return err
 		}
 	}
-	if err := c.computeChunk(lane, chunk); err != nil {
+	if err := c.computeChunk(lane, chunk, laneBytes); err != nil {
 		return err
 	}
 	results := driver.Address(chunk.Inputs)
@@ -95,7 +105,7 @@ func (c *Call) runChunk(lane *device.Lane, chunk plan.Chunk) error {
 	return nil
 }
 
-func (c *Call) computeChunk(lane *device.Lane, chunk plan.Chunk) error {
+func (c *Call) computeChunk(lane *device.Lane, chunk plan.Chunk, laneBytes int64) error {
 	inner := NewCall(c.Op, c.Device, lane.Stream)
 	defer inner.Release()
 	inner.Variant = c.Variant
@@ -114,5 +124,8 @@ func (c *Call) computeChunk(lane *device.Lane, chunk plan.Chunk) error {
 	if err != nil {
 		return err
 	}
-	return inner.Run(p, nil)
+	if chunk.Bytes+p.Scratch > laneBytes {
+		return fault.New(fault.Internal, "a chunk needs more scratch than its lane has")
+	}
+	return inner.Run(p, (lane.Device + driver.Address(chunk.Bytes)).Pointer())
 }

@@ -43,7 +43,7 @@ func (m Map) Plan(b *ops.Builder, out ops.View, in ...ops.Arg) {
 	}
 	flat := loops.Dense(0)
 	for i, arg := range in {
-		flat = flat && (single(arg) || loops.Dense(1+i))
+		flat = flat && (single(arg) || loops.Dense(1+i) || (m.fixed == nil && periodic(loops, 1+i)))
 	}
 	if flat {
 		m.planFlat(b, loops, in)
@@ -55,13 +55,24 @@ func (m Map) Plan(b *ops.Builder, out ops.View, in ...ops.Arg) {
 // single reports whether one value stands for all of an input.
 func single(arg ops.Arg) bool { return arg.Bytes() == arg.Type.Size() }
 
+// periodic reports whether an input is one row for all, such as a bias, whose length or address would keep the
+// strided kernel from wide accesses. The flat kernel gathers it, and stays wide on the other arrays.
+func periodic(loops ops.Loops, view int) bool {
+	return slices.Equal(loops.Strides[view], []int64{0, loops.Views[view].Type.Size()}) &&
+		loops.Reach(0) != ops.Aligned && ops.Index(loops.Shape.Count()) == "u32"
+}
+
 func (m Map) planFlat(b *ops.Builder, loops ops.Loops, in []ops.Arg) {
 	span := ops.NewSpan(loops.Views[0], loops.Run)
 	access := make([]ops.Access, len(in))
 	for i, arg := range in {
-		access[i] = ops.Repeated
-		if !single(arg) {
+		switch {
+		case single(arg):
+			access[i] = ops.Repeated
+		case loops.Dense(1 + i):
 			access[i] = span.Reach(arg.View, 1)
+		default:
+			access[i] = ops.Periodic
 		}
 	}
 	if slices.Contains(access, ops.Shifted) {
@@ -70,7 +81,7 @@ func (m Map) planFlat(b *ops.Builder, loops ops.Loops, in []ops.Arg) {
 	t := m.tile(b, loops.Run, 512, 1)
 	params, inputs := m.operands(loops.Views[0], in, access)
 	kernel := ops.Kernel{Name: "flat", Header: "elementwise_flat.cuh", Design: "ElementwiseFlat", Args: inputs}
-	m.launch(b, kernel, t, span.Runs, loops.Views[0], params.Span(span))
+	m.launch(b, kernel, t, span.Runs, loops.Views[0], params.Span(span).Divisor(loops.Width()))
 }
 
 func (m Map) planStrided(b *ops.Builder, loops ops.Loops, in []ops.Arg) {

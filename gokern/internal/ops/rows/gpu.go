@@ -1,0 +1,157 @@
+package rows
+
+import (
+	"fmt"
+
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
+)
+
+// route is how a tile reaches memory, as in kernels/common/row_tile.cuh.
+type route string
+
+const (
+	direct    route = "direct"
+	staged    route = "staged"
+	scattered route = "scattered"
+	across    route = "across"
+)
+
+// matrices returns out, x, sum and residual. x stands in for the last two where the call has none.
+func (j job) matrices() []ops.View {
+	if present(j.residual) {
+		return []ops.View{j.out, j.x, j.sum, j.residual}
+	}
+	return []ops.View{j.out, j.x, j.x, j.x}
+}
+
+func (j job) width() int64 { return j.x.Shape[j.axis] }
+
+// held returns the type in which a row waits between its passes.
+func (j job) held() tensor.DType { return j.matrices()[3].Type }
+
+// rows returns the loops over every other axis.
+func (j job) rows() ops.Loops {
+	views := j.matrices()
+	for i, v := range views {
+		views[i] = v.With(v.Without(j.axis))
+	}
+	return ops.NewLoops(-1, views...)
+}
+
+// begin returns the RowJob of kernels/common/row_job.cuh, and its parameters.
+func (j job) begin(rows ops.Loops) (string, *ops.Params) {
+	params, steps := new(ops.Params).Address(j.matrices()...), []int64{}
+	for _, v := range j.matrices() {
+		steps = append(steps, v.Strides[j.axis]/v.Type.Size())
+	}
+	for _, v := range []ops.View{j.weight, j.bias} {
+		if !present(v) {
+			v = j.x
+		}
+		params.Address(v)
+		steps = append(steps, v.Strides[0]/v.Type.Size())
+	}
+	typeOf := func(v ops.View) any {
+		if present(v) {
+			return v.Type
+		}
+		return "Absent"
+	}
+	return ops.Template("RowJob", fmt.Sprintf(j.formula, j.x.Type.Short()), j.x.Type, typeOf(j.residual), typeOf(j.weight),
+			typeOf(j.bias), rows.KernelRank(), ops.Index(rows.Runs())),
+		params.Int(steps...).Number(j.number, j.x.Type.Compute()).Int(j.width()).Walk(rows)
+}
+
+func (j job) planGPU(b *ops.Builder) error {
+	rows := j.rows()
+	if b.Variant == multipass {
+		threads := b.Threads(256)
+		design, params := j.begin(rows)
+		b.Launch(ops.Kernel{Name: j.name + "_multipass_" + j.x.Type.Short(), Header: "rows_multipass.cuh",
+			Design: "RowsMultipass", Args: []any{design, threads}}, ops.Line(min(rows.Runs(), ops.MaxGridX), 1, threads), params)
+		return nil
+	}
+	// A norm's bits must not depend on its layout, so only softmax turns its threads across the rows.
+	turned := j.takesDim() && j.width() > 1 && j.out.Strides[j.axis] != j.out.Type.Size() && rows.Width() >= 8 &&
+		rows.Inner(0) == j.out.Type.Size()
+	t, err := newTiling(b, j.width(), j.held(), turned)
+	if err != nil {
+		return err
+	}
+	how := across
+	if !turned {
+		how = j.route(b, t, rows)
+	}
+	if t.parts == t.cluster {
+		j.launch(b, t, how, rows, "whole", j.x)
+		return nil
+	}
+	const summaryFields = 4 // the most that any formula has
+	summaries := b.Scratch(tensor.Dense(j.x.Type.Compute(), tensor.Shape{rows.Runs(), t.parts, summaryFields}, nil))
+	j.launch(b, t, how, rows, "summarising", summaries)
+	j.launch(b, t, how, rows, "mapping", summaries)
+	return nil
+}
+
+// aligned reports whether every run of a view's rows can be moved whole.
+func aligned(v ops.View, axis int, run int64) bool {
+	unit := ops.Unit(run * v.Type.Size())
+	return consecutive(v, axis) && v.Phase%unit == 0 && v.Without(axis).StridesDivide(unit)
+}
+
+func consecutive(v ops.View, axis int) bool {
+	return v.Shape[axis] == 1 || v.Strides[axis] == v.Type.Size()
+}
+
+func (j job) route(b *ops.Builder, t tiling, rows ops.Loops) route {
+	canStage := t.run == 1 && j.stagedBytes(t) <= b.GPU.SharedPerBlock-8<<10 // beside the summaries
+	isAligned := true
+	for i, v := range j.matrices() {
+		isAligned = isAligned && aligned(v, j.axis, t.run)
+		canStage = canStage && (t.threads == t.rowThreads || rows.Sequential(i, j.width()*v.Type.Size()))
+	}
+	switch {
+	case !isAligned:
+		return scattered
+	case canStage:
+		return staged
+	}
+	return direct
+}
+
+func (j job) stagedBytes(t tiling) int64 {
+	bytes := t.threads*t.runs*j.x.Type.Size() + ops.Alignment
+	if present(j.residual) {
+		bytes += t.threads*t.runs*j.residual.Type.Size() + ops.Alignment
+	}
+	return bytes
+}
+
+func (j job) launch(b *ops.Builder, t tiling, how route, rows ops.Loops, phase string, summaries ops.View) {
+	weights := ops.Aligned
+	for _, v := range []ops.View{j.weight, j.bias} {
+		if present(v) && !aligned(v, 0, t.run) {
+			weights = ops.Gathered
+		}
+	}
+	geometry := ops.Line(rows.Runs(), t.threads/t.rowThreads, t.threads)
+	geometry.Grid[0] *= t.parts
+	if t.cluster > 1 {
+		geometry.Cluster = t.cluster
+	}
+	if how == staged {
+		geometry.Shared = j.stagedBytes(t)
+	}
+	var fewRows int64
+	if geometry.Grid[0] <= 2*b.GPU.SMs {
+		fewRows = 1
+	}
+	design, params := j.begin(rows)
+	resident := b.Knob("resident", t.resident(j.held(), present(j.residual), how), 1, 32)
+	b.Launch(ops.Kernel{
+		Name: fmt.Sprintf("%s_%s_%s_%s", j.name, phase, how, j.x.Type.Short()), Header: "rows_on_chip.cuh", Design: "RowsOnChip",
+		Args: []any{design, t.threads, t.rowThreads, t.run, t.runs, t.sure, how, weights, t.cluster, phase,
+			min(resident, b.GPU.ThreadsPerSM/t.threads, 16)},
+	}, geometry, params.Int(t.parts, t.share).Address(summaries).Int(fewRows))
+}

@@ -1,0 +1,97 @@
+package rows
+
+import (
+	"math/bits"
+
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
+)
+
+// tiling deals a row's columns to threads, which fixes the order of every sum. It depends on the row's width and type
+// and on the GPU, and never on addresses or on the number of rows, so that a row's bits do not either.
+type tiling struct {
+	threads, rowThreads int64 // in a block, and of those on one row
+	run                 int64 // columns in a run: 16 bytes if they divide the width, and otherwise one
+	runs, sure          int64 // a thread holds this many, of which this many are always inside the row
+	parts, share        int64 // blocks to a row, and the columns of each
+	cluster             int64 // parts, if the row is held whole, and otherwise one
+}
+
+const (
+	maxRowThreads = 512 // each may then have 128 registers
+	maxCluster    = 8   // the most that every GPU with clusters allows
+	maxParts      = 256
+)
+
+func powerOfTwo(atLeast int64) int64 { return 1 << bits.Len64(uint64(atLeast-1)) }
+
+// newTiling chooses for a width. turned means that neighbouring threads are on neighbouring rows.
+func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (tiling, error) {
+	// Runs a thread: where there is a choice, before another block is called in, and the most that registers hold.
+	t, light, full, most := tiling{run: ops.Alignment / held.Size()}, int64(4), int64(8), int64(16)
+	if turned || width%t.run != 0 {
+		t.run, light, full, most = 1, 16, 32, 64
+	}
+	if held == tensor.Float64 && t.run == 1 {
+		light, full, most = 8, 16, 32
+	} else if held == tensor.Float64 {
+		most = full // its exponential needs many registers
+	}
+	total, clusters := width/t.run, int64(1)
+	if b.GPU.Arch >= 90 && !turned {
+		clusters = maxCluster
+	}
+
+	rowThreads, cluster, mostParts := min(powerOfTwo(ops.CeilDiv(total, light)), 256), int64(1), int64(maxParts)
+	if turned {
+		rowThreads, most, mostParts = min(rowThreads, maxRowThreads/ops.WarpSize), full, 32
+	} else if total > rowThreads*full {
+		cluster = min(powerOfTwo(ops.CeilDiv(total, rowThreads*full)), clusters)
+		if total > cluster*rowThreads*full {
+			rowThreads = maxRowThreads
+		}
+	}
+	t.rowThreads = b.Knob("row_threads", rowThreads, 1, maxRowThreads)
+	t.cluster = b.Knob("cluster", cluster, 1, clusters)
+	t.threads = max(t.rowThreads, 128)
+	if turned {
+		t.threads = max(t.threads, ops.WarpSize*t.rowThreads)
+	}
+	t.threads = b.Threads(min(t.threads, ops.MaxThreads))
+	if t.rowThreads != powerOfTwo(t.rowThreads) || t.cluster != powerOfTwo(t.cluster) || t.threads%t.rowThreads != 0 ||
+		(t.cluster > 1 && t.threads != t.rowThreads) {
+		return t, b.Refuse("needs row_threads and cluster to be powers of two, and threads a multiple of row_threads " +
+			"(equal to it in a cluster)")
+	}
+
+	share := ops.CeilDiv(total, t.cluster)
+	if t.runs = ops.CeilDiv(share, t.rowThreads); t.runs > most {
+		t.cluster, t.runs, t.threads = 1, full, max(t.rowThreads, ops.WarpSize)
+		if turned {
+			t.threads = min(ops.WarpSize*t.rowThreads, ops.MaxThreads)
+		}
+		tile := t.rowThreads * t.runs
+		t.share = ops.CeilDiv(ops.CeilDiv(total, tile), mostParts) * tile * t.run
+		t.parts = ops.CeilDiv(width, t.share)
+		return t, nil
+	}
+	// Nearby widths share a kernel.
+	grain := max(powerOfTwo(t.runs)/8, 1)
+	t.runs = ops.CeilDiv(t.runs, grain) * grain
+	t.sure = max(total-(t.cluster-1)*share, 0) / t.rowThreads / grain * grain
+	t.parts, t.share = t.cluster, share*t.run
+	return t, nil
+}
+
+// resident returns how many blocks should fit a multiprocessor's registers.
+func (t tiling) resident(held tensor.DType, adds bool, how route) int64 {
+	data := t.runs * max(t.run*held.Size()/4, 1)
+	registers := data + 32
+	if adds || how == scattered || how == across {
+		registers += data
+	}
+	if held == tensor.Float64 || t.parts > t.cluster {
+		registers += 32
+	}
+	return max(65536/(registers*t.threads), 1)
+}

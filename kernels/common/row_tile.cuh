@@ -1,0 +1,198 @@
+// The piece of a row that a thread holds in registers, and its ways in from memory and out again.
+#pragma once
+#include "common/row_job.cuh"
+#include "common/stage.cuh"
+
+namespace gk {
+
+enum Route {
+  direct,     // consecutive columns, aligned to the runs
+  staged,     // consecutive columns at any address, through shared memory. Runs are of one element.
+  scattered,  // any strides
+  across      // any strides, with neighbouring threads on neighbouring rows: for an axis that is not innermost
+};
+
+// A run as it is stored, so that 16-bit elements take half a register each.
+template <class T, int N> struct Held {
+  static constexpr bool packed = is_half<T> && N > 1;
+  pick<packed, Vec<u32, (N + 1) / 2>, Vec<compute_t<T>, N>> data;
+
+  __device__ void set(const Vec<T, N> &run) {
+    if constexpr (packed) {
+      data = bit_cast<Vec<u32, N / 2>>(run);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) data.at[i] = convert<compute_t<T>>(run.at[i]);
+    }
+  }
+
+  __device__ compute_t<T> operator[](int i) const {
+    if constexpr (!packed) return data.at[i];
+    else if constexpr (same<T, bf16>) return __uint_as_float(i % 2 ? data.at[i / 2] & 0xffff0000 : data.at[i / 2] << 16);
+    else return widen(f16{u16(data.at[i / 2] >> 16 * (i % 2))});
+  }
+
+  // The compiler would keep what one pass has widened for the next, in twice the registers. Adding a zero that it
+  // cannot see makes each pass widen afresh.
+  __device__ void disguise(u32 zero) {
+    if constexpr (packed) {
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) asm volatile("add.u32 %0, %0, %1;" : "+r"(data.at[i]) : "r"(zero));
+    }
+  }
+};
+
+// Of a block's Threads, RowThreads share a row. Each holds Runs runs of Width columns, RowThreads runs apart. Its first
+// Sure runs are always inside the row. Which thread holds which column depends on nothing else, not even the route.
+template <class Job, int Threads, int RowThreads, int Width, int Runs, int Sure, Route How, Access Weights>
+struct RowTile {
+  using Params = typename Job::Params;
+  using X = typename Job::Element;
+  using Value = typename Job::Value;
+  using T = typename Job::Compute;
+  static constexpr bool adds = present<typename Job::Residual>;
+  static constexpr int rows = Threads / RowThreads, columns = RowThreads * Runs * Width;
+  static constexpr Access access = How == direct ? aligned : gathered;
+
+  const Params &p;
+  int slot, thread;  // which of the block's rows, and where in it
+  u64 index;         // of the row
+  int live_rows;     // in this block. A thread beyond them repeats the last, and stores nothing.
+  typename Job::Row row;
+  i64 begin;   // the first column
+  int length;  // the columns from there that belong to this tile
+  Held<Value, Width> held[Runs];
+
+  __device__ RowTile(const Params &p, u64 group) : p(p) {
+    slot = How == across ? threadIdx.x % rows : threadIdx.x / RowThreads;
+    thread = How == across ? threadIdx.x / rows : threadIdx.x % RowThreads;
+    live_rows = rows == 1 ? 1 : min(u64(rows), p.rows.runs - group * rows);
+    index = group * rows + min(slot, live_rows - 1);
+    row = p.row(index);
+  }
+
+  __device__ bool live() const { return rows == 1 || slot < live_rows; }
+  __device__ int column(int run) const { return (run * RowThreads + thread) * Width; }
+  __device__ bool has(int run) const { return run < Sure || column(run) < length; }
+
+  template <class Visit> __device__ void for_each_run(Visit visit) const {
+#pragma unroll
+    for (int run = 0; run < Runs; ++run)
+      if (has(run)) visit(run);
+  }
+
+  // One pass over the elements.
+  template <class Visit> __device__ void operator()(Visit visit) {
+    for_each_run([&](int run) {
+#pragma unroll
+      for (int i = 0; i < Width; ++i) visit(held[run][i]);
+      if constexpr (Runs > 2) held[run].disguise(u64(p.width) >> 63);
+    });
+  }
+
+  // The columns that this thread's team of Lanes holds.
+  template <int Lanes> __device__ int team_count() const {
+    int count = Sure * Lanes * Width;
+#pragma unroll
+    for (int run = Sure; run < Runs; ++run)
+      count += min(max(length - (run * RowThreads + thread / Lanes * Lanes) * Width, 0), Lanes * Width);
+    return count;
+  }
+
+  // A block's staged rows lie end to end. x and out take turns in the first buffer, residual and sum in the second.
+  __device__ int staged_before() const { return rows == 1 ? 0 : min(slot, live_rows - 1) * length; }
+  __device__ static u8 *buffer(int which) { return dynamic_shared + which * (rows * columns * sizeof(X) + 16); }
+  template <class P> __device__ P *block_start(P *array) const { return array + begin - staged_before(); }
+
+  template <class P> __device__ P *address(P *array, i64 step, int which, int run) const {
+    if constexpr (How == staged) return staged_at(buffer(which), block_start(array)) + staged_before() + column(run);
+    else if constexpr (How == direct) return array + begin + column(0) + run * RowThreads * Width;
+    else return array + (begin + column(run)) * step;
+  }
+
+  __device__ void fetch(i64 from, i64 end) {
+    begin = from, length = min(max(end - from, i64(0)), i64(columns));
+    if constexpr (How == staged) {
+      stage_in<Threads>(buffer(0), block_start(row.x), live_rows * length);
+      if constexpr (adds) stage_in<Threads>(buffer(1), block_start(row.residual), live_rows * length);
+      await_staged();
+    }
+    Vec<X, Width> xs[Runs] = {};
+    Vec<Value, Width> residuals[Runs] = {};
+    for_each_run([&](int run) {
+      xs[run] = load<access, Width>(address(row.x, p.step.x, 0, run), p.step.x);
+      if constexpr (adds)
+        residuals[run] = load<access, Width>(address(row.residual, p.step.residual, 1, run), p.step.residual);
+    });
+#pragma unroll
+    for (int run = 0; run < Runs; ++run) {
+      if constexpr (adds) {
+#pragma unroll
+        for (int i = 0; i < Width; ++i) residuals[run].at[i] = Job::add(xs[run].at[i], residuals[run].at[i]);
+        held[run].set(residuals[run]);
+      } else {
+        held[run].set(xs[run]);
+      }
+    }
+    if constexpr (How == staged) __syncthreads();  // the buffers are free again
+  }
+
+  template <class P> __device__ Vec<T, Width> parameter(const P *array, i64 step, int run) const {
+    Vec<T, Width> values = {};
+    if constexpr (present<P>) {
+      Held<P, Width> found;
+      found.set(load<Weights, Width>(
+          Weights == aligned ? array + begin + column(0) + run * RowThreads * Width : array + (begin + column(run)) * step,
+          step));
+#pragma unroll
+      for (int i = 0; i < Width; ++i) values.at[i] = found[i];
+    }
+    return values;
+  }
+
+  // With few rows nothing hides the wait for the weights, so it is started beside the wait for the row.
+  __device__ void prefetch_weights(i64 from, i64 end) const {
+    auto fetch = [&](auto *array) {
+      for (i64 i = from + threadIdx.x * (32 / sizeof(*array)); i < end; i += Threads * (32 / sizeof(*array)))
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(array + i));
+    };
+    if constexpr (Weights == aligned && present<typename Job::Weight>) fetch(row.weight);
+    if constexpr (Weights == aligned && present<typename Job::Bias>) fetch(row.bias);
+  }
+
+  template <class Map> __device__ void finish(Map map) const {
+    // A store could alias the weights, and so would hold back their later loads: a few runs are loaded at a time.
+    constexpr int batch = Width == 1 ? 8 : 2;
+#pragma unroll
+    for (int first = 0; first < Runs; first += batch) {
+      Vec<T, Width> results[batch];
+#pragma unroll
+      for (int run = first; run < first + batch; ++run) {
+        if (run >= Runs || !has(run)) continue;
+        auto weight = parameter(row.weight, p.step.weight, run), bias = parameter(row.bias, p.step.bias, run);
+#pragma unroll
+        for (int i = 0; i < Width; ++i)
+          results[run - first].at[i] = Job::affine(map(held[run][i]), weight.at[i], bias.at[i]);
+      }
+#pragma unroll
+      for (int run = first; run < first + batch; ++run) {
+        if (run >= Runs || !has(run) || !live()) continue;
+        store<access>(address(row.out, p.step.out, 0, run), results[run - first], p.step.out);
+        if constexpr (adds) store_sum(run);
+      }
+    }
+    if constexpr (How == staged) {
+      __syncthreads();
+      stage_out<Threads>(block_start(row.out), buffer(0), live_rows * length);
+      if constexpr (adds) stage_out<Threads>(block_start(row.sum), buffer(1), live_rows * length);
+    }
+  }
+
+  __device__ void store_sum(int run) const {
+    auto to = address(row.sum, p.step.sum, 1, run);
+    if constexpr (Held<Value, Width>::packed) store<access>(to, bit_cast<Vec<Value, Width>>(held[run].data), p.step.sum);
+    else store<access>(to, held[run].data, p.step.sum);
+  }
+};
+
+}  // namespace gk
