@@ -28,8 +28,8 @@ struct ElementwiseFlat {
                                                [&](i64 first) { finish(p, first, fetch<In>(p, first)...); });
     if constexpr (Width > 1) {
       p.span.for_each_edge([&](i64 i) {
-        store<aligned>(p.out + i, evaluate<Formula, Compute, 1, In...>(In::template fetch<1, repeated>(
-                                      p.in[In::slot], offset<In>(p, i))...));
+        store<aligned>(p.out + i, evaluate<Formula, Compute, 1, In...>(
+                                      In::template fetch<1, repeated>(p.in[In::slot], offset<In>(p, i))...));
       });
     }
   }

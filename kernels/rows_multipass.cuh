@@ -41,8 +41,8 @@ template <class Job, int Threads> struct RowsMultipass {
       T number = bit_cast<T>(p.number);
       typename Job::Formula::Map map(Job::Formula::summarise(BlockTeam(), each, T(p.width), number), p.width, number);
       for (i64 i = threadIdx.x; i < p.width; i += Threads)
-        row.out[i * p.step.out] = convert<typename Job::Element>(
-            Job::affine(map(at(row.x, i * p.step.x)), at(row.weight, i * p.step.weight), at(row.bias, i * p.step.bias)));
+        row.out[i * p.step.out] = convert<typename Job::Element>(Job::affine(
+            map(at(row.x, i * p.step.x)), at(row.weight, i * p.step.weight), at(row.bias, i * p.step.bias)));
     }
   }
 };

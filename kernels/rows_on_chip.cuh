@@ -36,14 +36,16 @@ struct RowsOnChip {
 
   __device__ static Summary summarise(const Params &p, Tile &tile) {
     return Formula::template summarise<Team, Tile &>(Team(), tile, tile.template team_count<lanes>(),
-                                                           bit_cast<T>(p.job.number));
+                                                     bit_cast<T>(p.job.number));
   }
 
   // Every team merges all of its row's summaries, which saves a second barrier.
   __device__ static Summary merge(const Tile &tile, const Summary *all, int count, int stride) {
-    return Formula::merge(Team(), [&](auto visit) {
+    auto each = [&](auto visit) {
+#pragma unroll 1
       for (int i = tile.thread % lanes; i < count; i += lanes) visit(all[i * stride]);
-    });
+    };
+    return Formula::merge(Team(), each, bit_cast<T>(tile.p.number));
   }
 
   __device__ static Summary merge_in_block(const Tile &tile, Summary mine) {
@@ -84,7 +86,10 @@ struct RowsOnChip {
       for (i64 from = begin; from < end; from += Tile::columns) {
         tile.fetch(from, end);
         Summary next = summarise(p, tile);
-        so_far = from == begin ? next : Formula::merge(LaneTeam<1>(), [&](auto visit) { visit(so_far), visit(next); });
+        so_far = from == begin
+                     ? next
+                     : Formula::merge(
+                           LaneTeam<1>(), [&](auto visit) { visit(so_far), visit(next); }, bit_cast<T>(p.job.number));
       }
       so_far = merge_in_block(tile, so_far);
       if (tile.thread == 0 && tile.live()) p.summaries[tile.index * parts + part] = so_far;

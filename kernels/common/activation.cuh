@@ -7,7 +7,7 @@ namespace gk {
 
 // x * sigmoid(y)
 template <class Stored, class T> __device__ inline T gated(T x, T y) {
-  if constexpr (is_half<Stored>) return x * approximate_reciprocal(1.0f + exponential<Stored>(-y));
+  if constexpr (is_half<Stored>) return x * approximate_reciprocal(1.0f + exponential<Stored>(y, -1.0f));
   else return x / (T(1) + exp(-y));
 }
 

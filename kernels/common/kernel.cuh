@@ -24,10 +24,11 @@ __device__ inline void await_previous_kernel() {
 
 }  // namespace gk
 
-#define GK_KERNEL(name, param_bytes, ...)                                                                             \
-  using Design = __VA_ARGS__;                                                                                         \
-  static_assert(sizeof(Design::Params) == param_bytes, "Go packs Params differently");                                \
-  extern "C" __global__ void __launch_bounds__(Design::threads, gk::resident_blocks<Design>) name(const __grid_constant__ Design::Params params) { \
-    gk::await_previous_kernel();                                                                                      \
-    Design::run(params);                                                                                              \
+#define GK_KERNEL(name, param_bytes, ...)                                                    \
+  using Design = __VA_ARGS__;                                                                \
+  static_assert(sizeof(Design::Params) == param_bytes, "Go packs Params differently");       \
+  extern "C" __global__ void __launch_bounds__(Design::threads, gk::resident_blocks<Design>) \
+      name(const __grid_constant__ Design::Params params) {                                  \
+    gk::await_previous_kernel();                                                             \
+    Design::run(params);                                                                     \
   }

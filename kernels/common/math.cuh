@@ -15,9 +15,10 @@ __device__ inline f32 approximate_reciprocal(f32 x) {
   return x;
 }
 
-template <class Stored, class T> __device__ inline T exponential(T x) {
-  if constexpr (is_half<Stored>) return approximate_exp2(x * 1.44269504088896340736f);
-  else return exp(x);
+// exp(x * rate)
+template <class Stored, class T> __device__ inline T exponential(T x, T rate) {
+  if constexpr (is_half<Stored>) return approximate_exp2(x * (rate * 1.44269504088896340736f));
+  else return exp(x * rate);
 }
 
 // Division and square root call subroutines for their rare cases, which costs registers. For f32 one Newton step on the

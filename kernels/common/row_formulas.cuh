@@ -1,7 +1,7 @@
 // What the row kernels compute. A formula reduces a row to a Summary, and then maps each element by it.
 //
 //   summarise(team, each, count, number)   of a team's `count` elements; each(f) calls f on this thread's
-//   merge(team, each)                      of several parts of a row; each(f) calls f on this thread's summaries
+//   merge(team, each, number)              of several parts of a row; each(f) calls f on this thread's summaries
 //   Map(summary, width, number)            the function of an element
 //
 // A team is threads that reduce together, each getting the total. `number` is the call's scale or eps. Every fused
@@ -14,26 +14,30 @@ namespace gk {
 template <class Stored, bool Log> struct Softmax {
   using T = compute_t<Stored>;
 
+  // The largest is subtracted before the scale's size is applied, which is both cheaper and more exact.
   struct Summary {
-    T most, sum;  // of scale * x, and of exp(scale * x - most)
+    T most, sum;  // of sign(scale) * x, and of exp(|scale| * (sign(scale) * x - most))
   };
+
+  __device__ static T below(T most, T x, T scale) { return fma(copysign(T(1), scale), x, -most); }
+  __device__ static T power(T below, T scale) { return exponential<Stored>(below, fabs(scale)); }
 
   // A part that is all -inf must add zero to its row's sum, not NaN.
   __device__ static T origin(T most) { return most == -infinity<T>() ? 0 : most; }
 
   template <class Team, class Each> __device__ static Summary summarise(Team team, Each each, T, T scale) {
     T most = -infinity<T>(), sum = 0;
-    each([&](T x) { most = fmax(most, product(scale, x)); });
+    each([&](T x) { most = fmax(most, copysign(T(1), scale) * x); });
     most = team.max(most);
-    each([&, from = origin(most)](T x) { sum = rounded_sum(sum, exponential<Stored>(product(scale, x) - from)); });
+    each([&, from = origin(most)](T x) { sum = rounded_sum(sum, power(below(from, x, scale), scale)); });
     return {most, team.sum(sum)};
   }
 
-  template <class Team, class Each> __device__ static Summary merge(Team team, Each each) {
+  template <class Team, class Each> __device__ static Summary merge(Team team, Each each, T scale) {
     T most = -infinity<T>(), sum = 0;
     each([&](Summary part) { most = fmax(most, part.most); });
     most = team.max(most);
-    each([&, from = origin(most)](Summary part) { sum = fma(part.sum, exponential<Stored>(part.most - from), sum); });
+    each([&](Summary part) { sum = part.sum == 0 ? sum : fma(part.sum, power(part.most - most, scale), sum); });
     return {most, team.sum(sum)};
   }
 
@@ -43,11 +47,10 @@ template <class Stored, bool Log> struct Softmax {
         : scale(scale), most(row.most), sum(row.sum), factor(Log ? log(row.sum) : share(T(1), row.sum)) {}
 
     __device__ T operator()(T x) const {
-      T shifted = product(scale, x) - most;
-      if constexpr (Log) return shifted - factor;
-      T power = exponential<Stored>(shifted), quotient = product(power, factor);
+      if constexpr (Log) return fma(below(most, x, scale), fabs(scale), -factor);
+      T part = power(below(most, x, scale), scale), quotient = product(part, factor);
       // One Newton step makes the product with the reciprocal as good as a division.
-      return is_half<Stored> ? quotient : fma(fma(-quotient, sum, power), factor, quotient);
+      return is_half<Stored> ? quotient : fma(fma(-quotient, sum, part), factor, quotient);
     }
   };
 };
@@ -69,7 +72,7 @@ template <class Stored> struct LayerNorm {
     return {count, pivot, team.sum(sum), team.sum(squares)};
   }
 
-  template <class Team, class Each> __device__ static Summary merge(Team team, Each each) {
+  template <class Team, class Each> __device__ static Summary merge(Team team, Each each, T) {
     T count = 0, total = 0, sum = 0, squares = 0;
     each([&](Summary part) { count += part.count, total = fma(part.count, part.pivot, total); });
     count = team.sum(count);
@@ -104,7 +107,7 @@ template <class Stored> struct RmsNorm {
     return {team.sum(squares)};
   }
 
-  template <class Team, class Each> __device__ static Summary merge(Team team, Each each) {
+  template <class Team, class Each> __device__ static Summary merge(Team team, Each each, T) {
     T squares = 0;
     each([&](Summary part) { squares += part.squares; });
     return {team.sum(squares)};

@@ -42,8 +42,12 @@ struct RowJob {
 
     __device__ Row row(u64 index) const {
       auto place = rows.locate(Index(index));
-      return {first.out + place.offset[0],      first.x + place.offset[1], first.sum + place.offset[2],
-              first.residual + place.offset[3], first.weight,              first.bias};
+      return {first.out + place.offset[0],
+              first.x + place.offset[1],
+              first.sum + place.offset[2],
+              first.residual + place.offset[3],
+              first.weight,
+              first.bias};
     }
   };
 

@@ -28,7 +28,8 @@ template <class T, int N> struct Held {
 
   __device__ compute_t<T> operator[](int i) const {
     if constexpr (!packed) return data.at[i];
-    else if constexpr (same<T, bf16>) return __uint_as_float(i % 2 ? data.at[i / 2] & 0xffff0000 : data.at[i / 2] << 16);
+    else if constexpr (same<T, bf16>)
+      return __uint_as_float(i % 2 ? data.at[i / 2] & 0xffff0000 : data.at[i / 2] << 16);
     else return widen(f16{u16(data.at[i / 2] >> 16 * (i % 2))});
   }
 
@@ -141,9 +142,9 @@ struct RowTile {
     Vec<T, Width> values = {};
     if constexpr (present<P>) {
       Held<P, Width> found;
-      found.set(load<Weights, Width>(
-          Weights == aligned ? array + begin + column(0) + run * RowThreads * Width : array + (begin + column(run)) * step,
-          step));
+      found.set(load<Weights, Width>(Weights == aligned ? array + begin + column(0) + run * RowThreads * Width
+                                                        : array + (begin + column(run)) * step,
+                                     step));
 #pragma unroll
       for (int i = 0; i < Width; ++i) values.at[i] = found[i];
     }
@@ -153,6 +154,7 @@ struct RowTile {
   // With few rows nothing hides the wait for the weights, so it is started beside the wait for the row.
   __device__ void prefetch_weights(i64 from, i64 end) const {
     auto fetch = [&](auto *array) {
+#pragma unroll 1
       for (i64 i = from + threadIdx.x * (32 / sizeof(*array)); i < end; i += Threads * (32 / sizeof(*array)))
         asm volatile("prefetch.global.L1 [%0];" ::"l"(array + i));
     };
@@ -190,7 +192,8 @@ struct RowTile {
 
   __device__ void store_sum(int run) const {
     auto to = address(row.sum, p.step.sum, 1, run);
-    if constexpr (Held<Value, Width>::packed) store<access>(to, bit_cast<Vec<Value, Width>>(held[run].data), p.step.sum);
+    if constexpr (Held<Value, Width>::packed)
+      store<access>(to, bit_cast<Vec<Value, Width>>(held[run].data), p.step.sum);
     else store<access>(to, held[run].data, p.step.sum);
   }
 };

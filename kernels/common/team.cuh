@@ -62,11 +62,10 @@ struct Mailbox {
 
   __device__ void await_mail() {
     for (u32 done = 0; !done;)
-      asm volatile(
-          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
-          : "=r"(done)
-          : "r"(shared_address(this))
-          : "memory");
+      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
+                   : "=r"(done)
+                   : "r"(shared_address(this))
+                   : "memory");
     __syncwarp();
   }
 };

@@ -148,7 +148,7 @@ func (j job) launch(b *ops.Builder, t tiling, how route, rows ops.Loops, phase s
 		fewRows = 1
 	}
 	design, params := j.begin(rows)
-	resident := b.Knob("resident", t.resident(j.held(), present(j.residual), how), 1, 32)
+	resident := b.Knob("resident", t.resident(j, how), 1, 32)
 	b.Launch(ops.Kernel{
 		Name: fmt.Sprintf("%s_%s_%s_%s", j.name, phase, how, j.x.Type.Short()), Header: "rows_on_chip.cuh", Design: "RowsOnChip",
 		Args: []any{design, t.threads, t.rowThreads, t.run, t.runs, t.sure, how, weights, t.cluster, phase,

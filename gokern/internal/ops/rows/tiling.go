@@ -84,10 +84,14 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (til
 }
 
 // resident returns how many blocks should fit a multiprocessor's registers.
-func (t tiling) resident(held tensor.DType, adds bool, how route) int64 {
+func (t tiling) resident(j job, how route) int64 {
+	held := j.held()
 	data := t.runs * max(t.run*held.Size()/4, 1)
 	registers := data + 32
-	if adds || how == scattered || how == across {
+	if present(j.weight) || present(j.bias) {
+		registers += 8
+	}
+	if present(j.residual) || how == scattered || how == across {
 		registers += data
 	}
 	if held == tensor.Float64 || t.parts > t.cluster {
