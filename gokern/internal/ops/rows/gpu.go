@@ -109,7 +109,8 @@ func (j job) route(b *ops.Builder, t tiling, rows ops.Loops) route {
 	isAligned := true
 	for i, v := range j.matrices() {
 		isAligned = isAligned && aligned(v, j.axis, t.run)
-		canStage = canStage && (t.threads == t.rowThreads || rows.Sequential(i, j.width()*v.Type.Size()))
+		// What a block stages must be consecutive: a piece of one row, or whole rows that lie end to end.
+		canStage = canStage && (t.threads == t.rowThreads || (t.parts == 1 && rows.Sequential(i, j.width()*v.Type.Size())))
 	}
 	switch {
 	case !isAligned:
