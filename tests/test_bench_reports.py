@@ -13,7 +13,7 @@ import pytest
 import gokern as gk
 from gokern import bench
 from gokern.__main__ import main
-from gokern.bench import _machine, _progress, _timing
+from gokern.bench import _machine, _peers, _progress, _timing
 
 HOSTILE = "_<b>$x_{$ & co</b>"
 FNS = {"numpy": np.negative, HOSTILE: np.abs}
@@ -45,6 +45,16 @@ def test_text(report):
     assert "WRONG" in text
     assert f"[wrong] {HOSTILE}: 100 of 100 elements differ" in text
     assert "arithmetic not measured" in text
+
+
+def test_a_name_with_a_comma_is_quoted_in_remarks():
+    report = bench.compare({"first": np.negative, "add, then norm": np.abs, "fused": np.abs}, np.ones(4))
+    assert '[wrong] "add, then norm", fused: ' in str(report)
+
+
+def test_only_compare_asks_for_the_work():
+    assert "bytes=" in str(bench.compare({"ones": lambda: np.ones(4)}))
+    assert "bytes=" not in str(bench.gpu_time(lambda: np.ones(4)))
 
 
 def test_html_escapes_labels(report):
@@ -123,11 +133,55 @@ def test_info(capsys):
 
 
 def test_the_suite(tmp_path, capsys):
-    assert main(["bench", "streaming", "add", "host", "startup", "--quick", "--json", str(tmp_path / "all")]) == 0
+    families = {"streaming", "rows", "add", "host", "startup"}
+    assert main(["bench", *families, "--quick", "--json", str(tmp_path / "all")]) == 0
     results = json.loads((tmp_path / "all").read_text())["results"]
-    assert {result["family"] for result in results} == {"streaming", "add", "host", "startup"}
+    assert {result["family"] for result in results} == families
     assert all(ratio["ratio"] > 0 for result in results for ratio in result["ratios"])
     assert "gokern's speed" in capsys.readouterr().out
+
+
+def test_only_picks_jobs_by_title(tmp_path, capsys):
+    assert main(["bench", "rows", "--quick", "--only", "silu", "--only", "log_", "--json", str(tmp_path / "two")]) == 0
+    results = json.loads((tmp_path / "two").read_text())["results"]
+    assert [result["title"].split()[0] for result in results] == ["log_softmax", "silu_mul"]
+    assert main(["bench", "rows", "--only", "nonesuch"]) == 1
+    assert "no title contains 'nonesuch'" in capsys.readouterr().err
+
+
+def test_a_softmax_that_is_slightly_off_fails_the_suite(monkeypatch):
+    softmax = gk.softmax
+    monkeypatch.setattr(_peers, "ours", lambda _: _peers.Contender("gokern", lambda x: gk.mul(softmax(x), 1.02)))
+    assert main(["bench", "rows", "--quick", "--only", "softmax"]) == 1
+
+
+@pytest.mark.parametrize("given_out", [False, True])
+@pytest.mark.parametrize(
+    ("operation", "operands", "keywords"),
+    [
+        ("softmax", "x", {"dim": 0, "scale": 0.5}),
+        ("log_softmax", "x", {"dim": 0, "scale": 0.5}),
+        ("layer_norm", "x", {}),
+        ("layer_norm", "xWv", {"eps": 0.5}),
+        ("rms_norm", "xW", {"eps": 0.5}),
+        ("add_layer_norm", "xxvv", {"eps": 0.5}),
+        ("add_rms_norm", "xXv", {"eps": 0.5}),
+        ("gelu", "x", {"approximate": "tanh"}),
+        ("bias_gelu", "xv", {}),
+        ("silu_mul", "xv", {}),
+    ],
+)
+def test_torch_serves_the_row_operations(operation, operands, keywords, given_out):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    # x is a matrix and any other letter a vector; capitals are float32.
+    args = [
+        torch.randn((5, 33) if letter in "xX" else 33, dtype=torch.float32 if letter.isupper() else torch.bfloat16)
+        for letter in operands
+    ]
+    out = getattr(gk, operation)(*args, **keywords) if given_out else None
+    report = bench.against_torch(operation, *args, out=out, **keywords)
+    assert all(row.correct and "type" not in row.flags for row in report.rows), report
 
 
 def test_a_wrong_result_fails_the_suite(monkeypatch, capsys):

@@ -15,6 +15,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("info", help="show what was found on this machine, and what is missing")
     bench = commands.add_parser("bench", help="check and time the operations beside their peers")
     bench.add_argument("families", nargs="*", metavar="FAMILY", help=f"any of {', '.join(_suite.FAMILIES)}")
+    bench.add_argument(
+        "--only", action="append", default=[], metavar="TEXT", help="cases whose title contains it; repeatable"
+    )
     bench.add_argument("--json", metavar="FILE", help="write the results there too")
     bench.add_argument("--quick", action="store_true", help="fewer and smaller cases, in a few seconds")
     args = parser.parse_args(argv)
@@ -31,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except OSError as error:
             bench.error(f"cannot write {args.json}: {error.strerror}")
         try:
-            return 0 if _suite.run(args.families, quick=args.quick, json_file=file) else 1
+            return 0 if _suite.run(args.families, only=args.only, quick=args.quick, json_file=file) else 1
         except NoDeviceError as error:
             print(error, file=sys.stderr)
             return 1

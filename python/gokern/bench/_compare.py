@@ -14,7 +14,7 @@ from ._contender import Arguments, Contender
 from ._copies import Copier
 from ._progress import Progress
 from ._report import Report
-from ._rows import Workload, make_row
+from ._rows import ASK_FOR_WORK, Workload, make_row
 from ._tables import size_label
 
 
@@ -113,7 +113,10 @@ def sweep(
 
 def gpu_time(fn: Callable[[], Any], /, name: str | None = None) -> Report:
     """Time one callable that takes no arguments, as `compare` would. This is what `%gpu_time` does."""
-    return compare({name or str(getattr(fn, "__name__", "call")): fn}, cache="warm", check=False)
+    report = compare({name or str(getattr(fn, "__name__", "call")): fn}, cache="warm", check=False)
+    # Neither keyword can be given here.
+    rows = [dataclasses.replace(row, verdict="") if row.verdict == ASK_FOR_WORK else row for row in report.rows]
+    return dataclasses.replace(report, rows=rows)
 
 
 def _contenders(fns: Mapping[str, Callable[..., Any]]) -> list[Contender]:

@@ -9,15 +9,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import _dtypes
+from . import _row_equivalents as rows
 
 
 class Equivalents(NamedTuple):
     """By framework: the name of its own function, or a function written here."""
 
     torch: str | Callable[..., Any]
-    cupy: str | Callable[..., Any]
+    cupy: str | Callable[..., Any] | None  #: None where CuPy is no peer
     numpy: str | Callable[..., Any]
-    #: Eager torch takes several kernels, so torch.compile is the stronger peer.
+    #: Eager torch takes several kernels or passes, so torch.compile can be the stronger peer.
     fuses: bool = False
 
 
@@ -101,4 +102,13 @@ EQUIVALENTS = {
     "astype": Equivalents(_torch_astype, _astype, _astype),
     "blur1d": Equivalents(_torch_blur1d, _cupy_blur1d, _numpy_blur1d, fuses=True),
     "rgb_to_gray": Equivalents(_torch_gray, _cupy_gray, _numpy_gray, fuses=True),
+    "softmax": Equivalents(rows.torch_softmax, None, rows.numpy_softmax, fuses=True),
+    "log_softmax": Equivalents(rows.torch_log_softmax, None, rows.numpy_log_softmax, fuses=True),
+    "layer_norm": Equivalents(rows.torch_layer_norm, None, rows.numpy_layer_norm, fuses=True),
+    "rms_norm": Equivalents(rows.torch_rms_norm, None, rows.numpy_rms_norm, fuses=True),
+    "add_layer_norm": Equivalents(rows.torch_add_layer_norm, None, rows.numpy_add_layer_norm, fuses=True),
+    "add_rms_norm": Equivalents(rows.torch_add_rms_norm, None, rows.numpy_add_rms_norm, fuses=True),
+    "gelu": Equivalents(rows.torch_gelu, None, rows.numpy_gelu, fuses=True),
+    "bias_gelu": Equivalents(rows.torch_bias_gelu, None, rows.numpy_bias_gelu, fuses=True),
+    "silu_mul": Equivalents(rows.torch_silu_mul, None, rows.numpy_silu_mul, fuses=True),
 }

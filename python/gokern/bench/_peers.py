@@ -37,7 +37,7 @@ def peer(operation: str, framework: str) -> Contender:
     return Contender(name, fn, convert=convert)
 
 
-def compiled_peer(operation: str) -> Contender:
+def compiled_peer(operation: str, backend: str | Callable[..., Any] = "inductor") -> Contender:
     eager = peer(operation, "torch")
     formula = eager.fn
 
@@ -47,7 +47,8 @@ def compiled_peer(operation: str) -> Contender:
     # torch compiles one code object only a few times, and from then on runs it eagerly.
     call.__code__ = call.__code__.replace()
     # A pool of compiling processes would still be starting up while the timing runs.
-    fn = importlib.import_module("torch").compile(call, fullgraph=True, dynamic=False, options={"compile_threads": 1})
+    options = {"compile_threads": 1}
+    fn = importlib.import_module("torch").compile(call, backend=backend, fullgraph=True, dynamic=False, options=options)
     return dataclasses.replace(eager, name="torch.compile", fn=fn, takes_out=False)  # `out` can cost it a copy
 
 
@@ -99,7 +100,7 @@ def against_torch(
     """Run `compare` on torch's equivalent of `gokern.<operation>(*args, **kwargs)` and on its variants.
 
     All variants that serve the call take part, unless `variant` names one. Bytes and FLOPs come from `explain`.
-    Where eager torch takes several kernels, torch.compile takes part too on a GPU, and is slow to start.
+    Where eager torch takes several kernels or passes, torch.compile takes part too on a GPU, and is slow to start.
     """
     keywords = {} if device is None else {"device": device}
     plan = gk.explain(operation, *args, out=out, variant=variant, **keywords, **kwargs)

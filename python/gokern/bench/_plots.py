@@ -133,6 +133,7 @@ def roofline(report: "Report", ax: Any) -> Any:
         points = [intensity(row) for row in own], [row.tflop_per_s for row in own]
         drawn += ax.plot(*points, linestyle="none", markersize=8, label=name, **style)
     ax.set(xscale="log", yscale="log", xlim=(left, right), xlabel="FLOPs per byte", ylabel="TFLOP/s")
+    ax.tick_params("x", which="minor", labelbottom=False)  # they collide when the range is narrow
     ax.grid(alpha=0.3)
     _legend(ax, drawn)
     return ax

@@ -12,6 +12,7 @@ _NOISY = 0.05
 _HOST_BOUND = 1.25  # time a call over device time
 _LAUNCH_US = 4.0  # a kernel this short is mostly its own start and end
 _NEAR = 0.6  # of a ceiling
+ASK_FOR_WORK = "give bytes= or flops= to learn what limits it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +105,7 @@ def _verdict(timing: Timing, work: Workload, shares: dict[str, float], cached: b
     if not timing.why_wall and timing.device * 1e6 < _LAUNCH_US and share < _NEAR:
         return "launch", "limited by launch: the kernel is too short to fill the GPU"
     if nearer is None:
-        return None, "" if work.bytes or work.flops else "give bytes= or flops= to learn what limits it"
+        return None, "" if work.bytes or work.flops else ASK_FOR_WORK
     if nearer == "arithmetic" and share > 1.1:
         return nearer, "limited by arithmetic, above the float32 ceiling: tensor cores or a narrower type are at work"
     if nearer == "bandwidth" and cached and share > 1:

@@ -91,8 +91,13 @@ def _who(subjects: Sequence[Row], rows: Sequence[Row]) -> str:
     names: dict[str, list[str]] = {}
     for name, labels in sizes.items():
         always = len(labels) == sum(row.name == name for row in rows)
-        names.setdefault("" if always else f" at {', '.join(labels)}", []).append(name)
+        names.setdefault("" if always else f" at {', '.join(labels)}", []).append(_quoted(name))
     return "; ".join(", ".join(group) + where for where, group in names.items()) + ": "
+
+
+def _quoted(name: str) -> str:
+    """Quote a name that holds any of the marks which separate a remark's parts."""
+    return f'"{name}"' if set(name) & set(",;:") else name
 
 
 def ceilings_line(report: "Report") -> str:

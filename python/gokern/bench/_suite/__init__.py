@@ -6,14 +6,16 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
+from ..._operand import device_name
 from .. import _info
 from .._progress import Progress
 from .._tables import align
-from . import add_table, cases, host, startup, workbench
+from . import add_table, cases, host, precompile, rows, startup, workbench
 from .harness import Bench, Job, Section
 
 FAMILIES: dict[str, Callable[[Bench], list[Job]]] = {
     "streaming": cases.streaming,
+    "rows": rows.jobs,
     "add": add_table.jobs,
     "overhead": cases.overhead,
     "host": host.jobs,
@@ -31,16 +33,27 @@ No GPU is in use, so this times the CPU back end on the wall clock, at small siz
 Times are medians of 9 rounds in turns; cold runs rotate the data out of the CPU's cache."""
 
 
-def run(families: Sequence[str], *, quick: bool = False, json_file: TextIO | None = None) -> bool:
-    """Print the families' tables and a summary, and return whether every job ran and gave right results."""
+def run(
+    families: Sequence[str], *, only: Sequence[str] = (), quick: bool = False, json_file: TextIO | None = None
+) -> bool:
+    """Print the families' tables and a summary, and return whether every job ran and gave right results.
+
+    `only` keeps the jobs whose title contains any of its texts.
+    """
     bench, facts = Bench(quick), _info.gather()
     quick_families = ["streaming", "overhead"] if bench.frameworks else ["streaming"]
     families = list(dict.fromkeys(families or (quick_families if quick else FAMILIES)))
     jobs = [(family, job) for family in families for job in FAMILIES[family](bench)]
+    for text in only:
+        if not any(text in job.title for _, job in jobs):
+            print(f"no title contains {text!r} among:", *(job.title for _, job in jobs), sep="\n  ", file=sys.stderr)
+            return False
+    jobs = [(family, job) for family, job in jobs if not only or any(text in job.title for text in only)]
     print(bench.describe(), _GPU_METHOD if bench.on_gpu else _CPU_METHOD, sep="\n", flush=True)
     done: list[tuple[str, str, Section]] = []
     try:
         with Progress(len(jobs)) as progress:
+            precompile.fill_cache([job.compiled for _, job in jobs if job.compiled], device_name(bench.device))
             for family, job in jobs:
                 progress.show(len(done), job.title)
                 section = _attempt(job)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..._operand import CPU
 from .. import _machine, _peers, _tables
 from .._compare import Options, race
 from .._contender import Arguments, Contender
+from .._equivalents import EQUIVALENTS
 from .._report import Report
 
 
@@ -44,6 +45,7 @@ class Section(NamedTuple):
 class Job(NamedTuple):
     title: str
     run: Callable[[], Section]
+    compiled: "Case | None" = None  # its case, if torch.compile is among the peers
 
 
 class Random(NamedTuple):
@@ -53,6 +55,18 @@ class Random(NamedTuple):
     dtype: str = "float32"
     offset: int = 0  # of a vector into its buffer, in elements
     transposed: bool = False
+
+    @property
+    def buffer_shape(self) -> tuple[int, ...]:
+        return (self.shape[0] + self.offset, *self.shape[1:])
+
+    def empty_tensor(self, device: str) -> Any:
+        """Return its buffer in torch, unfilled."""
+        torch = importlib.import_module("torch")
+        return torch.empty(self.buffer_shape, dtype=getattr(torch, self.dtype), device=device)
+
+    def view(self, buffer: Any) -> Any:
+        return buffer.T if self.transposed else buffer[self.offset :]
 
 
 class Case(NamedTuple):
@@ -64,6 +78,9 @@ class Case(NamedTuple):
     ladder: bool = False  # all its variants take part
     out: bool = True
     per_call: bool = False  # it is judged by its time a call, on warm data
+    keywords: Mapping[str, Any] = {}
+    rtol: float | None = None
+    atol: float | None = None
 
 
 class Bench:
@@ -108,36 +125,40 @@ class Bench:
         )
 
     def _array(self, wanted: Random, framework: str | None, seed: int) -> Any:
-        shape = (wanted.shape[0] + wanted.offset, *wanted.shape[1:])
+        shape = wanted.buffer_shape
         if framework == "torch":
-            torch = importlib.import_module("torch")
-            array = torch.empty(shape, dtype=getattr(torch, wanted.dtype), device="cuda")
+            array = wanted.empty_tensor("cuda")
             array = array.normal_() if array.is_floating_point() else array.random_()
         elif framework == "cupy":
             array = importlib.import_module("cupy").asarray(host_array(shape, wanted.dtype, seed))
         else:
             array = host_array(shape, wanted.dtype, seed)
             array = gk.asarray(array) if self.on_gpu else array
-        return array.T if wanted.transposed else array[wanted.offset :]
+        return wanted.view(array)
+
+    def _compiles(self, case: Case) -> bool:
+        return "torch" in self.frameworks and not self.quick and EQUIVALENTS[case.operation].fuses
 
     def peers(self, case: Case, shared: Arguments) -> list[Contender]:
         frameworks, peers = self.serving(case.args), []
         if "torch" in frameworks:
-            peers += _peers.torch_peers(case.operation, shared, compiled=not self.quick)
-        if "cupy" in frameworks:
+            peers += _peers.torch_peers(case.operation, shared, compiled=self._compiles(case))
+        if "cupy" in frameworks and EQUIVALENTS[case.operation].cupy:
             peers += _peers.if_it_runs(lambda: _peers.peer(case.operation, "cupy"), "CuPy", shared)
         return peers or [_peers.peer(case.operation, "numpy")]
 
     def job(self, case: Case) -> Job:
         def run() -> Section:
-            args = self.make(case.args)
-            shared = Arguments(args, {}, getattr(gk, case.operation)(*args) if case.out else None)
-            plan = gk.explain(case.operation, *args)
+            args, keywords = self.make(case.args), dict(case.keywords)
+            shared = Arguments(args, keywords, getattr(gk, case.operation)(*args, **keywords) if case.out else None)
+            plan = gk.explain(case.operation, *args, **keywords)
             ours = _peers.ladder(case.operation, shared) if case.ladder else [_peers.ours(case.operation)]
-            options = Options(plan.bytes, plan.flops, "warm" if case.per_call else "cold")
+            options = Options(
+                plan.bytes, plan.flops, "warm" if case.per_call else "cold", rtol=case.rtol, atol=case.atol
+            )
             return self.contest(case.title, self.peers(case, shared), ours, shared, options, per_call=case.per_call)
 
-        return Job(case.title, run)
+        return Job(case.title, run, case if self._compiles(case) else None)
 
     def contest(
         self,

@@ -1,15 +1,19 @@
 """NumPy arrays in and out: through the GPU, and on the CPU back end."""
 
+import functools
 import importlib
 from typing import Any
 
 import numpy as np
 
+import gokern as gk
+
 from ..._operand import device_name
 from .. import _peers
 from .._compare import Options
 from .._contender import Arguments, Contender
-from .harness import Bench, Job, Section, host_array
+from . import rows
+from .harness import Bench, Case, Job, Section, host_array
 
 
 def jobs(bench: Bench) -> list[Job]:
@@ -30,7 +34,19 @@ def jobs(bench: Bench) -> list[Job]:
     if bench.on_gpu:
         peer = _round_trip(bench.frameworks[0]) if bench.frameworks else numpy
         found.insert(0, job("through the GPU", peer, device_name(bench.device), out=False))
+    for operation in rows.PLAIN:
+        case = rows.case(operation, 256 if bench.quick else 4096, 4096, "float32")
+        title = f"{case.title} in NumPy arrays, on the CPU"
+        found.append(Job(title, functools.partial(_on_cpu, bench, title, case)))
     return found
+
+
+def _on_cpu(bench: Bench, title: str, case: Case) -> Section:
+    args = tuple(host_array(arg.shape, arg.dtype, seed) for seed, arg in enumerate(case.args))
+    plan = gk.explain(case.operation, *args, device="cpu")
+    peer, ours = _peers.peer(case.operation, "numpy"), _peers.ours(case.operation, device="cpu")
+    options = Options(plan.bytes, plan.flops, rtol=case.rtol, atol=case.atol)
+    return bench.contest(title, [peer], [ours], Arguments(args, {}, None), options)
 
 
 def _round_trip(framework: str) -> Contender:
