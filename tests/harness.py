@@ -4,17 +4,26 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 
 import gokern as gk
 from backends import Backend
-from layouts import GUARD, INTEGERS, buffer_of, empty, view_on
-from operations import OPERATIONS, Expected, Operation
+from layouts import GUARD, INTEGERS, buffer_of, empty, mapped, parts, view_on
+from operations import ONE_RESULT, Operation
+from rounding import Expected
 
 
 def assert_matches(got, expected):
     """Compare element by element. NaN must be exactly where it is expected, with any sign and payload."""
     __tracebackhide__ = True
-    want, wide, bound = expected if isinstance(expected, Expected) else Expected(np.asarray(expected))
+    if not isinstance(expected, Expected):
+        expected = (
+            Expected(expected[0], second=expected[1]) if isinstance(expected, tuple) else Expected(np.asarray(expected))
+        )
+    want, wide, bound, second = expected
+    if second is not None:
+        got, got_second = got
+        assert_matches(got_second, second)
     assert (got.dtype.name, got.shape) == (want.dtype.name, want.shape)
     got, want = (x.astype(x.dtype.name) for x in (got, want))  # in native byte order
     right = got.view(f"u{got.itemsize}") == want.view(f"u{got.itemsize}")
@@ -29,6 +38,11 @@ def assert_matches(got, expected):
         raise AssertionError(f"{np.count_nonzero(~right)} of {got.size} {got.dtype} in {got.shape} differ: {examples}")
 
 
+def poisoned(expected, layout="dense", **options):
+    """Return an `out` for the expected results."""
+    return mapped(lambda values: empty(values.shape, values.dtype, layout, **options), expected.results)
+
+
 class Scene:
     """A call's arrays on a back end. Views that share a buffer on the host share one there."""
 
@@ -36,6 +50,8 @@ class Scene:
         self.backend, self._copies = backend, {}
 
     def put(self, value):
+        if isinstance(value, tuple):
+            return mapped(self.put, value)
         if not isinstance(value, np.ndarray):
             return value
         buffer = buffer_of(value)
@@ -45,15 +61,16 @@ class Scene:
 
     def collect(self, out=None):
         """Return what `out` now holds, and check that no other byte has changed."""
-        written = None
+        outs, written = () if out is None else parts(out), {}
         for address, (before, memory) in self._copies.items():
             after = self.backend.download(memory)
-            if out is not None and buffer_of(out).ctypes.data == address:
-                written = view_on(after, out).copy()
-                view_on(after, out)[...] = out
+            for view in outs:
+                if buffer_of(view).ctypes.data == address:
+                    written[id(view)] = view_on(after, view).copy()
+                    view_on(after, view)[...] = view
             changed = np.flatnonzero(before != after)[:8].tolist()
             assert not changed, f"an input or a guard band was written, in a buffer of {before.size} bytes"
-        return written
+        return mapped(lambda view: written.get(id(view)), out)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +95,11 @@ class Case:
     def arguments(self, shape, layout="dense", **options):
         return self.op.arguments(shape, self.dtype, layout, **options)
 
+    def expected(self, *args, **kwargs):
+        """Return what a call must give. A bound that comes from torch comes from the same kind of device."""
+        peer = "cuda" if self.backend.on_gpu and torch.cuda.is_available() else "cpu"
+        return self.op.expected(*args, **{"peer": peer} | kwargs)
+
     def _keywords(self, given):
         return self.backend.options | ({} if self.variant == "default" else {"variant": self.variant}) | given
 
@@ -89,20 +111,20 @@ class Case:
         scene = Scene(self.backend)
         return gk.explain(self.op.name, *map(scene.put, args), out=scene.put(out), **self._keywords(kwargs))
 
-    def check(self, *args, out=None, guard=GUARD, **kwargs):
-        """Run on views, check everything, and return the result. `out` is a view, or the name of a layout."""
-        expected = self.op.expected(*args, **kwargs)
+    def check(self, *args, out=None, guard=GUARD, expected=None, **kwargs):
+        """Run on views, check everything, and return the result. `out` is views, or the name of a layout."""
+        expected = expected or self.expected(*args, **kwargs)
         if isinstance(out, str):
-            out = empty(expected.values.shape, expected.values.dtype, out, guard=guard)
+            out = poisoned(expected, out, guard=guard)
         scene = Scene(self.backend)
         target = scene.put(out)
         result = self.call(*map(scene.put, args), out=target, **kwargs)
         got = scene.collect(out)
         if out is None:
-            assert self.backend.made(result), type(result)
-            got = self.backend.to_numpy(result)
+            assert all(map(self.backend.made, parts(result))), type(result)
+            got = mapped(self.backend.to_numpy, result)
         else:
-            assert result is target
+            assert mapped(id, result) == mapped(id, target)
         assert_matches(got, expected)
         return got
 
@@ -123,7 +145,7 @@ class Case:
         scene.collect()
 
 
-def cases(backends, ops=OPERATIONS, dtypes=("float32",), *, ladder=False):
+def cases(backends, ops=ONE_RESULT, dtypes=("float32",), *, ladder=False):
     """Return each operation on each back end, in those of the types that both take; None means all types.
 
     With `ladder`, a GPU also gets every variant, in its own first type if it serves none of those.

@@ -62,6 +62,11 @@ def random(shape, dtype, seed=0):
     return np.array(rng.standard_normal(shape) * 10, dtype)
 
 
+def gentle(shape, dtype, seed=0):
+    """Return floats of which many are near the largest, so that no few of them decide a row's sum or its error."""
+    return np.array(np.random.default_rng(seed).uniform(-1.5, 2, shape), dtype)
+
+
 def extremes(dtype):
     """Return the values at which arithmetic in a type goes wrong."""
     if dtype in INTEGERS:
@@ -70,6 +75,16 @@ def extremes(dtype):
     info = ml_dtypes.finfo(dtype)
     sizes = [0, 1, 1 + float(info.eps), info.eps, info.smallest_subnormal, info.tiny, float(info.max) * 0.75, np.inf]
     return np.array([np.nan, *(sign * float(size) for size in sizes for sign in (1, -1))], dtype)
+
+
+def parts(results):
+    """Return a call's one result, or its tuple of them, as a tuple."""
+    return results if isinstance(results, tuple) else (results,)
+
+
+def mapped(function, results):
+    """Apply a function to a call's one result, or to each in its tuple."""
+    return tuple(map(function, results)) if isinstance(results, tuple) else function(results)
 
 
 def buffer_of(view):

@@ -7,87 +7,34 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
-import torch
 
-from layouts import DTYPES, FLOATS, GUARD, INTEGERS, holding, random
-
-HALVES = ("float16", "bfloat16")
-
-
-class Expected(NamedTuple):
-    """A result. Its bits are required, unless there is a `bound` on the distance from `wide`."""
-
-    values: np.ndarray
-    wide: Any = None
-    bound: Any = None
-
-
-def convert(x, dtype):
-    """Round once to nearest even; saturate floats to integers, and wrap between integers."""
-    x = np.asarray(x)
-    if dtype in INTEGERS and x.dtype.name not in INTEGERS:
-        wide, limits = x.astype(np.longdouble if dtype == "int64" else np.float64), np.iinfo(dtype)
-        x = np.clip(np.rint(np.nan_to_num(wide)), wide.dtype.type(limits.min), wide.dtype.type(limits.max))
-    elif dtype in HALVES and x.dtype.name not in ("uint8", "float32", *HALVES):
-        # A plain cast may go through float32, and so round twice.
-        wide = x.astype(np.longdouble if x.dtype.name == "int64" else np.promote_types(x.dtype, np.float64))
-        step = _ulp(wide, dtype)
-        x = (np.rint(wide / step) * step).astype(np.float32)
-    elif x.dtype.name in HALVES:
-        x = x.astype(np.float32)
-    return np.asarray(x).astype(dtype)
-
-
-def _ulp(wide, dtype):
-    info = ml_dtypes.finfo(dtype)
-    exponent = np.frexp(np.maximum(np.abs(np.nan_to_num(wide)), float(info.tiny)))[1]
-    return np.ldexp(wide.dtype.type(1), exponent - 1 - info.nmant)
-
-
-def _compute_type(dtype):
-    return "float32" if dtype in HALVES else dtype
-
-
-def _wide_type(dtype):
-    return np.longdouble if dtype == "float64" else np.float64
+import accuracy
+from layouts import DTYPES, FLOATS, GUARD, holding, random
+from rounding import Expected, compute_type, convert, promote, ulp, wide_type
 
 
 def _sum_of(terms, dtype, eps):
     """Allow one unit in the last place, plus eps times the sum of the terms' sizes."""
     wide = np.asarray(sum(terms))
-    return Expected(convert(wide, dtype), wide, _ulp(wide, dtype) + float(eps) * sum(np.abs(term) for term in terms))
-
-
-def _promote(*operands):
-    """Return torch's result type, and the operands as the arithmetic sees them."""
-
-    def stand_in(x):
-        is_array = isinstance(x, np.ndarray)
-        return torch.ones((1,) * min(x.ndim, 1), dtype=getattr(torch, x.dtype.name)) if is_array else x
-
-    *first, last = map(stand_in, operands)
-    dtype = str(torch.result_type(functools.reduce(torch.mul, first), last)).removeprefix("torch.")
-    return dtype, [convert(convert(x, dtype) if np.ndim(x) else x, _compute_type(dtype)) for x in operands]
+    return Expected(convert(wide, dtype), wide, ulp(wide, dtype) + float(eps) * sum(np.abs(term) for term in terms))
 
 
 def _binary(ufunc, a, b):
-    dtype, operands = _promote(a, b)
+    dtype, operands = promote(a, b)
     return Expected(convert(ufunc(*operands), dtype))
 
 
 def _saxpy(alpha, x, y):
-    dtype, operands = _promote(alpha, x, y)
-    alpha, x, y = (operand.astype(_wide_type(dtype)) for operand in operands)
+    dtype, operands = promote(alpha, x, y)
+    alpha, x, y = (operand.astype(wide_type(dtype)) for operand in operands)
     return _sum_of([alpha * x, y], dtype, np.finfo(x.dtype).eps)  # fused, so only the reference adds error
 
 
 def _blur1d(x, dim=-1):
     dtype = "int32" if x.dtype.name == "uint8" else x.dtype.name
-    rows = np.moveaxis(np.atleast_1d(convert(x, _compute_type(dtype))), dim, 0)
+    rows = np.moveaxis(np.atleast_1d(convert(x, compute_type(dtype))), dim, 0)
     zeros = np.zeros((1, *rows.shape[1:]), rows.dtype)
     padded = np.concatenate([zeros, rows, zeros])
     sums = (padded[:-2] + padded[1:-1]) + padded[2:]
@@ -96,7 +43,7 @@ def _blur1d(x, dim=-1):
 
 def _rgb_to_gray(image, weights=None):
     dtype = image.dtype.name
-    r, g, b = (image[..., channel].astype(_wide_type(dtype)) for channel in range(3))
+    r, g, b = (image[..., channel].astype(wide_type(dtype)) for channel in range(3))
     if dtype == "uint8" and weights is None:
         return Expected(convert((21 * r + 72 * g + 7 * b) // 100, dtype))
     if dtype == "uint8" and weights == "bt601":
@@ -105,7 +52,7 @@ def _rgb_to_gray(image, weights=None):
     terms = [wr * r, wg * g, wb * b]
     if dtype == "uint8":
         return Expected(convert(sum(terms), dtype))
-    return _sum_of(terms, dtype, 2 * np.finfo(_compute_type(dtype)).eps)
+    return _sum_of(terms, dtype, 2 * np.finfo(compute_type(dtype)).eps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +66,7 @@ class Operation:
     reference: Callable
     flops: int  # for each element of the result
     ladder: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # the types that each serves
+    against_torch: bool = False  # its bound comes from torch's error, so its reference takes `peer`, torch's device
 
     def __str__(self):
         return self.name
@@ -133,9 +81,9 @@ class Operation:
 
         return self.make(new, tuple(shape), dtype)
 
-    def expected(self, *args, **kwargs):
+    def expected(self, *args, peer="cpu", **kwargs):
         with np.errstate(all="ignore"):
-            return self.reference(*args, **kwargs)
+            return self.reference(*args, **kwargs | ({"peer": peer} if self.against_torch else {}))
 
 
 ADD = Operation(
@@ -178,4 +126,34 @@ RGB_TO_GRAY = Operation(
     {"naive": ("uint8", *FLOATS)},
 )
 
-OPERATIONS = (ADD, MUL, SAXPY, ASTYPE, BLUR1D, RGB_TO_GRAY)
+
+def _against_torch(name, arrays, reference, flops, *ladder):
+    def make(new, shape, dtype):
+        return tuple(new(shape[-1:] if array in ("weight", "bias") else shape) for array in arrays)
+
+    return Operation(name, arrays, FLOATS, make, reference, flops, dict.fromkeys(ladder, FLOATS), against_torch=True)
+
+
+SOFTMAX = _against_torch("softmax", ("x",), accuracy.softmax, 5, "multipass")
+LOG_SOFTMAX = _against_torch("log_softmax", ("x",), functools.partial(accuracy.softmax, log=True), 5, "multipass")
+LAYER_NORM = _against_torch("layer_norm", ("x", "weight", "bias"), accuracy.layer_norm, 8, "multipass")
+RMS_NORM = _against_torch("rms_norm", ("x", "weight"), accuracy.rms_norm, 4)
+ADD_LAYER_NORM = _against_torch(
+    "add_layer_norm", ("x", "residual", "weight", "bias"), accuracy.of_sum(accuracy.layer_norm), 9
+)
+ADD_RMS_NORM = _against_torch("add_rms_norm", ("x", "residual", "weight"), accuracy.of_sum(accuracy.rms_norm), 5)
+GELU = _against_torch("gelu", ("x",), accuracy.gelu, 8)
+BIAS_GELU = _against_torch("bias_gelu", ("x", "bias"), accuracy.gelu, 9)
+SILU_MUL = _against_torch("silu_mul", ("gate", "up"), accuracy.silu_mul, 5)
+
+EXACT = (ADD, MUL, SAXPY, ASTYPE, BLUR1D, RGB_TO_GRAY)  # the same bits on every device and variant
+SOFTMAXES = (SOFTMAX, LOG_SOFTMAX)
+ADD_NORMS = (ADD_LAYER_NORM, ADD_RMS_NORM)
+NORMS = (LAYER_NORM, RMS_NORM, *ADD_NORMS)
+ROWS = (*SOFTMAXES, *NORMS)
+ACTIVATIONS = (GELU, BIAS_GELU, SILU_MUL)
+OPERATIONS = (*EXACT, *ROWS, *ACTIVATIONS)
+
+# Operations that share a kernel design share its handling of memory, so most rules need only one of each.
+ONE_RESULT = (*EXACT, SOFTMAX, LAYER_NORM, BIAS_GELU)
+EACH_DESIGN = (*ONE_RESULT, ADD_RMS_NORM)

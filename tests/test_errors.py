@@ -10,7 +10,7 @@ import gokern as gk
 from backends import BACKENDS, JAX_CPU, NUMPY, PROCESSORS, TORCH, TORCH_CPU, WRITABLE
 from harness import Case, arrays_in, assert_matches, cases, each
 from layouts import DTYPES, empty, random
-from operations import ADD, ASTYPE, BLUR1D, MUL, OPERATIONS, RGB_TO_GRAY, SAXPY
+from operations import ADD, ASTYPE, BLUR1D, LAYER_NORM, MUL, OPERATIONS, RGB_TO_GRAY, SAXPY, SILU_MUL, SOFTMAX
 
 NOT_ARRAYS = {
     "none": lambda x: None,
@@ -45,13 +45,15 @@ def each_array_replaced(case, change):
 
 
 def poisoned_out(case):
-    return empty((3,), case.op.expected(*case.arguments((3,))).values.dtype)
+    return empty((3,), case.expected(*case.arguments((3,))).values.dtype)
 
 
 @each("case", cases([NUMPY, TORCH_CPU]))
 @each("kind", NOT_ARRAYS)
 def test_what_is_not_an_array_of_a_known_type(case, kind):
     for name, args in each_array_replaced(case, NOT_ARRAYS[kind]):
+        if kind == "none" and case.op is LAYER_NORM and name != "x":
+            continue
         out = case.backend.put(poisoned_out(case))
         with pytest.raises(TypeError, match=f"{case.op}: {name} "):
             case.call(*args, out=out)
@@ -60,7 +62,7 @@ def test_what_is_not_an_array_of_a_known_type(case, kind):
 
 @each("case", cases([TORCH_CPU, TORCH]))
 def test_a_tensor_that_needs_a_gradient(case):
-    expected = case.op.expected(*case.arguments((3,)))
+    expected = case.expected(*case.arguments((3,)))
     for name, args in each_array_replaced(case, lambda x: torch.nn.Parameter(case.backend.put(x))):
         case.refuses(TypeError, [name, "gradient"], *args, out=poisoned_out(case))
         with torch.no_grad():
@@ -106,7 +108,7 @@ def test_traced_and_deleted_jax_arrays():
         gk.add(x, 1)
 
 
-@each("case", cases(BACKENDS, [ADD, MUL, SAXPY]) + cases([TORCH], [ADD, SAXPY], ("float16",), ladder=True))
+@each("case", cases(BACKENDS, [ADD, MUL, SAXPY, SILU_MUL]) + cases([TORCH], [ADD, SAXPY], ("float16",), ladder=True))
 def test_shapes_that_do_not_broadcast(case):
     for first, second in ((2, 3), (4,)), ((2, 3), (3, 2)), ((0,), (2,)):
         args = (*case.arguments(first)[:-1], case.arguments(second)[-1])
@@ -122,13 +124,14 @@ def test_a_type_that_the_operation_does_not_take(backend, op, dtype):
 
 
 @each("backend", WRITABLE)
-def test_blur1d_needs_an_axis(backend):
-    blur, x, out = Case(backend, BLUR1D), random((2, 3), "float32"), empty((2, 3), "float32")
+@each("op", [BLUR1D, SOFTMAX])
+def test_dim_must_be_an_axis(backend, op):
+    case, x, out = Case(backend, op), random((2, 3), "float32"), empty((2, 3), "float32")
     for dim in 2, -3, 2**40:
-        blur.refuses(ValueError, ["dim", str(dim)], x, dim, out=out)
+        case.refuses(ValueError, ["dim", str(dim)], x, dim, out=out)
     for dim in 1.0, "0", None, (0,), np.array(0.5):
-        blur.refuses(TypeError, ["dim"], x, dim, out=out)
-    blur.check(x, np.int64(0))
+        case.refuses(TypeError, ["dim"], x, dim, out=out)
+    case.check(x, np.int64(0))
 
 
 @each("backend", WRITABLE)
@@ -148,7 +151,7 @@ def test_astype_needs_a_known_type(backend):
         Case(backend, ASTYPE).refuses(TypeError, ["dtype", "float32"], random((3,), "float32"), dtype)
 
 
-@each("case", cases([NUMPY], [ASTYPE, BLUR1D, RGB_TO_GRAY]))
+@each("case", cases([NUMPY], [ASTYPE, BLUR1D, RGB_TO_GRAY, SOFTMAX, LAYER_NORM]))
 def test_a_number_where_an_array_is_needed(case):
     for name, args in each_array_replaced(case, lambda x: 1.5):
         case.refuses(TypeError, [name, "array"], *args)

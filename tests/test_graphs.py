@@ -13,9 +13,9 @@ import torch
 
 import gokern as gk
 from backends import CUPY, INTERFACE, TORCH
-from harness import Case, assert_matches, cases, each
-from layouts import empty, random
-from operations import ADD, BLUR1D
+from harness import Case, assert_matches, cases, each, poisoned
+from layouts import mapped, random
+from operations import ADD, BLUR1D, OPERATIONS
 
 pytestmark = pytest.mark.gpu("torch")
 
@@ -67,12 +67,12 @@ def fresh_values(round_number):
     return lambda shape, dtype, seed: random(shape, dtype, (round_number, seed))
 
 
-@each("case", cases([TORCH], ladder=True) + cases([CUPY]))
+@each("case", cases([TORCH], OPERATIONS, ladder=True) + cases([CUPY]))
 def test_a_replay_gives_the_new_result(case):
     backend, graph = case.backend, Graph(case.backend)
     args = case.arguments((1025,))
     placed = [backend.put(arg) for arg in args]
-    out = backend.put(empty((1025,), case.op.expected(*args).values.dtype))
+    out = mapped(backend.put, poisoned(case.expected(*args)))
     case.call(*placed, out=out)
     with graph.capture():
         results = [case.call(*placed, out=out), case.call(*placed)]
@@ -81,7 +81,7 @@ def test_a_replay_gives_the_new_result(case):
         refill(backend, placed, args)
         graph.replay()
         for result in results:
-            assert_matches(backend.to_numpy(result), case.op.expected(*args))
+            assert_matches(mapped(backend.to_numpy, result), case.expected(*args))
 
 
 def test_a_graph_keeps_its_scratch_and_its_numbers():

@@ -53,7 +53,7 @@ def test_a_host_protocol_gives_numpy(case, protocol):
         args = case.arguments((5, 7), layout)
         result = case.call(*wrapped(case, args, HOST_PROTOCOLS[protocol]))
         assert NUMPY.made(result)
-        assert_matches(result, case.op.expected(*args))
+        assert_matches(result, case.expected(*args))
 
 
 @each("case", cases([TORCH]))
@@ -63,7 +63,7 @@ def test_a_gpu_protocol_gives_an_array_of_ours(case, protocol):
         args = case.arguments((5, 7), layout)
         result = case.call(*wrapped(case, args, GPU_PROTOCOLS[protocol]))
         assert INTERFACE.made(result)
-        assert_matches(gk.asnumpy(result), case.op.expected(*args))
+        assert_matches(gk.asnumpy(result), case.expected(*args))
 
 
 @each("backend, protocol", [(NUMPY, "OnlyDLPack"), (NUMPY, "memoryview"), (TORCH, "OnlyDLPack"), (TORCH, "OldDLPack")])
@@ -108,7 +108,7 @@ def test_the_first_array_chooses_the_kind(first, second):
 def test_jax_inputs_of_any_origin_are_left_unchanged(case):
     args = case.arguments((5, 7))
     computed = wrapped(case, args, lambda x: x.T.T)
-    assert_matches(np.asarray(case.call(*computed)), case.op.expected(*args))
+    assert_matches(np.asarray(case.call(*computed)), case.expected(*args))
     for before, after in zip(arrays_in(args), filter(case.backend.made, computed), strict=True):
         assert_matches(np.asarray(after), before)
 

@@ -10,7 +10,8 @@ import torch
 import gokern as gk
 from backends import TORCH
 from harness import cases, each
-from layouts import POISON, random
+from layouts import POISON, mapped, parts, random
+from operations import ADD_RMS_NORM, BIAS_GELU, EXACT, SILU_MUL, SOFTMAX
 
 COUNT = 2**31 + 1  # three times a prime
 PERIOD = 10_007  # a prime, so that an index which wraps lands on another value
@@ -55,11 +56,13 @@ def verdicts(case, args, expected, width):
 
 
 def periodic(shape, dtype, seed):
-    return random(shape, dtype, seed).take(np.arange(shape[1]) % PERIOD, axis=1)
+    values = random(shape, dtype, seed)
+    return values.take(np.arange(shape[1]) % PERIOD, axis=1) if values.ndim > 1 else values
 
 
 NARROWEST = [
-    case.but(dtype=case.op.ladder.get(case.variant, case.op.dtypes)[0]) for case in cases([TORCH], ladder=True)
+    case.but(dtype=case.op.ladder.get(case.variant, case.op.dtypes)[0])
+    for case in cases([TORCH], [*EXACT, SILU_MUL], ladder=True)
 ]
 
 
@@ -71,6 +74,34 @@ def test_right_to_the_last_element(case, rows, room):
     args = case.arguments((rows, 2 * PERIOD + width % PERIOD), values=periodic)
     expected = TORCH.put(case.check(*args).copy())
     assert verdicts(case, args, expected, width) == [True] * 4
+
+
+def rows_agree(case, args, expected, rows):
+    """Run on periodic arguments stretched to that many rows. Return whether every result is right."""
+    results = case.call(*(stretched(arg, rows) if arg.ndim > 1 else arg for arg in map(TORCH.put, args)))
+    pairs = zip(parts(results), parts(expected), strict=True)
+    return all(bool((got == want).all()) for pair in pairs for got, want in pieces(*pair))
+
+
+@each(
+    "case",
+    cases([TORCH], [SOFTMAX], ("float16",), ladder=True) + cases([TORCH], [ADD_RMS_NORM, BIAS_GELU], ("float16",)),
+)
+def test_right_to_the_last_row(case, room):
+    width = 65
+    rows = COUNT // width + 1
+    args = case.arguments((1, 2 * PERIOD + rows % PERIOD, width), values=periodic)
+    assert rows_agree(case, args, mapped(lambda result: TORCH.put(result.copy()), case.check(*args)), rows)
+
+
+@pytest.mark.gpu("torch")
+def test_one_row_to_its_last_element(room):
+    x = torch.full((COUNT,), -torch.inf, dtype=torch.float16, device="cuda")
+    x[0] = x[-1] = 3
+    gk.softmax(x, out=x)
+    found = [x[0].item(), x[-1].item(), x[1:-1].any().item()]
+    del x
+    assert found == [0.5, 0.5, False]
 
 
 def test_right_to_the_last_element_on_the_cpu():

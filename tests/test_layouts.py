@@ -8,7 +8,19 @@ import torch
 from backends import BACKENDS, CUPY, INTERFACE, NUMPY, PROCESSORS, STAGED, TORCH, TORCH_CPU
 from harness import Case, arrays_in, cases, each, in_layouts
 from layouts import IRREGULAR, blank, empty, holding, random
-from operations import ADD, ASTYPE, BLUR1D, MUL, RGB_TO_GRAY, SAXPY
+from operations import (
+    ADD,
+    ASTYPE,
+    BLUR1D,
+    EACH_DESIGN,
+    EXACT,
+    GELU,
+    MUL,
+    RGB_TO_GRAY,
+    SAXPY,
+    SILU_MUL,
+    SOFTMAX,
+)
 
 VIEWS = ("transposed", "stepped", "padded", "broadcast", "reversed")
 
@@ -22,7 +34,9 @@ def check_each_operand(case, shape, layout):
     case.check(*case.arguments(shape, layout))
 
 
-@each("case", cases(PROCESSORS, dtypes=("uint8", "float16", "float32"), ladder=True) + cases([CUPY, STAGED]))
+@each(
+    "case", cases(PROCESSORS, dtypes=("uint8", "float16", "float32"), ladder=True) + cases([CUPY, STAGED], EACH_DESIGN)
+)
 def test_a_view_that_starts_one_element_in(case):
     for length in 3, 1025:
         check_each_operand(case, (length,), "offset")
@@ -32,7 +46,7 @@ def test_a_view_that_starts_one_element_in(case):
 @each("case", cases(PROCESSORS, dtypes=("uint8", "float16", "float32", "float64")))
 def test_every_phase_of_input_against_output(case):
     args = case.arguments((203,))
-    first, result = arrays_in(args)[0], case.op.expected(*args).values
+    first, result = arrays_in(args)[0], case.expected(*args).values
     for skip, out_skip in itertools.product(range(0, 16, first.itemsize), (0, 16 - result.itemsize)):
         moved = blank(first.shape, first.dtype, skip=skip)
         moved[...] = first
@@ -40,7 +54,10 @@ def test_every_phase_of_input_against_output(case):
         case.check(*(moved if arg is first else arg for arg in args), out=out)
 
 
-@each("case, layout", in_layouts(cases([NUMPY, CUPY], ladder=True) + cases([TORCH_CPU, TORCH, STAGED]), VIEWS))
+@each(
+    "case, layout",
+    in_layouts(cases([NUMPY, CUPY], ladder=True) + cases([TORCH_CPU, TORCH, STAGED], EACH_DESIGN), VIEWS),
+)
 def test_a_strided_view_is_as_its_copy(case, layout):
     check_each_operand(case, (19, 67), layout)
 
@@ -53,11 +70,11 @@ def test_strided_views_whose_rows_allow_wide_loads(case, layout):
 @each("case", cases(PROCESSORS, dtypes=("uint8", "float16", "float32")))
 def test_aligned_rows_with_gaps_between_them(case):
     args = case.arguments((9, 80))
-    args = [arg[:, :64] if isinstance(arg, np.ndarray) else arg for arg in args]
-    case.check(*args, out=empty((9, 96), case.op.expected(*args).values.dtype)[:, 16:80])
+    args = [(arg[:, :64] if arg.ndim > 1 else arg[:64]) if isinstance(arg, np.ndarray) else arg for arg in args]
+    case.check(*args, out=empty((9, 96), case.expected(*args).values.dtype)[:, 16:80])
 
 
-@each("case, layout", in_layouts(cases([NUMPY, STAGED]) + cases([INTERFACE], ladder=True), IRREGULAR))
+@each("case, layout", in_layouts(cases([NUMPY, STAGED], EACH_DESIGN) + cases([INTERFACE], ladder=True), IRREGULAR))
 def test_swapped_and_misaligned_elements(case, layout):
     check_each_operand(case, (5, 67), layout)
 
@@ -86,20 +103,20 @@ BROADCASTS = [
 ]
 
 
-@each("case", cases(PROCESSORS, [ADD, MUL, SAXPY], ladder=True) + cases([STAGED], [ADD]))
+@each("case", cases(PROCESSORS, [ADD, MUL, SAXPY, SILU_MUL], ladder=True) + cases([STAGED], [ADD]))
 def test_operands_broadcast(case):
     for shapes in BROADCASTS:
         arrays = [holding(random(shape, case.dtype, seed)) for seed, shape in enumerate(shapes)]
         case.check(*case.arguments(())[:-2], *arrays, out="dense")
 
 
-@each("case", cases(PROCESSORS, ladder=True) + cases([STAGED]))
+@each("case", cases(PROCESSORS, EACH_DESIGN, ladder=True) + cases([STAGED]))
 @each("rank", [3, 6])
 def test_axes_that_cannot_be_merged(case, rank):
     case.check(*case.arguments((3, 2, 5, 2, 3, 4)[:rank], "transposed", only=0), out="dense")
 
 
-@each("case", cases(PROCESSORS))
+@each("case", cases(PROCESSORS, [*EXACT, SOFTMAX]))
 def test_twenty_axes_that_cannot_be_merged(case):
     case.check(*case.arguments((2,) * 20, "transposed", only=0), out="dense")
 
@@ -109,7 +126,7 @@ def test_axes_of_length_one(case):
     case.check_both(*case.arguments((1, 3, 1, 1, 5, 1, 1, 2, 1)))
 
 
-@each("case", cases(PROCESSORS, ladder=True))
+@each("case", cases(PROCESSORS, EXACT, ladder=True))
 def test_more_rows_than_a_grid_has_in_y(case):
     case.check(*case.arguments((16 * 65_535 + 17, 2), "padded"), out="padded")
 
@@ -139,7 +156,7 @@ def permuted(array, order):
     return holding(array.transpose(axes)).transpose(np.argsort(axes))
 
 
-@each("case", cases([NUMPY, TORCH_CPU, STAGED, TORCH, CUPY]))
+@each("case", cases([NUMPY, TORCH_CPU, STAGED, TORCH, CUPY], [*EXACT, GELU, SILU_MUL]))
 def test_the_result_follows_the_inputs_order(case):
     for order in itertools.permutations(range(3)):
         args = [permuted(arg, order) if isinstance(arg, np.ndarray) else arg for arg in case.arguments((4, 5, 6))]

@@ -16,7 +16,7 @@ EVERYWHERE = cases([TORCH], ladder=True) + cases([NUMPY, TORCH_CPU, STAGED, INTE
 def test_out_on_top_of_each_input(case):
     for length in 5, 70_001:
         args = case.arguments((length,))
-        result = case.op.expected(*args).values
+        result = case.expected(*args).values
         for array in arrays_in(args):
             for shift in 0, 1, -1, 8:
                 start = offset_of(array) + shift * result.itemsize
@@ -62,7 +62,7 @@ def test_only_a_true_overlap_needs_scratch(case):
 @each("case", cases(WRITABLE))
 def test_an_out_of_the_wrong_shape_type_or_strides(case):
     args = case.arguments((4, 6))
-    dtype = case.op.expected(*args).values.dtype
+    dtype = case.expected(*args).values.dtype
     for shape in (6, 4), (24,), (2, 4, 6), (0,):
         case.refuses(ValueError, ["out", str(shape), "(4, 6)"], *args, out=empty(shape, dtype))
     case.refuses(TypeError, ["out", "float64", dtype.name], *args, out=empty((4, 6), "float64"))
@@ -74,7 +74,7 @@ def test_an_out_of_the_wrong_shape_type_or_strides(case):
 @each("case", cases([NUMPY, STAGED]))
 def test_a_read_only_array_is_an_input_but_no_output(case):
     args = case.arguments((9,))
-    expected = case.op.expected(*args)
+    expected = case.expected(*args)
     out = np.zeros_like(expected.values)
     for array in (*arrays_in(args), out):
         array.flags.writeable = False
@@ -95,7 +95,7 @@ def test_read_only_gpu_memory_is_no_output():
 @each("case", cases([JAX_CPU, JAX]))
 def test_a_jax_array_is_no_output(case):
     args = case.arguments((9,))
-    case.refuses(ValueError, ["out", "JAX"], *args, out=np.zeros_like(case.op.expected(*args).values))
+    case.refuses(ValueError, ["out", "JAX"], *args, out=np.zeros_like(case.expected(*args).values))
 
 
 def test_out_must_be_one_array():
@@ -109,7 +109,7 @@ def test_out_must_be_one_array():
 @each("named_device", [False, True])
 def test_backward_notices_that_a_saved_tensor_was_written(case, named_device):
     args = case.arguments((9,))
-    saved = case.backend.put(np.ones_like(case.op.expected(*args).values))
+    saved = case.backend.put(np.ones_like(case.expected(*args).values))
     loss = (torch.ones_like(saved, requires_grad=True) * saved).sum()
     case.call(*map(case.backend.put, args), out=saved, device=case.backend.device if named_device else None)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -10,27 +10,41 @@ import pytest
 from backends import TORCH
 from harness import cases, each, in_layouts
 from layouts import holding, random
-from operations import ADD, BLUR1D, RGB_TO_GRAY, SAXPY
+from operations import (
+    ADD,
+    ADD_LAYER_NORM,
+    ADD_RMS_NORM,
+    BIAS_GELU,
+    BLUR1D,
+    EXACT,
+    LAYER_NORM,
+    RGB_TO_GRAY,
+    SAXPY,
+    SILU_MUL,
+    SOFTMAX,
+)
+from tilings import ACROSS, ROUTES
 
 pytestmark = pytest.mark.sanitize
 
 
 def check_tightly(case, *args, out="dense", **kwargs):
-    case.check(*args, out=out, guard=0, **kwargs)
+    """The peer runs on the CPU, so that the sanitizer sees none of torch's kernels."""
+    case.check(*args, out=out, guard=0, expected=case.expected(*args, peer="cpu", **kwargs), **kwargs)
 
 
 def tight(shape, dtype, layout="dense"):
     return holding(random(shape, dtype), layout, guard=0)
 
 
-@each("case", cases([TORCH], dtypes=("uint8", "float16", "float32"), ladder=True))
+@each("case", cases([TORCH], EXACT, dtypes=("uint8", "float16", "float32"), ladder=True))
 @each("layout, out", [("dense", "dense"), ("offset", "dense"), ("dense", "offset")])
 def test_flat(case, layout, out):
     for length in 3, 1025:
         check_tightly(case, *case.arguments((length,), layout, only=0, guard=0), out=out)
 
 
-@each("case, layout", in_layouts(cases([TORCH], dtypes=("float16",), ladder=True), ["transposed", "stepped"]))
+@each("case, layout", in_layouts(cases([TORCH], EXACT, dtypes=("float16",), ladder=True), ["transposed", "stepped"]))
 def test_strided(case, layout):
     for shape in (7, 37), (5, 48):
         check_tightly(case, *case.arguments(shape, layout, only=0, guard=0))
@@ -56,3 +70,34 @@ def test_gray_with_alpha_and_with_the_last_alpha_missing(case):
     check_tightly(case, tight((1025, 4), case.dtype, "offset"), weights="bt601")
     check_tightly(case, tight((1025, 4), case.dtype), weights=(0.5, 0.25, 0.25))
     check_tightly(case, tight((1024, 4), case.dtype)[:, 1:])
+
+
+@each("case", cases([TORCH], [SOFTMAX, ADD_LAYER_NORM], ("bfloat16",)))
+@each("route", ROUTES)
+def test_rows_by_each_route(case, route):
+    check_tightly(case, *case.arguments((route.rows, route.width), route.layout, only=0, guard=0))
+
+
+@each("case", cases([TORCH], [SOFTMAX], ("bfloat16",)))
+@each("route", ACROSS)
+def test_softmax_across_rows(case, route):
+    check_tightly(case, tight((route.width, 37), case.dtype), dim=0)
+
+
+@each("case", cases([TORCH], [SOFTMAX, LAYER_NORM], ("float16",)))
+def test_multipass(case):
+    for shape in (5, 3), (3, 1025):
+        check_tightly(case.but(variant="multipass"), *case.arguments(shape, guard=0))
+
+
+@each("case", cases([TORCH], [ADD_RMS_NORM], ("bfloat16",)))
+@each("width", [65, 4096, 12289])
+def test_a_float32_residual_in_place(case, width):
+    x, residual = tight((3, width), case.dtype, "offset" if width % 2 else "dense"), tight((3, width), "float32")
+    check_tightly(case, x, residual, tight((width,), "float32"), out=(x, residual))
+
+
+@each("case", cases([TORCH], [BIAS_GELU, SILU_MUL], ("float16",)))
+def test_activations(case):
+    for width, out in (3, "dense"), (65, "offset"), (48, "dense"):
+        check_tightly(case, *case.arguments((7, width), guard=0), out=out)

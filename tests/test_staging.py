@@ -9,8 +9,8 @@ import torch
 import gokern as gk
 from backends import STAGED, TORCH_CPU
 from harness import Case, assert_matches, cases, each, in_layouts
-from layouts import holding, random
-from operations import ADD, BLUR1D, RGB_TO_GRAY, SAXPY
+from layouts import gentle, holding, random
+from operations import ADD, ADD_RMS_NORM, BIAS_GELU, BLUR1D, EXACT, LAYER_NORM, RGB_TO_GRAY, SAXPY, SILU_MUL, SOFTMAX
 
 pytestmark = pytest.mark.gpu
 
@@ -23,7 +23,7 @@ def check_in_chunks(case, *args, least=3, **kwargs):
     case.check(*args, **kwargs)
 
 
-@each("case", cases([STAGED], ladder=True))
+@each("case", cases([STAGED], [*EXACT, SILU_MUL], ladder=True))
 def test_every_variant(case):
     check_in_chunks(case, *case.arguments((3_200_003,)), out="dense")
 
@@ -67,6 +67,20 @@ def test_blur1d_sees_across_the_edges_of_chunks(shape, dtype, layout):
     x = holding(random(shape, dtype), layout)
     for dim in range(len(shape)):
         check_in_chunks(Case(STAGED, BLUR1D), x, dim=dim, out=layout)
+
+
+@each("case", cases([STAGED], [SOFTMAX, LAYER_NORM, ADD_RMS_NORM, BIAS_GELU], ("float16",)))
+def test_no_row_is_cut_in_two(case):
+    check_in_chunks(case, *case.arguments((1031, 4097), values=gentle), least=2, out="dense")
+
+
+@each("case", cases([STAGED], [SOFTMAX, ADD_RMS_NORM]))
+def test_rows_longer_than_a_chunk(case):
+    case.check(*case.arguments((2, 2**21 + 3), values=gentle), out="dense")
+
+
+def test_softmax_down_the_columns():
+    check_in_chunks(Case(STAGED, SOFTMAX), gentle((3, 1_000_003), "float32"), dim=0, least=2, out="dense")
 
 
 def test_no_pixel_is_cut_in_two():

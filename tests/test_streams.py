@@ -7,8 +7,8 @@ import torch
 import gokern as gk
 from backends import CUPY, JAX, TORCH, OnlyDLPack, OnlyInterface
 from harness import arrays_in, assert_matches, cases, each
-from layouts import random
-from operations import ADD, BLUR1D
+from layouts import mapped, random
+from operations import ADD, BLUR1D, EACH_DESIGN
 
 pytestmark = pytest.mark.gpu("torch")
 
@@ -62,7 +62,7 @@ def zeros(backend, like=A):
     return backend.put(np.zeros_like(like))
 
 
-@each("case", cases([TORCH], ladder=True))
+@each("case", cases([TORCH], EACH_DESIGN, ladder=True))
 def test_a_late_producer_on_torchs_current_stream(case, side):
     args = case.arguments((70_001,))
     sources = [TORCH.put(array) for array in arrays_in(args)]
@@ -72,10 +72,10 @@ def test_a_late_producer_on_torchs_current_stream(case, side):
         with torch.cuda.stream(side):
             for tensor, source in zip(filter(torch.is_tensor, late), sources, strict=True):
                 tensor.copy_(source)
-            results = [case.call(*late, device=device).clone() for device in (None, "cuda")]
+            results = [mapped(torch.clone, case.call(*late, device=device)) for device in (None, "cuda")]
         race.finish()
         for result in results:
-            assert_matches(TORCH.to_numpy(result), case.op.expected(*args))
+            assert_matches(mapped(TORCH.to_numpy, result), case.expected(*args))
 
 
 @pytest.mark.gpu("cupy")
@@ -251,5 +251,5 @@ def test_back_to_back_calls_each_see_the_one_before(case, side):
         for _ in range(50):
             x, spare = case.call(x, *rest, out=spare), x
         for _ in range(50):
-            expected = case.op.expected(expected, *args[1:]).values
+            expected = case.expected(expected, *args[1:]).values
         assert_matches(TORCH.to_numpy(x), expected)

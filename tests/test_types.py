@@ -9,7 +9,7 @@ import gokern as gk
 from backends import BACKENDS, JAX, JAX_CPU, NUMPY, PROCESSORS, STAGED, TORCH, TORCH_CPU
 from harness import Case, assert_matches, cases, each
 from layouts import DTYPES, random
-from operations import ADD, ASTYPE, BLUR1D, MUL, SAXPY
+from operations import ADD, ASTYPE, BIAS_GELU, BLUR1D, MUL, SAXPY, SILU_MUL
 
 
 @each("case", cases(PROCESSORS, [ADD, MUL], None))
@@ -43,6 +43,13 @@ def test_a_number_on_either_side(case):
 def test_saxpy_promotes(case):
     for other in DTYPES:
         case.check(2, random((67,), other), random((67,), case.dtype, 1))
+
+
+@each("case", cases(PROCESSORS, [BIAS_GELU, SILU_MUL], ("float16",)))
+def test_the_activations_promote(case):
+    x = random((259,), case.dtype)
+    for other in random((259,), "bfloat16", 1), random((259,), "float64", 1), random((), "float32", 1), 0.1:
+        case.check(x, other)
 
 
 @each("backend", BACKENDS)

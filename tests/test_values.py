@@ -5,19 +5,32 @@ import pytest
 
 from backends import BACKENDS, NUMPY, PROCESSORS, STAGED, TORCH
 from harness import Case, assert_matches, cases, each
-from layouts import DTYPES, FLOATS, extremes, holding, random
-from operations import ADD, ASTYPE, BLUR1D, MUL, RGB_TO_GRAY, SAXPY
+from layouts import DTYPES, FLOATS, extremes, holding, parts, random
+from operations import (
+    ACTIVATIONS,
+    ADD,
+    ASTYPE,
+    BLUR1D,
+    EXACT,
+    GELU,
+    MUL,
+    OPERATIONS,
+    RGB_TO_GRAY,
+    SAXPY,
+    SILU_MUL,
+    SOFTMAXES,
+)
 
 LENGTHS = (1, 3, 255, 257, 1025)
 
 
-@each("case", cases(PROCESSORS, dtypes=None, ladder=True))
+@each("case", cases(PROCESSORS, [*EXACT, SILU_MUL], dtypes=None, ladder=True))
 def test_the_tail_is_written_and_nothing_beyond(case):
     for length in (*LENGTHS, 16, 4096, 20011):
         case.check(*case.arguments((length,)), out="dense")
 
 
-@each("case", cases(BACKENDS, dtypes=None))
+@each("case", cases(BACKENDS, OPERATIONS, dtypes=None))
 def test_every_type_of_every_kind_of_array(case):
     case.check_both(*case.arguments((5, 257)))
 
@@ -27,7 +40,7 @@ def test_enough_elements_for_every_core_and_several_waves_of_blocks(case):
     case.check(*case.arguments((7, 100_003)), out="dense")
 
 
-@each("case", cases(PROCESSORS, dtypes=None, ladder=True))
+@each("case", cases(PROCESSORS, [*EXACT, GELU], dtypes=None, ladder=True))
 def test_nan_infinity_signed_zero_subnormals_and_overflow(case):
     def values(shape, dtype, seed):
         return np.random.default_rng(seed).choice(extremes(dtype), shape)
@@ -35,7 +48,7 @@ def test_nan_infinity_signed_zero_subnormals_and_overflow(case):
     case.check(*case.arguments((4099,), values=values), out="dense")
 
 
-@each("case", cases([TORCH, STAGED], dtypes=None, ladder=True))
+@each("case", cases([TORCH, STAGED], EXACT, dtypes=None, ladder=True))
 def test_every_variant_gives_the_cpus_bits_every_time(case):
     args = case.arguments((3, 1025))
     on_cpu = Case(NUMPY, case.op).check(*args)
@@ -43,16 +56,16 @@ def test_every_variant_gives_the_cpus_bits_every_time(case):
         assert_matches(case.check(*args), on_cpu)
 
 
-@each("case", cases(BACKENDS))
+@each("case", cases(BACKENDS, EXACT + SOFTMAXES + ACTIVATIONS))
 def test_zero_dimensions(case):
     assert case.check_both(*case.arguments(())).shape == ()
 
 
-@each("case", cases(BACKENDS) + [case for case in cases([TORCH], ladder=True) if case.variant != "default"])
+@each("case", cases(BACKENDS, OPERATIONS) + [case for case in cases([TORCH], ladder=True) if case.variant != "default"])
 def test_an_empty_result_launches_nothing(case):
     for shape in (0, 7168), (3, 0), (0,):
         args = case.arguments(shape)
-        assert case.check_both(*args).shape == shape
+        assert parts(case.check_both(*args))[0].shape == shape
         assert case.explain(*args).launches == []
 
 

@@ -8,8 +8,8 @@ import pytest
 import gokern as gk
 from backends import BACKENDS, JAX_CPU, NUMPY, STAGED, TORCH, TORCH_CPU
 from harness import Case, Scene, arrays_in, cases, each
-from layouts import empty, random
-from operations import ADD, BLUR1D, OPERATIONS, RGB_TO_GRAY, SAXPY
+from layouts import empty, parts, random
+from operations import ADD, BLUR1D, EXACT, OPERATIONS, RGB_TO_GRAY, SAXPY
 
 WIDTHS = {"f32": 1, "f32x4": 4, "f16x2": 2, "f16x8": 8, "naive": 1, "grid_stride": 1}
 RUNGS = [case for case in cases([TORCH, STAGED], [ADD, SAXPY], ladder=True) if case.variant != "default"]
@@ -62,7 +62,7 @@ def test_an_unknown_knob(case):
     with_knobs(case, warp_speed=9).refuses(ValueError, ["warp_speed"], *case.arguments((9,)))
 
 
-@each("case", cases([TORCH]) + [Case(TORCH, BLUR1D, variant=name) for name in BLUR1D.ladder])
+@each("case", cases([TORCH], EXACT) + [Case(TORCH, BLUR1D, variant=name) for name in BLUR1D.ladder])
 @each("layout", ["offset", "padded"])
 def test_the_knobs_that_explain_lists_leave_the_result_alone(case, layout):
     args = case.arguments((37, 1031), layout)
@@ -102,13 +102,13 @@ def test_a_knob_is_an_integer(value):
         gk.variant("f32", elements_per_block=value)
 
 
-@each("case", cases(BACKENDS))
+@each("case", cases(BACKENDS, OPERATIONS))
 def test_explain(case):
     args = case.arguments((6, 50))
     plan = case.explain(*args)
     assert (plan.operation, plan.variant) == (case.op.name, "default")
     assert plan.device == ("cuda:0" if case.backend.on_gpu else "cpu")
-    assert plan.bytes == sum(x.nbytes for x in arrays_in(args)) + case.op.expected(*args).values.nbytes
+    assert plan.bytes == sum(x.nbytes for x in (*arrays_in(args), *parts(case.expected(*args).results)))
     assert plan.flops == 300 * case.op.flops
     assert plan.scratch == 0
     assert len(plan.launches) == case.backend.on_gpu
@@ -119,7 +119,7 @@ def test_explain(case):
 @each("case", cases([NUMPY, STAGED, TORCH]))
 def test_explain_runs_nothing(case):
     args, scene = case.arguments((9,)), Scene(case.backend)
-    out = scene.put(empty((9,), case.op.expected(*args).values.dtype))
+    out = scene.put(empty((9,), case.expected(*args).values.dtype))
     assert gk.explain(case.op.name, *map(scene.put, args), out=out, **case.backend.options).bytes
     scene.collect()
 
