@@ -20,7 +20,7 @@ staging = isolated(GOMAXPROCS=LANES)
 def flat_add(params):
     """Do what the kernel for dense float32 arrays does."""
     words = struct.unpack(f"<{len(params) // 8}Q", params)
-    out, a, b = (np.frombuffer((ctypes.c_float * words[-1]).from_address(at), np.float32) for at in words[:3])
+    out, a, b = (np.frombuffer((ctypes.c_float * words[6]).from_address(at), np.float32) for at in words[:3])
     np.add(a, b, out=out)
 
 

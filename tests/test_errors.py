@@ -203,7 +203,7 @@ def test_a_view_of_a_freed_storage_is_refused():
 def test_spellings_that_could_mean_two_things_are_refused():
     x = torch.ones(3)
     for out in (), (x,), (x, x, x):
-        with pytest.raises(TypeError, match="add: out is a tuple"):
+        with pytest.raises(ValueError, match="add: out is a tuple"):
             gk.add(x, x, out=out)
     with pytest.raises(ValueError, match="variant is empty"):
         gk.add(x, x, variant="")

@@ -37,7 +37,7 @@ def dispatch(operation: str, out: Any, device: Any, variant: Any, *args: Any) ->
     if variant == "":
         raise ValueError(f"{operation}: variant is empty, but must be a name or None")
     if type(out) is tuple and len(out) != 2:
-        raise TypeError(f"{operation}: out is a tuple of {len(out)}, but must be an array, or two for two results")
+        raise ValueError(f"{operation}: out is a tuple of {len(out)}, but must be an array, or two for two results")
     values = _arguments.read(operation, args)
     given = out if type(out) is tuple else () if out is None else (out,)
     outs = tuple(describe_output(array, operation, "out") for array in given)

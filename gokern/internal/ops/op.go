@@ -61,6 +61,9 @@ const (
 type Param struct {
 	Name string
 	Role Role
+
+	// Apart says that no result may take this argument's place, even in an operation that is InPlace.
+	Apart bool
 }
 
 // Kind says what an argument is. The numbers are shared with pybind/call.h.

@@ -84,7 +84,7 @@ func (c *Call) clashes(out *ops.View) bool {
 			continue
 		}
 		if argLo, argHi := c.extent(&arg.View); argLo < hi && lo < argHi {
-			if !c.Op.InPlace || c.memory[arg.Buffer] != c.memory[out.Buffer] || !arg.SameElements(out.Layout) {
+			if !c.Op.InPlace || c.Op.Params[i].Apart || c.memory[arg.Buffer] != c.memory[out.Buffer] || !arg.SameElements(out.Layout) {
 				return true
 			}
 		}

@@ -43,7 +43,7 @@ var roles = map[string]ops.Role{
 func (d definition) op(ladder ...ops.Variant) *ops.Op {
 	op := &ops.Op{Name: d.name, Variants: ladder, InPlace: true, Check: d.check}
 	for _, name := range d.params {
-		op.Params = append(op.Params, ops.Param{Name: name, Role: roles[name]})
+		op.Params = append(op.Params, ops.Param{Name: name, Role: roles[name], Apart: name == "weight" || name == "bias"})
 	}
 	op.GPU = func(b *ops.Builder, args []ops.Arg, out []ops.View) error { return d.job(args, out).planGPU(b) }
 	op.CPU = func(args []ops.Arg, out []ops.View) ops.Task { return d.job(args, out).onCPU }
