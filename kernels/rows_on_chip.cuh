@@ -31,7 +31,7 @@ struct RowsOnChip {
     typename Job::Params job;
     i64 parts, share;    // blocks to a row, and the columns of each
     Summary *summaries;  // by row and part, unless the phase is whole
-    i64 few_rows;
+    i64 few_rows, ahead;
   };
 
   __device__ static Summary summarise(const Params &p, Tile &tile) {
@@ -72,6 +72,7 @@ struct RowsOnChip {
 
     if constexpr (When == whole) {
       if (p.few_rows) tile.prefetch_weights(begin, end);
+      if (p.ahead) tile.prefetch_later_rows(begin, end, p.ahead);
       if constexpr (Cluster == 1) {
         tile.fetch(0, p.job.width);
         tile.finish(map(merge_in_block(tile, summarise(p, tile))));

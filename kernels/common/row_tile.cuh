@@ -162,6 +162,21 @@ struct RowTile {
     if constexpr (Weights == aligned && present<typename Job::Bias>) fetch(row.bias);
   }
 
+  // Asks L2 for what a later block will read, `ahead` elements on in rows that lie end to end. Blocks that hold few
+  // bytes, or that wait for each other, do not keep enough loads in flight by themselves.
+  __device__ void prefetch_later_rows(i64 from, i64 end, i64 ahead) const {
+#if __CUDA_ARCH__ >= 900
+    i64 first = index * p.width + from + ahead, count = live_rows * (end - from);
+    if (threadIdx.x != 0 || count <= 0 || first + count + 16 > i64(p.rows.runs) * p.width) return;
+    auto fetch = [&](auto *array) {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(reinterpret_cast<u64>(array + first) & ~15ull),
+                   "r"(u32(count * sizeof(*array) + 15) & ~15u));
+    };
+    fetch(p.first.x);
+    if constexpr (adds) fetch(p.first.residual);
+#endif
+  }
+
   template <class Map> __device__ void finish(Map map) const {
     // A store could alias the weights, and so would hold back their later loads: a few runs are loaded at a time.
     constexpr int batch = Width == 1 ? 8 : 2;

@@ -129,6 +129,21 @@ func (j job) stagedBytes(t tiling) int64 {
 	return bytes
 }
 
+// ahead returns how many elements ahead of itself a block prefetches, or zero.
+func (j job) ahead(b *ops.Builder, t tiling, how route, rows ops.Loops) int64 {
+	tuned := int64(1)
+	if how == staged || t.cluster > 1 {
+		tuned = 4096
+	}
+	kib := b.Knob("prefetch_kib", tuned, 1, 1<<16) // 1 turns it off
+	for _, i := range []int{1, 3} {
+		if v := j.matrices()[i]; kib == 1 || !consecutive(v, j.axis) || !rows.Sequential(i, j.width()*v.Type.Size()) {
+			return 0
+		}
+	}
+	return kib << 10 / j.held().Size()
+}
+
 func (j job) launch(b *ops.Builder, t tiling, how route, rows ops.Loops, phase string, summaries ops.View) {
 	weights := ops.Aligned
 	for _, v := range []ops.View{j.weight, j.bias} {
@@ -154,5 +169,5 @@ func (j job) launch(b *ops.Builder, t tiling, how route, rows ops.Loops, phase s
 		Name: fmt.Sprintf("%s_%s_%s_%s", j.name, phase, how, j.x.Type.Short()), Header: "rows_on_chip.cuh", Design: "RowsOnChip",
 		Args: []any{design, t.threads, t.rowThreads, t.run, t.runs, t.sure, how, weights, t.cluster, phase,
 			min(resident, b.GPU.ThreadsPerSM/t.threads, 16)},
-	}, geometry, params.Int(t.parts, t.share).Address(summaries).Int(fewRows))
+	}, geometry, params.Int(t.parts, t.share).Address(summaries).Int(fewRows, j.ahead(b, t, how, rows)))
 }

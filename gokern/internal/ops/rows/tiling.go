@@ -32,6 +32,9 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (til
 	if turned || width%t.run != 0 {
 		t.run, light, full, most = 1, 16, 32, 64
 	}
+	if t.run == 1 && held.Size() == 2 && !turned {
+		light = full
+	}
 	if held == tensor.Float64 && t.run == 1 {
 		light, full, most = 8, 16, 32
 	} else if held == tensor.Float64 {
@@ -88,7 +91,8 @@ func (t tiling) resident(j job, how route) int64 {
 	held := j.held()
 	data := t.runs * max(t.run*held.Size()/4, 1)
 	registers := data + 32
-	if present(j.weight) || present(j.bias) {
+	// A softmax of 64 elements a thread, not in a cluster, is two registers over.
+	if present(j.weight) || present(j.bias) || (t.runs*t.run >= 64 && t.cluster == 1) {
 		registers += 8
 	}
 	if present(j.residual) || how == scattered || how == across {
