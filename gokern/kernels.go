@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"gokern/gokern/internal/device"
 	"gokern/gokern/internal/driver"
@@ -15,28 +16,32 @@ import (
 // loaded holds users' kernels by the number that Python knows them by. Their modules are never unloaded,
 // because a captured graph may still refer to one.
 var loaded struct {
-	sync.RWMutex
-	kernels []*user.Loaded
+	sync.Mutex // for writers
+	kernels    atomic.Pointer[[]*user.Loaded]
 }
 
 // Kernel returns a user's kernel by its number.
 func Kernel(number int64) (*user.Loaded, error) {
-	loaded.RLock()
-	defer loaded.RUnlock()
-	if number < 0 || number >= int64(len(loaded.kernels)) {
+	kernels := loaded.kernels.Load()
+	if kernels == nil || number < 0 || number >= int64(len(*kernels)) {
 		return nil, fault.New(fault.Value, "there is no kernel number %d", number)
 	}
-	return loaded.kernels[number], nil
+	return (*kernels)[number], nil
 }
 
 func register(k *user.Loaded) int {
 	loaded.Lock()
 	defer loaded.Unlock()
-	if i := slices.IndexFunc(loaded.kernels, func(old *user.Loaded) bool { return old.Function == k.Function && old.Name == k.Name }); i >= 0 {
+	var kernels []*user.Loaded
+	if old := loaded.kernels.Load(); old != nil {
+		kernels = *old
+	}
+	if i := slices.IndexFunc(kernels, func(old *user.Loaded) bool { return old.Function == k.Function && old.Name == k.Name }); i >= 0 {
 		return i
 	}
-	loaded.kernels = append(loaded.kernels, k)
-	return len(loaded.kernels) - 1
+	kernels = append(kernels, k)
+	loaded.kernels.Store(&kernels)
+	return len(kernels) - 1
 }
 
 // withoutGPU is what kernels are compiled for where no GPU is usable.

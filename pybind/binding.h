@@ -39,6 +39,22 @@ int gk_read_dlpack(const dl_tensor *tensor, gk_value *value);
 PyObject *gk_peek_dlpack(PyObject *module, PyObject *capsule);
 PyObject *gk_export_dlpack(PyObject *module, PyObject *args);
 
+// results.c
+
+// All of a call's arguments that its results' layouts depend on.
+enum { GK_SHAPE_WORDS = 47 };
+typedef struct {
+  int64_t count, words[GK_SHAPE_WORDS];
+} gk_shapes;
+
+// Returns 0 if they do not fit.
+int gk_read_shapes(const gk_call *call, gk_shapes *shapes);
+
+// Returns what was last remembered, or NULL with no exception.
+PyObject *gk_recall_layouts(PyObject *name, const gk_shapes *shapes);
+
+void gk_remember_layouts(PyObject *name, const gk_shapes *shapes, PyObject *layouts);
+
 // torch.c
 
 PyObject *gk_bind_torch(PyObject *module, PyObject *args);
@@ -61,5 +77,5 @@ PyObject *gk_call_torch(PyObject *name, PyObject *out, PyObject *variant, PyObje
 // launch.c
 
 PyObject *gk_bind_launch(PyObject *module, PyObject *args);
-PyObject *gk_launch_direct(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *gk_launcher(PyObject *module, PyObject *kernel);
 PyObject *gk_launch_operands(PyObject *module, PyObject *args);

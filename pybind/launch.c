@@ -11,12 +11,19 @@ static PyObject *dtypes;   // from NumPy's dtypes to GK_ numbers
 static PyObject *entered;  // () gives the gokern.Streams in use
 static PyObject *streams;  // a list that holds CuPy's get_current_stream once CuPy has been seen
 
-enum { DATA, PTR, DEVICE_ID, DTYPE, CONTIGUOUS, DIRECT, HOLD, BLOCK, SOLE, NAMES };
+enum { DATA, PTR, DEVICE_ID, DTYPE, CONTIGUOUS, DIRECT, HOLD, BLOCK, SOLE, STREAM_PTR, SHARED_MEM, NAMES };
 static PyObject *names[NAMES];
 
+// Each attribute's descriptor in the type that it was last read from, which saves a lookup.
+typedef struct {
+  PyObject *type, *descriptor;
+  descrgetfunc get;
+} reader;
+static reader readers[NAMES];
+
 PyObject *gk_bind_launch(PyObject *module, PyObject *args) {
-  static const char *words[NAMES] = {"data",    "ptr",   "device_id", "dtype", "_c_contiguous",
-                                     "_direct", "_hold", "block",     "sole"};
+  static const char *words[NAMES] = {"data",  "ptr",   "device_id", "dtype", "_c_contiguous", "_direct",
+                                     "_hold", "block", "sole",      "ptr",   "shared_mem"};
   for (int i = 0; i < NAMES; ++i)
     if (!(names[i] = PyUnicode_InternFromString(words[i]))) return NULL;
   if (!PyArg_ParseTuple(args, "O!O!OO!", &PyDict_Type, &kinds, &PyDict_Type, &dtypes, &entered, &PyList_Type, &streams))
@@ -25,9 +32,25 @@ PyObject *gk_bind_launch(PyObject *module, PyObject *args) {
   Py_RETURN_NONE;
 }
 
+// Only a slot or a field of an extension type is kept: nothing in an instance can hide one.
+static void learn(PyObject *type, int name) {
+  reader old = readers[name], found = {Py_NewRef(type), PyObject_GetAttr(type, names[name]), NULL};
+  PyTypeObject *kind = found.descriptor ? Py_TYPE(found.descriptor) : NULL;
+  if (kind == &PyMemberDescr_Type || kind == &PyGetSetDescr_Type) found.get = PyType_GetSlot(kind, Py_tp_descr_get);
+  PyErr_Clear();
+  readers[name] = found;
+  Py_XDECREF(old.type);
+  Py_XDECREF(old.descriptor);
+}
+
 // These three take NULL for an earlier failure, and `step` and `finish` consume their object.
 
-static PyObject *attribute(PyObject *object, int name) { return object ? PyObject_GetAttr(object, names[name]) : NULL; }
+static PyObject *attribute(PyObject *object, int name) {
+  if (!object) return NULL;
+  const reader *r = &readers[name];
+  if (r->type != (PyObject *)Py_TYPE(object)) learn((PyObject *)Py_TYPE(object), name);
+  return r->get ? r->get(r->descriptor, object, NULL) : PyObject_GetAttr(object, names[name]);
+}
 
 static PyObject *step(PyObject *object, int name) {
   PyObject *found = attribute(object, name);
@@ -36,7 +59,8 @@ static PyObject *step(PyObject *object, int name) {
 }
 
 static int finish(PyObject *object, int64_t *number) {
-  int found = object && PyLong_Check(object) && ((*number = PyLong_AsLongLong(object)) != -1 || !PyErr_Occurred());
+  int found = object && (PyLong_CheckExact(object) || PyBool_Check(object)) &&
+              ((*number = PyLong_AsLong(object)) != -1 || !PyErr_Occurred());
   Py_XDECREF(object);
   return found;
 }
@@ -49,12 +73,24 @@ static int place(gk_value *value, int *device, int64_t address, int64_t dtype, i
   return *device == here;
 }
 
+// Hashing a dtype is slow, and a launch's arrays mostly have one.
+static PyObject *code_of(PyObject *dtype) {
+  static PyObject *last, *code;
+  PyObject *found = dtype == last ? NULL : PyDict_GetItemWithError(dtypes, dtype);
+  if (found) {
+    PyObject *old = last;
+    last = Py_NewRef(dtype), code = found;  // a small int, which lasts
+    Py_XDECREF(old);
+  }
+  return dtype == last ? code : NULL;
+}
+
 static int read_cupy(PyObject *array, gk_value *value, int *device) {
   int64_t contiguous, address, here, code;
   if (!finish(attribute(array, CONTIGUOUS), &contiguous) || !contiguous) return 0;
   PyObject *dtype = attribute(array, DTYPE), *data = dtype ? attribute(array, DATA) : NULL;
   int found = finish(attribute(data, PTR), &address) && finish(attribute(data, DEVICE_ID), &here) &&
-              finish(Py_XNewRef(PyDict_GetItem(dtypes, dtype)), &code) && place(value, device, address, code, here);
+              finish(Py_XNewRef(code_of(dtype)), &code) && place(value, device, address, code, here);
   Py_XDECREF(dtype);
   Py_XDECREF(data);
   return found;
@@ -93,6 +129,27 @@ static int outside_streams(void) {
   return none;
 }
 
+// An argument mostly has the type that the last one in its place had. `kinds` keeps its types alive.
+static int kind_of(PyObject *arg, int place) {
+  static struct {
+    PyTypeObject *type;
+    int kind;
+  } last[GK_MAX_ARGS];
+  if (last[place].type != Py_TYPE(arg)) {
+    PyObject *kind = PyDict_GetItemWithError(kinds, (PyObject *)Py_TYPE(arg));
+    if (!kind) return OTHER;
+    last[place].type = Py_TYPE(arg), last[place].kind = PyLong_AsLong(kind);
+  }
+  return last[place].kind;
+}
+
+static PyObject *cupy_stream(int device) {
+  PyObject *number = PyLong_FromLong(device);
+  PyObject *stream = number ? PyObject_CallFunctionObjArgs(PyList_GetItem(streams, 0), number, NULL) : NULL;
+  Py_XDECREF(number);
+  return stream;
+}
+
 // Reads the arguments and their streams. `tensors` gets a bit for each torch tensor.
 static int read_arguments(gk_call *call, PyObject *args, uint64_t *tensors) {
   uint64_t cupys = 0, owns = 0;
@@ -104,9 +161,8 @@ static int read_arguments(gk_call *call, PyObject *args, uint64_t *tensors) {
       if (value->kind == GK_TEXT) return 0;
       continue;
     }
-    PyObject *kind = PyDict_GetItem(kinds, (PyObject *)Py_TYPE(arg));
     int found;
-    switch (kind ? PyLong_AsLong(kind) : OTHER) {
+    switch (kind_of(arg, i)) {
       case CUPY_ARRAY: found = read_cupy(arg, value, &call->device), cupys |= 1ull << i; break;
       case OWN_ARRAY: found = read_own(arg, value, &call->device), owns |= 1ull << i; break;
       case INTEGER: found = read_number(PyNumber_Index(arg), value); break;
@@ -118,7 +174,7 @@ static int read_arguments(gk_call *call, PyObject *args, uint64_t *tensors) {
   uintptr_t of_torch = 0;
   int64_t of_cupy = 0;
   if (call->device < 0 || (owns && !outside_streams()) || (*tensors && !gk_torch_stream(call->device, &of_torch)) ||
-      (cupys && !finish(step(PyObject_CallFunction(PyList_GetItem(streams, 0), "i", call->device), PTR), &of_cupy)))
+      (cupys && !finish(step(cupy_stream(call->device), STREAM_PTR), &of_cupy)))
     return 0;
   call->stream = 0;
   for (int i = call->args - 1; i >= 0; --i) {  // the first array with a current stream leads
@@ -128,30 +184,50 @@ static int read_arguments(gk_call *call, PyObject *args, uint64_t *tensors) {
   return 1;
 }
 
-// launch(name, numbers, grid, block, args, shared_mem), where `numbers` has the kernel's number on each GPU that it
-// is loaded on. Returns False, having done nothing, if the launch needs the general road.
-PyObject *gk_launch_direct(PyObject *module, PyObject *const *given, Py_ssize_t count) {
-  enum { NAME, NUMBERS, GRID, BLOCK_SIZES, ARGS, SHARED, COUNT };
-  if (count != COUNT || !kinds) return PyErr_Format(PyExc_TypeError, "launch takes %d arguments", COUNT);
+// Reads (grid, block, args, shared_mem=0), and returns args. NULL means that the launch needs the general road.
+static PyObject *read_launch(gk_call *call, PyObject *given, PyObject *keywords, uint64_t *tensors) {
+  Py_ssize_t count = PyTuple_Size(given), named = keywords ? PyDict_Size(keywords) : 0;
+  if (count < 3 || count + named > 4) return NULL;
+  PyObject *args = PyTuple_GetItem(given, 2);
+  PyObject *shared = named        ? PyDict_GetItem(keywords, names[SHARED_MEM])
+                     : count == 4 ? PyTuple_GetItem(given, 3)
+                                  : NULL;
+  call->shared = 0;
+  if (!PyTuple_CheckExact(args) || PyTuple_Size(args) > GK_MAX_ARGS) return NULL;
+  call->args = PyTuple_Size(args);
+  int found = read_sizes(PyTuple_GetItem(given, 0), call->grid) && read_sizes(PyTuple_GetItem(given, 1), call->block) &&
+              (count + named == 3 || finish(Py_XNewRef(shared), &call->shared)) && read_arguments(call, args, tensors);
+  return found ? args : NULL;
+}
+
+enum { NAME, NUMBERS, GENERAL };
+
+static PyObject *launch(PyObject *kernel, PyObject *given, PyObject *keywords) {
   gk_call call;
   uint64_t tensors = 0;
-  int direct = PyTuple_CheckExact(given[ARGS]) && PyTuple_Size(given[ARGS]) <= GK_MAX_ARGS;
-  call.args = direct ? PyTuple_Size(given[ARGS]) : 0;
-  direct = direct && read_sizes(given[GRID], call.grid) && read_sizes(given[BLOCK_SIZES], call.block) &&
-           finish(Py_NewRef(given[SHARED]), &call.shared) && gk_read_text(given[NAME], &call.name) == 0 &&
-           read_arguments(&call, given[ARGS], &tensors);
-  PyObject *device = direct ? PyLong_FromLong(call.device) : NULL;
-  direct = device && finish(Py_XNewRef(PyDict_GetItem(given[NUMBERS], device)), &call.kernel);
+  PyObject *args = read_launch(&call, given, keywords, &tensors), *device = args ? PyLong_FromLong(call.device) : NULL;
+  int direct = device && gk_read_text(PyTuple_GetItem(kernel, NAME), &call.name) == 0 &&
+               finish(Py_XNewRef(PyDict_GetItemWithError(PyTuple_GetItem(kernel, NUMBERS), device)), &call.kernel);
   Py_XDECREF(device);
   if (!direct) {
     PyErr_Clear();
-    Py_RETURN_FALSE;
+    return PyObject_Call(PyTuple_GetItem(kernel, GENERAL), given, keywords);
   }
   int status = gk_cross(gkLaunch, &call);
   if (status != GK_INTEGER) return status == GK_FAILED ? gk_raise(&call) : NULL;
   for (int i = 0; i < call.args; ++i)
-    if ((tensors & call.answer) >> i & 1 && gk_mark_written(PyTuple_GetItem(given[ARGS], i)) < 0) return NULL;
-  Py_RETURN_TRUE;
+    if ((tensors & call.answer) >> i & 1 && gk_mark_written(PyTuple_GetItem(args, i)) < 0) return NULL;
+  Py_RETURN_NONE;
+}
+
+// launcher(name, numbers, general) returns a Kernel's __call__. `numbers` has the kernel's number on each GPU that it
+// is loaded on, and `general` takes the launches that are not read here.
+PyObject *gk_launcher(PyObject *module, PyObject *kernel) {
+  static PyMethodDef method = {"launch", (PyCFunction)(void (*)(void))launch, METH_VARARGS | METH_KEYWORDS};
+  PyObject *unused;
+  if (!kinds) return PyErr_Format(PyExc_RuntimeError, "bind_launch has not been called");
+  return PyArg_ParseTuple(kernel, "UO!O", &unused, &PyDict_Type, &unused, &unused) ? PyCFunction_New(&method, kernel)
+                                                                                   : NULL;
 }
 
 // launch_operands(name, number, stream, grid, block, values, shared_mem), with three sizes each for grid and block.

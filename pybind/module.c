@@ -4,7 +4,7 @@
 //   execute(name, args, outs, variant, device, on_host, row_major, stream, scratch)
 //                                             None when done; else the results' layouts, or the scratch's size
 //   explain(..., compile)                     the plan, given the same
-//   launch, launch_operands                   a user's kernel: see launch.c
+//   launcher, launch_operands                 a user's kernel: see launch.c
 //   ask(service, *args)                       one of gokern/services.go
 //   bind(general, loads, errors)              before any of those
 #include <pthread.h>
@@ -127,7 +127,7 @@ static PyMethodDef methods[] = {{"call", (PyCFunction)(void (*)(void))call, METH
                                 {"bind", bind, METH_VARARGS},
                                 {"bind_torch", gk_bind_torch, METH_VARARGS},
                                 {"bind_launch", gk_bind_launch, METH_VARARGS},
-                                {"launch", (PyCFunction)(void (*)(void))gk_launch_direct, METH_FASTCALL},
+                                {"launcher", gk_launcher, METH_VARARGS},
                                 {"launch_operands", gk_launch_operands, METH_VARARGS},
                                 {"peek_dlpack", gk_peek_dlpack, METH_O},
                                 {"export_dlpack", gk_export_dlpack, METH_VARARGS},

@@ -12,7 +12,7 @@ static struct {
   const dl_exchange *exchange;
   PyObject *tensor, *parameter;  // the two types that are taken
   PyObject *dtypes;              // by GK_ number
-  PyObject *empty;               // (shape, strides, dtype, device)
+  PyObject *empty;               // ((shape, strides, dtype), device)
   PyObject *empty_here;          // (shape, strides, dtype) on the current GPU, sooner; or None
   PyObject *current_gpu;         // (); None if there is only one
   PyObject *increment_version, *grad_enabled, *is_tracing;
@@ -22,6 +22,7 @@ static struct {
   PyCFunction is_neg;
   Py_ssize_t impl_word, keys_word;  // where a tensor's dispatch keys are, if negative_key is not zero
   unsigned long long negative_key;
+  Py_ssize_t counter_word, version_half;  // where its version is, if counter_word is not zero
 } torch;
 
 // Finding the C functions behind two attributes once saves a lookup and a bound method per tensor.
@@ -36,11 +37,12 @@ static void find_accessors(PyTypeObject *base) {
 PyObject *gk_bind_torch(PyObject *module, PyObject *args) {
   PyObject *capsule, *base;
   torch.exchange = NULL;
-  if (!PyArg_ParseTuple(args, "OO!OOO!OOOOOOO!UO!U(nnK)", &capsule, &PyType_Type, &base, &torch.tensor,
+  if (!PyArg_ParseTuple(args, "OO!OOO!OOOOOOO!UO!U(nnKnn)", &capsule, &PyType_Type, &base, &torch.tensor,
                         &torch.parameter, &PyTuple_Type, &torch.dtypes, &torch.empty, &torch.empty_here,
                         &torch.current_gpu, &torch.increment_version, &torch.grad_enabled, &torch.is_tracing,
                         &PyDict_Type, &torch.forward_ad, &torch.level_key, &PyDict_Type, &torch.modes, &torch.mode_key,
-                        &torch.impl_word, &torch.keys_word, &torch.negative_key))
+                        &torch.impl_word, &torch.keys_word, &torch.negative_key, &torch.counter_word,
+                        &torch.version_half))
     return NULL;
   Py_INCREF(args);  // keeps them for good
   find_accessors((PyTypeObject *)base);
@@ -106,23 +108,51 @@ static int is_current(int device) {
   return same;
 }
 
-// Allocates the layout in `value`, and describes the new tensor there. NULL with no exception means that
-// it is not a plain tensor with memory, as when it is empty.
-static PyObject *allocate(gk_call *call, gk_value *value) {
-  PyObject *shape = gk_tuple(value->shape, value->rank, 1), *tensor = NULL;
-  PyObject *strides = gk_tuple(value->strides, value->rank, gk_itemsize[value->dtype]);
-  PyObject *dtype = PyTuple_GetItem(torch.dtypes, value->dtype);
-  if (shape && strides && dtype)
-    tensor = is_current(call->device) ? PyObject_CallFunctionObjArgs(torch.empty_here, shape, strides, dtype, NULL)
-                                      : PyObject_CallFunction(torch.empty, "OOOi", shape, strides, dtype, call->device);
-  Py_XDECREF(shape);
-  Py_XDECREF(strides);
+// Returns (shape, strides, dtype) as torch takes them.
+static PyObject *layout_of(const gk_value *value) {
+  return Py_BuildValue("NNO", gk_tuple(value->shape, value->rank, 1),
+                       gk_tuple(value->strides, value->rank, gk_itemsize[value->dtype]),
+                       PyTuple_GetItem(torch.dtypes, value->dtype));
+}
+
+// Allocates a layout, and describes the new tensor in `value`. NULL with no exception means that it is not a plain
+// tensor with memory, as when it is empty.
+static PyObject *allocate(gk_call *call, PyObject *layout, gk_value *value) {
+  PyObject *tensor = is_current(call->device) ? PyObject_Call(torch.empty_here, layout, NULL)
+                                              : PyObject_CallFunction(torch.empty, "Oi", layout, call->device);
   if (tensor && !describe(tensor, value, &call->device)) {
     PyErr_Clear();
     Py_CLEAR(tensor);
   }
   value->stream = call->stream;
   return tensor;
+}
+
+// Returns a tuple of the results' layouts, or else NULL and the status.
+static PyObject *find_layouts(gk_call *call, PyObject *name, int *status) {
+  gk_shapes shapes;
+  int memorable = gk_read_shapes(call, &shapes);
+  PyObject *layouts = memorable ? gk_recall_layouts(name, &shapes) : NULL;
+  if (layouts || (*status = gk_cross(gkExecute, call)) != GK_NEEDS_RESULTS) return layouts;
+  layouts = PyTuple_New(call->answer);
+  for (int i = 0; layouts && i < call->answer; ++i) {
+    PyObject *layout = layout_of(&call->values[call->args + i]);
+    if (!layout || PyTuple_SetItem(layouts, i, layout) < 0) Py_CLEAR(layouts);
+  }
+  if (layouts && memorable) gk_remember_layouts(name, &shapes, layouts);
+  return layouts;
+}
+
+// Allocates the results and asks Go to run the call.
+static int run_for_results(gk_call *call, PyObject *name, PyObject **results) {
+  int status = -1;
+  PyObject *layouts = find_layouts(call, name, &status);
+  if (!layouts) return status;
+  int count = PyTuple_Size(layouts), i = 0;
+  while (i < count && (results[i] = allocate(call, PyTuple_GetItem(layouts, i), &call->values[call->args + i]))) ++i;
+  Py_DECREF(layouts);
+  call->outs = i;
+  return i == count ? gk_cross(gkExecute, call) : -1;
 }
 
 static int read_call(gk_call *call, PyObject *name, PyObject *out, PyObject *variant, PyObject *const *args) {
@@ -140,6 +170,11 @@ static int read_call(gk_call *call, PyObject *name, PyObject *out, PyObject *var
 }
 
 int gk_mark_written(PyObject *tensor) {
+  if (torch.counter_word) {
+    uint32_t *counter = ((uint32_t ***)tensor)[torch.impl_word][torch.counter_word];  // an inference tensor has none
+    if (counter) __atomic_fetch_add(counter + torch.version_half, 1, __ATOMIC_RELAXED);
+    return 0;
+  }
   PyObject *all = PyTuple_Pack(1, tensor);
   PyObject *answer = all ? PyObject_CallFunctionObjArgs(torch.increment_version, all, NULL) : NULL;
   Py_XDECREF(all);
@@ -153,15 +188,12 @@ PyObject *gk_call_torch(PyObject *name, PyObject *out, PyObject *variant, PyObje
   if (!torch.exchange || !read_call(&call, name, out, variant, args)) return PyErr_Clear(), NULL;
 
   PyObject *results[GK_MAX_RESULTS] = {NULL}, *scratch = NULL, *answer = NULL;
-  int status = gk_cross(gkExecute, &call);
-  if (status == GK_NEEDS_RESULTS) {
-    while (call.outs < call.answer && (results[call.outs] = allocate(&call, &call.values[count + call.outs])))
-      ++call.outs;
-    status = call.outs == call.answer ? gk_cross(gkExecute, &call) : -1;
-  }
+  int status = call.outs ? gk_cross(gkExecute, &call) : run_for_results(&call, name, results);
   if (status == GK_NEEDS_SCRATCH) {
     gk_value bytes = {.dtype = GK_UINT8, .rank = 1, .shape = {call.answer}, .strides = {1}};
-    scratch = allocate(&call, &bytes);
+    PyObject *layout = layout_of(&bytes);
+    scratch = layout ? allocate(&call, layout, &bytes) : NULL;
+    Py_XDECREF(layout);
     call.scratch = bytes.data;
     status = scratch ? gk_cross(gkExecute, &call) : -1;
   }

@@ -22,13 +22,13 @@ int gk_read_plain(PyObject *object, gk_value *value) {
     value->kind = GK_FLOAT, value->dtype = GK_FLOAT64;
   } else if (PyLong_CheckExact(object)) {
     int overflow;
-    value->number = PyLong_AsLongLongAndOverflow(object, &overflow);
+    value->number = PyLong_AsLongAndOverflow(object, &overflow);
     value->kind = GK_INT, value->dtype = GK_INT64;
     return !overflow;
-  } else if (PyUnicode_CheckExact(object) && gk_read_text(object, &value->text) == 0) {
+  } else if (PyUnicode_CheckExact(object)) {
     value->kind = GK_TEXT;
+    if (gk_read_text(object, &value->text) < 0) return PyErr_Clear(), 0;
   } else {
-    PyErr_Clear();
     return 0;
   }
   return 1;

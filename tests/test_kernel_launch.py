@@ -57,11 +57,26 @@ def test_numbers_are_converted_and_packed_as_c_would(driver):
 
 @isolated
 def test_common_arguments_are_read_without_python(driver):
+    gk.Kernel._launch_generally = None
     kernel, x = kernel_of(driver, "float *, float, int, bool, int *"), gk.empty(4)
-    kernel._launch_generally = None
+    launch = (2, 3), 4, (x[1:], np.float32(2), np.int64(3), True, None)
     with driver.recording() as calls:
-        kernel((2, 3), 4, (x[1:], np.float32(2), np.int64(3), True, None))
-    assert [call.params for call in calls.launches] == [struct.pack("Pfi?P", x._address + 4, 2, 3, True, 0).hex()]
+        kernel(*launch)
+        kernel(*launch, 8)
+        kernel(*launch, shared_mem=16)
+    params = struct.pack("Pfi?P", x._address + 4, 2, 3, True, 0).hex()
+    assert [(call.params, call.shared) for call in calls.launches] == [(params, 0), (params, 8), (params, 16)]
+
+
+@isolated
+def test_a_launch_takes_keywords_as_a_function_does(driver):
+    kernel, x = kernel_of(driver, "float *"), gk.empty(4)
+    with driver.recording() as calls:
+        kernel(grid=2, block=4, args=(x,))
+        for wrong in {"shared": 8}, {"grid": 1}, {"shared_mem": 8, "stream": 0}:
+            with pytest.raises(TypeError):
+                kernel(2, 4, (x,), **wrong)
+    assert [call.grid for call in calls.launches] == [[2, 1, 1]]
 
 
 @isolated

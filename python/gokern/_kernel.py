@@ -5,7 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -40,9 +40,15 @@ class Kernel:
     `name` may be left out if the source has one kernel. It needs no `extern "C"`. An instance of a template is named
     as in C++, "scale<float>", or taken from the template's Kernel as `scale["float"]`; a template that is called as
     it is gets the first array's element type. `options` are NVRTC's.
+
+    A launch is queued on its arrays' stream. `grid` and `block` are one to three sizes. Each argument is checked against
+    the kernel's signature. A number is converted to its parameter's type. An array must be on the GPU, contiguous,
+    aligned, of the pointer's type, and writable unless that is const. None is a null pointer. A struct is given as
+    bytes, or as a NumPy scalar of its size.
     """
 
     __module__ = "gokern"
+    __slots__ = ("__call__", "__dict__", "__weakref__")  # a C function in a slot spares each launch a Python frame
 
     def __init__(self, source: str, name: str | None = None, options: Sequence[str] = ()) -> None:
         if name is not None and not isinstance(name, str):
@@ -69,8 +75,8 @@ class Kernel:
         self._numbers: dict[int, int] = {}
         _alive.add(self)
         self._core = _library.core()
-        self._launch = self._core.launch
         self._core.bind_launch(_KINDS, _CODES, _streams.entered.get, _CUPY_STREAM)
+        self.__call__ = self._core.launcher(name, self._numbers, self._launch_generally)  # type: ignore[method-assign]
         if self._instances is None:
             self._built = self._build(program.home)
 
@@ -119,17 +125,11 @@ class Kernel:
         signature = self._built["signature"] if self._instances is None else f"template {self.name}"
         return f"<gokern.Kernel {signature}>"
 
-    def __call__(self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0) -> None:
-        """Queue the kernel on its arrays' stream. `grid` and `block` are one to three sizes.
+    if TYPE_CHECKING:
 
-        Each argument is checked against the kernel's signature. A number is converted to its parameter's type. An
-        array must be on the GPU, contiguous, aligned, of the pointer's type, and writable unless that is const. None
-        is a null pointer. A struct is given as bytes, or as a NumPy scalar of its size.
-        """
-        if not self._launch(self.name, self._numbers, grid, block, args, shared_mem):
-            self._launch_generally(grid, block, args, shared_mem)
+        def __call__(self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0) -> None: ...
 
-    def _launch_generally(self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int) -> None:
+    def _launch_generally(self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0) -> None:
         name = self.name
         if not isinstance(args, tuple | list):
             raise TypeError(f"{name}: args is of type {type(args).__name__}, but must be a tuple")

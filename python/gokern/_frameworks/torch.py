@@ -1,7 +1,6 @@
 """torch tensors. Most calls take the direct road in pybind/torch.c, which this module sets up."""
 
 import contextlib
-import ctypes
 import sys
 from typing import Any
 
@@ -11,37 +10,14 @@ from torch.utils import _python_dispatch
 
 from .. import _dtypes, _library
 from .._operand import CPU, Framework, Layout, Operand, device_name, plain_stream
+from . import torch_fields
 
 _DTYPES = tuple(getattr(torch, name, None) for name in _dtypes.NAMES)
-_IMPL_WORDS = 24  # how far to look, which is about the size of a TensorImpl
 
 
-def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, device: int) -> Any:
+def _empty(layout: tuple[tuple[int, ...], tuple[int, ...], Any], device: int) -> Any:
+    shape, strides, dtype = layout
     return torch.empty_strided(shape, strides, dtype=dtype, device=device_name(device))
-
-
-def _find_negative_bit() -> tuple[int, int, int]:
-    """Return where C can read what `is_neg` answers, or zeros if it has to call it.
-
-    The call drops and retakes the GIL, which for three tensors is a tenth of a small operation's time. No layout is
-    assumed: the places are those that hold torch's own answers for both a plain and a negated tensor.
-    """
-
-    def place(pairs: list[tuple[int, int]], words: int) -> int:
-        return next(
-            i for i in range(words) if all(ctypes.c_uint64.from_address(a + 8 * i).value == v for a, v in pairs)
-        )
-
-    private: Any = torch._C
-    with contextlib.suppress(AttributeError, RuntimeError, StopIteration):
-        base = torch.empty(1, device="cpu")
-        tensors = [base.view(1), torch._neg_view(base)]
-        plain, negated = keys = [private._dispatch_keys(tensor).raw_repr() for tensor in tensors]
-        if (plain ^ negated).bit_count() == 1 and negated > plain and type(base) is torch.Tensor:
-            impl_word = place([(id(t), t._cdata) for t in tensors], private.TensorBase.__basicsize__ // 8)
-            keys_word = place([(t._cdata, key) for t, key in zip(tensors, keys, strict=True)], _IMPL_WORDS)
-            return impl_word, keys_word, plain ^ negated
-    return 0, 0, 0
 
 
 def _open_direct_road(core: Any, on_gpu: bool) -> None:
@@ -65,7 +41,7 @@ def _open_direct_road(core: Any, on_gpu: bool) -> None:
             "_current_level",
             vars(_python_dispatch),
             "_is_in_torch_dispatch_mode",
-            _find_negative_bit(),
+            torch_fields.find(),
         )
 
 
@@ -119,7 +95,7 @@ class Torch(Framework):
 
     def allocate(self, layout: Layout, device: int, stream: int) -> Operand:
         strides = tuple(stride // _dtypes.SIZES[layout.dtype] for stride in layout.strides)
-        return self.describe(_empty(layout.shape, strides, _DTYPES[layout.dtype], device))
+        return self.describe(_empty((layout.shape, strides, _DTYPES[layout.dtype]), device))
 
     def written(self, array: Any) -> None:
         if not array.is_inference():

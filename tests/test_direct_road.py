@@ -1,0 +1,47 @@
+"""The short cuts that C takes for plain torch tensors."""
+
+import itertools
+
+import pytest
+import torch
+
+import gokern as gk
+from gokern._frameworks import torch_fields
+
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu("torch"))])
+
+
+def test_a_tensors_fields_are_found_in_any_mode():
+    found = torch_fields.find()
+    assert found.negative_key and found.counter_word
+    with torch.inference_mode():
+        assert torch_fields.find() == found
+
+
+@devices
+def test_each_write_counts_in_the_version_that_views_share(device):
+    base, other = torch.zeros(2, 4, device=device), torch.zeros(4, device=device)
+    view = base[0]
+    for count in range(1, 4):
+        gk.add(other, 1.0, out=view)
+        assert (base._version, view._version, other._version) == (count, count, 0)
+    with torch.inference_mode():
+        out = torch.zeros(4, device=device)
+        assert gk.add(other, 1.0, out=out).tolist() == [1] * 4
+
+
+@devices
+def test_a_repeated_call_gets_its_own_layout_among_many_alike(device):
+    shapes = list(itertools.permutations(range(2, 8), 3))
+    for _, shape, order in itertools.product(range(2), shapes, [(0, 1, 2), (2, 0, 1)]):
+        x = torch.ones(shape, dtype=torch.int32, device=device).permute(order)
+        results = gk.add(x, 1), gk.add(x, 1.0), gk.astype(x, "float16"), gk.astype(x, "float64")
+        for result, dtype in zip(results, [torch.int32, torch.float32, torch.float16, torch.float64], strict=True):
+            assert (result.dtype, result.shape, result.stride()) == (dtype, x.shape, x.stride())
+
+
+@devices
+def test_a_rank_too_high_to_remember(device):
+    x = torch.ones((1,) * 22 + (3,), device=device)
+    for _ in range(2):
+        assert torch.equal(gk.add(x, x), x + x)
