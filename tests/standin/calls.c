@@ -289,12 +289,11 @@ int cuMemcpyAsync(uintptr_t to, uintptr_t from, size_t bytes, uintptr_t stream) 
   return SUCCESS;
 }
 
-int cuPointerGetAttribute(int *value, int attribute, uintptr_t address) {
+int cuPointerGetAttributes(unsigned count, const int *attributes, int **values, uintptr_t address) {
   ENTER(STICKY);
-  REQUIRE(attribute == 9, INVALID_VALUE);  // the GPU's ordinal
+  REQUIRE(count == 2 && attributes[0] == 2 && attributes[1] == 9, INVALID_VALUE);  // the kind of memory, and its GPU
   object *memory = find_memory(address, 1);
-  if (!memory) return INVALID_VALUE;
-  *value = memory->gpu;
+  *values[0] = memory ? 2 : 0, *values[1] = memory ? memory->gpu : -2;
   return SUCCESS;
 }
 

@@ -57,6 +57,16 @@ static inline CUresult gk_copy(CUdeviceptr to, CUdeviceptr from, size_t bytes, u
   return cuMemcpyAsync(to, from, bytes, (CUstream)stream);
 }
 
+// The plural call succeeds on an unknown address, where the singular's error would show in compute-sanitizer.
+static inline CUresult gk_owner(int *ordinal, CUdeviceptr address) {
+  CUpointer_attribute wanted[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  unsigned type = 0;
+  void *found[] = {&type, ordinal};
+  CUresult status = cuPointerGetAttributes(2, wanted, found, address);
+  if (!type) *ordinal = -1;
+  return status;
+}
+
 static inline CUresult gk_pool_create(uintptr_t *pool, int device, cuuint64_t keep) {
   CUmemPoolProps props = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
                           .location = {CU_MEM_LOCATION_TYPE_DEVICE, device}};

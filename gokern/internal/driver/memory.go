@@ -84,7 +84,7 @@ func (s Stream) Copy(to, from Address, bytes int64) error {
 // It needs no context.
 func Owner(a Address) (int, error) {
 	var ordinal C.int
-	status := C.cuPointerGetAttribute(unsafe.Pointer(&ordinal), C.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, C.CUdeviceptr(a))
+	status := C.gk_owner(&ordinal, C.CUdeviceptr(a))
 	if status == C.CUDA_ERROR_INVALID_VALUE || status == C.CUDA_ERROR_INVALID_CONTEXT {
 		return -1, nil
 	}
