@@ -71,6 +71,10 @@ def rms_norm(x, weight=None, eps=1e-6, *, peer, dtype=None):
     (x, weight), (tensor, affine) = _forms(dtype, peer, x, weight)
     result = x * (1 if weight is None else weight) / np.sqrt(_mean(x**2) + eps)
     torchs = functional.rms_norm(tensor, x.shape[-1:], affine, eps) if x.size else tensor
+    if np.isinf(x).any() and peer != "cpu":
+        # Beside an infinity torch gives zeros, except on a GPU at widths that 4 does not divide, where it gives NaN.
+        on_cpu = functional.rms_norm(tensor.cpu(), x.shape[-1:], None if affine is None else affine.cpu(), eps)
+        torchs = torch.where(tensor.isinf().any(-1, keepdim=True), on_cpu.to(peer), torchs)
     return _bounded(dtype, result, torchs, np.abs(result))
 
 

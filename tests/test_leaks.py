@@ -87,12 +87,13 @@ def test_each_dlpack_deleter_runs_once(backend):
 @pytest.mark.gpu("torch", "cupy")
 def test_each_export_of_our_array_is_released_once():
     ours = gk.mul(INTERFACE.put(X), 1)
-    before = sys.getrefcount(ours)
+    before = sys.getrefcount(ours._block)  # which an export holds, so that it outlives `free`
     for export in torch.from_dlpack, CUPY.cupy.from_dlpack, gk.Array.__dlpack__:
         loan = export(ours)
-        assert sys.getrefcount(ours) > before
+        during = sys.getrefcount(ours._block)
         del loan
-        assert sys.getrefcount(ours) == before
+        after = sys.getrefcount(ours._block)
+        assert during > after == before
 
 
 @pytest.mark.gpu("torch")
