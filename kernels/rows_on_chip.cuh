@@ -14,11 +14,11 @@ namespace gk {
 enum Phase { whole, summarising, mapping };
 
 // Resident is how many blocks a multiprocessor should hold, which bounds the registers.
-template <class Job, int Threads, int RowThreads, int Width, int Runs, int Sure, Route How, Access Weights, int Cluster,
-          Phase When, int Resident>
+template <class Job, int Threads, int RowThreads, int Width, int Runs, int Sure, Route How, int Spread, Access Weights,
+          int Cluster, Phase When, int Resident>
 struct RowsOnChip {
   static constexpr int threads = Threads, resident = Resident;
-  using Tile = RowTile<Job, Threads, RowThreads, Width, Runs, Sure, How, Weights>;
+  using Tile = RowTile<Job, Threads, RowThreads, Width, Runs, Sure, How, Spread, Weights>;
   using Formula = typename Job::Formula;
   using Summary = typename Formula::Summary;
   using T = typename Job::Compute;
@@ -39,13 +39,15 @@ struct RowsOnChip {
                                                      bit_cast<T>(p.job.number));
   }
 
-  // Every team merges all of its row's summaries, which saves a second barrier.
-  __device__ static Summary merge(const Tile &tile, const Summary *all, int count, int stride) {
+  // Every team merges all of its row's summaries, which saves a second barrier. Count is zero if it is not known.
+  template <int Count> __device__ static Summary merge(const Tile &tile, const Summary *all, int count, int stride) {
+    constexpr int sharing = Count > 0 && Count < lanes ? Count : lanes;
     auto each = [&](auto visit) {
+      if constexpr (Count > 0 && Count <= lanes) return visit(all[tile.thread % sharing * stride]);
 #pragma unroll 1
       for (int i = tile.thread % lanes; i < count; i += lanes) visit(all[i * stride]);
     };
-    return Formula::merge(Team(), each, bit_cast<T>(tile.p.number));
+    return Formula::merge(LaneTeam<sharing>(), each, bit_cast<T>(tile.p.number));
   }
 
   __device__ static Summary merge_in_block(const Tile &tile, Summary mine) {
@@ -53,7 +55,7 @@ struct RowsOnChip {
     __shared__ Summary all[teams][Tile::rows];
     if (tile.thread % lanes == 0) all[tile.thread / lanes][tile.slot] = mine;
     __syncthreads();
-    return merge(tile, &all[0][tile.slot], teams, Tile::rows);
+    return merge<teams>(tile, &all[0][tile.slot], teams, Tile::rows);
   }
 
   template <class Box> __device__ static Summary merge_in_cluster(const Tile &tile, Summary mine, int part, Box &box) {
@@ -61,7 +63,7 @@ struct RowsOnChip {
     box.await_others();
     if (tile.thread % lanes < Cluster) box.send(tile.thread % lanes, &all[part * teams + tile.thread / lanes], mine);
     box.await_mail();
-    return merge(tile, all, Cluster * teams, 1);
+    return merge<Cluster * teams>(tile, all, Cluster * teams, 1);
   }
 
   __device__ static void run(const Params &p) {
@@ -95,7 +97,7 @@ struct RowsOnChip {
       so_far = merge_in_block(tile, so_far);
       if (tile.thread == 0 && tile.live()) p.summaries[tile.index * parts + part] = so_far;
     } else {
-      auto row = map(merge(tile, p.summaries + tile.index * parts, parts, 1));
+      auto row = map(merge<0>(tile, p.summaries + tile.index * parts, parts, 1));
       for (i64 from = begin; from < end; from += Tile::columns) {
         if constexpr (How == staged) __syncthreads();  // the last tile has left the buffers
         tile.fetch(from, end);

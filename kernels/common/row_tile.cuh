@@ -2,12 +2,13 @@
 #pragma once
 #include "common/row_job.cuh"
 #include "common/stage.cuh"
+#include "common/team.cuh"
 
 namespace gk {
 
 enum Route {
   direct,     // consecutive columns, aligned to the runs
-  staged,     // consecutive columns at any address, through shared memory. Runs are of one element.
+  staged,     // the same through shared memory, where runs of one element may be at any address
   scattered,  // any strides
   across      // any strides, with neighbouring threads on neighbouring rows: for an axis that is not innermost
 };
@@ -45,7 +46,8 @@ template <class T, int N> struct Held {
 
 // Of a block's Threads, RowThreads share a row. Each holds Runs runs of Width columns, RowThreads runs apart. Its first
 // Sure runs are always inside the row. Which thread holds which column depends on nothing else, not even the route.
-template <class Job, int Threads, int RowThreads, int Width, int Runs, int Sure, Route How, Access Weights>
+// The rows of one warp are Spread apart, which keeps staged ones on different banks.
+template <class Job, int Threads, int RowThreads, int Width, int Runs, int Sure, Route How, int Spread, Access Weights>
 struct RowTile {
   using Params = typename Job::Params;
   using X = typename Job::Element;
@@ -53,7 +55,7 @@ struct RowTile {
   using T = typename Job::Compute;
   static constexpr bool adds = present<typename Job::Residual>;
   static constexpr int rows = Threads / RowThreads, columns = RowThreads * Runs * Width;
-  static constexpr Access access = How == direct ? aligned : gathered;
+  static constexpr Access access = How == direct ? aligned : How == staged ? on_chip : gathered;
 
   const Params &p;
   int slot, thread;  // which of the block's rows, and where in it
@@ -66,6 +68,10 @@ struct RowTile {
 
   __device__ RowTile(const Params &p, u64 group) : p(p) {
     slot = How == across ? threadIdx.x % rows : threadIdx.x / RowThreads;
+    if constexpr (Spread > 1) {
+      constexpr int band = Spread * 32 / RowThreads;
+      slot = slot / band * band + threadIdx.x % 32 / RowThreads * Spread + threadIdx.x / 32 % Spread;
+    }
     thread = How == across ? threadIdx.x / rows : threadIdx.x % RowThreads;
     live_rows = rows == 1 ? 1 : min(u64(rows), p.rows.runs - group * rows);
     index = group * rows + min(slot, live_rows - 1);
@@ -114,8 +120,8 @@ struct RowTile {
   __device__ void fetch(i64 from, i64 end) {
     begin = from, length = min(max(end - from, i64(0)), i64(columns));
     if constexpr (How == staged) {
-      stage_in<Threads>(buffer(0), block_start(row.x), live_rows * length);
-      if constexpr (adds) stage_in<Threads>(buffer(1), block_start(row.residual), live_rows * length);
+      stage_in<Threads, 0>(buffer(0), block_start(row.x), live_rows * length);
+      if constexpr (adds) stage_in<Threads, 1>(buffer(1), block_start(row.residual), live_rows * length);
       await_staged();
     }
     Vec<X, Width> xs[Runs] = {};
@@ -166,11 +172,11 @@ struct RowTile {
   // bytes, or that wait for each other, do not keep enough loads in flight by themselves.
   __device__ void prefetch_later_rows(i64 from, i64 end, i64 ahead) const {
 #if __CUDA_ARCH__ >= 900
+    if (threadIdx.x != 0) return;
     i64 first = index * p.width + from + ahead, count = live_rows * (end - from);
-    if (threadIdx.x != 0 || count <= 0 || first + count + 16 > i64(p.rows.runs) * p.width) return;
+    if (count <= 0 || first + count + 16 > i64(p.rows.runs) * p.width) return;
     auto fetch = [&](auto *array) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(reinterpret_cast<u64>(array + first) & ~15ull),
-                   "r"(u32(count * sizeof(*array) + 15) & ~15u));
+      prefetch_to_l2(reinterpret_cast<u64>(array + first) & ~15ull, u32(count * sizeof(*array) + 15) & ~15u);
     };
     fetch(p.first.x);
     if constexpr (adds) fetch(p.first.residual);
@@ -199,9 +205,9 @@ struct RowTile {
       }
     }
     if constexpr (How == staged) {
-      __syncthreads();
-      stage_out<Threads>(block_start(row.out), buffer(0), live_rows * length);
-      if constexpr (adds) stage_out<Threads>(block_start(row.sum), buffer(1), live_rows * length);
+      seal_staged();
+      stage_out<Threads, 0>(block_start(row.out), buffer(0), live_rows * length);
+      if constexpr (adds) stage_out<Threads, 1>(block_start(row.sum), buffer(1), live_rows * length);
     }
   }
 

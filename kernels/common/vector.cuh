@@ -57,6 +57,23 @@ template <int N, class T> __device__ inline void store_aligned(T *to, const Vec<
   }
 }
 
+// A run in shared memory, aligned to its unit.
+template <class T, int N> struct alignas(unit_of(N * sizeof(T))) SharedRun {
+  Vec<T, N> run;
+};
+
+template <int N, class T> __device__ inline Vec<T, N> load_shared(const T *from) {
+  constexpr int bytes = N * sizeof(T);
+  if constexpr (N == 1 || bytes % 4 != 0) return *reinterpret_cast<const Vec<T, N> *>(from);
+  else return bit_cast<Vec<T, N>>(*reinterpret_cast<const SharedRun<u32, bytes / 4> *>(from));
+}
+
+template <int N, class T> __device__ inline void store_shared(T *to, const Vec<T, N> &run) {
+  constexpr int bytes = N * sizeof(T);
+  if constexpr (N == 1 || bytes % 4 != 0) *reinterpret_cast<Vec<T, N> *>(to) = run;
+  else *reinterpret_cast<SharedRun<u32, bytes / 4> *>(to) = {bit_cast<Vec<u32, bytes / 4>>(run)};
+}
+
 // Takes values: between two elements, `?:` may become a choice of address and send the array to local memory.
 template <class T> __device__ inline T select(bool first, T a, T b) { return first ? a : b; }
 
@@ -92,6 +109,7 @@ template <int N, class T> __device__ inline Vec<T, N> load_shifted(const T *from
 // How a thread reaches a run of an array. ops.Access in Go chooses among them.
 enum Access {
   aligned,   // consecutive, and aligned to the run's unit
+  on_chip,   // the same, in shared memory
   shifted,   // consecutive, at any address
   gathered,  // a step apart
   periodic,  // a row that starts again after its last element; only the flat elementwise kernel takes one
@@ -102,6 +120,7 @@ enum Access {
 // Loads the first `count` elements of a run. Only a gathered run may be short.
 template <Access How, int N, class T> __device__ inline Vec<T, N> load(const T *from, i64 step = 1, int count = N) {
   if constexpr (How == aligned) return load_aligned<N>(from);
+  else if constexpr (How == on_chip) return load_shared<N>(from);
   else if constexpr (How == shifted) return load_shifted<N>(from);
   else {
     Vec<T, N> run = {};
@@ -122,6 +141,8 @@ __device__ inline void store(T *to, const Vec<From, N> &values, i64 step = 1, in
   for (int i = 0; i < N; ++i) run.at[i] = convert<T>(values.at[i]);
   if constexpr (How == aligned) {
     store_aligned(to, run);
+  } else if constexpr (How == on_chip) {
+    store_shared(to, run);
   } else {
 #pragma unroll
     for (int i = 0; i < N; ++i)

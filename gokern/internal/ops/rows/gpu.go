@@ -105,7 +105,7 @@ func consecutive(v ops.View, axis int) bool {
 }
 
 func (j job) route(b *ops.Builder, t tiling, rows ops.Loops) route {
-	canStage := t.run == 1 && j.stagedBytes(t) <= b.GPU.SharedPerBlock-8<<10 // beside the summaries
+	canStage := j.stagedBytes(t) <= b.GPU.SharedPerBlock-8<<10 // beside the summaries
 	isAligned := true
 	for i, v := range j.matrices() {
 		isAligned = isAligned && aligned(v, j.axis, t.run)
@@ -115,25 +115,48 @@ func (j job) route(b *ops.Builder, t tiling, rows ops.Loops) route {
 	switch {
 	case !isAligned:
 		return scattered
-	case canStage:
+	case canStage && b.Knob("staged", 1+bit(t.run == 1 || (t.rowThreads < ops.WarpSize && j.width()/t.run%2 != 0)), 1, 2) == 2:
 		return staged
 	}
 	return direct
 }
 
+func bit(b bool) int64 {
+	if b {
+		return 1
+	}
+	return 0
+}
+
+// spread returns how many rows apart the rows of one warp should be, to lie on different banks of shared memory.
+func (j job) spread(t tiling) int64 {
+	runs, span := j.width()/t.run, t.rowThreads
+	if t.run*j.x.Type.Size() == 2 {
+		span *= 2 // a row may start in the middle of a word
+	}
+	if t.rowThreads >= ops.WarpSize {
+		return 1
+	}
+	warps := t.threads / ops.WarpSize
+	return max(min(span/(runs&-runs), warps&-warps), 1)
+}
+
 func (j job) stagedBytes(t tiling) int64 {
-	bytes := t.threads*t.runs*j.x.Type.Size() + ops.Alignment
+	bytes := t.threads*t.runs*t.run*j.x.Type.Size() + ops.Alignment
 	if present(j.residual) {
-		bytes += t.threads*t.runs*j.residual.Type.Size() + ops.Alignment
+		bytes += t.threads*t.runs*t.run*j.residual.Type.Size() + ops.Alignment
 	}
 	return bytes
 }
 
 // ahead returns how many elements ahead of itself a block prefetches, or zero.
 func (j job) ahead(b *ops.Builder, t tiling, how route, rows ops.Loops) int64 {
-	tuned := int64(1)
-	if how == staged || t.cluster > 1 {
-		tuned = 4096
+	tuned := int64(2048)
+	if present(j.residual) { // twice the bytes are in flight already
+		tuned = 1
+		if how == staged {
+			tuned = 1024
+		}
 	}
 	kib := b.Knob("prefetch_kib", tuned, 1, 1<<16) // 1 turns it off
 	for _, i := range []int{1, 3} {
@@ -156,8 +179,9 @@ func (j job) launch(b *ops.Builder, t tiling, how route, rows ops.Loops, phase s
 	if t.cluster > 1 {
 		geometry.Cluster = t.cluster
 	}
+	spread := int64(1)
 	if how == staged {
-		geometry.Shared = j.stagedBytes(t)
+		geometry.Shared, spread = j.stagedBytes(t), j.spread(t)
 	}
 	var fewRows int64
 	if geometry.Grid[0] <= 2*b.GPU.SMs {
@@ -167,7 +191,7 @@ func (j job) launch(b *ops.Builder, t tiling, how route, rows ops.Loops, phase s
 	resident := b.Knob("resident", t.resident(j, how), 1, 32)
 	b.Launch(ops.Kernel{
 		Name: fmt.Sprintf("%s_%s_%s_%s", j.name, phase, how, j.x.Type.Short()), Header: "rows_on_chip.cuh", Design: "RowsOnChip",
-		Args: []any{design, t.threads, t.rowThreads, t.run, t.runs, t.sure, how, weights, t.cluster, phase,
+		Args: []any{design, t.threads, t.rowThreads, t.run, t.runs, t.sure, how, spread, weights, t.cluster, phase,
 			min(resident, b.GPU.ThreadsPerSM/t.threads, 16)},
 	}, geometry, params.Int(t.parts, t.share).Address(summaries).Int(fewRows, j.ahead(b, t, how, rows)))
 }

@@ -33,7 +33,10 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (til
 		t.run, light, full, most = 1, 16, 32, 64
 	}
 	if t.run == 1 && held.Size() == 2 && !turned {
-		light = full
+		light, full = 48, 48 // a thread's fixed instructions would otherwise outweigh its elements'
+	}
+	if t.run > 1 && width <= 8*t.run {
+		light = 2 // or a warp's access would be in pieces of 32 bytes
 	}
 	if held == tensor.Float64 && t.run == 1 {
 		light, full, most = 8, 16, 32
@@ -57,6 +60,9 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (til
 	t.rowThreads = b.Knob("row_threads", rowThreads, 1, maxRowThreads)
 	t.cluster = b.Knob("cluster", cluster, 1, clusters)
 	t.threads = max(t.rowThreads, 128)
+	if t.run == 1 && t.rowThreads >= 4 && t.rowThreads < 16 {
+		t.threads = 256 // enough rows to spread
+	}
 	if turned {
 		t.threads = max(t.threads, ops.WarpSize*t.rowThreads)
 	}
@@ -79,7 +85,7 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (til
 		return t, nil
 	}
 	// Nearby widths share a kernel.
-	grain := max(powerOfTwo(t.runs)/8, 1)
+	grain := max(powerOfTwo(t.runs)/16, 1)
 	t.runs = ops.CeilDiv(t.runs, grain) * grain
 	t.sure = max(total-(t.cluster-1)*share, 0) / t.rowThreads / grain * grain
 	t.parts, t.share = t.cluster, share*t.run

@@ -1,0 +1,67 @@
+// Copies between global and shared memory that run beside the threads.
+#pragma once
+#include "common/barrier.cuh"
+
+namespace gk {
+
+// Starts copying 16 aligned bytes, of which the first `valid` are read and the rest become zero. Before sm_80 it is
+// an ordinary copy, and `valid` must be 16.
+__device__ inline void copy_16(void *to, const void *from, u32 valid = 16) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid)
+               : "memory");
+#else
+  *static_cast<uint4 *>(to) = *static_cast<const uint4 *>(from);
+#endif
+}
+
+// Closes a group of this thread's copy_16s.
+__device__ inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until at most Pending of this thread's groups are unfinished.
+template <int Pending = 0> __device__ inline void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
+}
+
+#if __CUDA_ARCH__ >= 900
+
+// Hopper's copy engine. One thread starts a copy of any multiple of 16 aligned bytes.
+
+__device__ inline void bulk_load(void *to, const void *from, u32 bytes, Barrier &landed) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(&landed))
+               : "memory");
+}
+
+__device__ inline void bulk_store(void *to, const void *from, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(shared_address(from)),
+               "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void prefetch_to_l2(u64 address, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
+// By each thread that has written shared memory which the copy engine or the tensor cores will read, before the
+// barrier.
+__device__ inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Closes a group of this thread's stores.
+__device__ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until at most Pending of this thread's groups still need their shared memory.
+template <int Pending = 0> __device__ inline void await_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+#endif
+
+}  // namespace gk
