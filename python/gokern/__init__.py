@@ -12,6 +12,7 @@ from ._devices import GPU, default_device, devices, is_available, set_default_de
 from ._errors import CompileError, CudaError, NoDeviceError, OutOfMemoryError
 from ._expression import Elementwise, elementwise
 from ._kernel import Kernel
+from ._matmul import linear, matmul
 from ._memory import asarray, asnumpy, copy, empty
 from ._plans import Launch, Plan, Variant, explain, variant, variants
 from ._rows import add_layer_norm, add_rms_norm, layer_norm, log_softmax, rms_norm, softmax
@@ -55,7 +56,9 @@ __all__ = [
     "gelu",
     "is_available",
     "layer_norm",
+    "linear",
     "log_softmax",
+    "matmul",
     "mul",
     "rgb_to_gray",
     "rms_norm",

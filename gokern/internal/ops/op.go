@@ -4,6 +4,8 @@
 package ops
 
 import (
+	"strconv"
+
 	"gokern/gokern/internal/cpu"
 	"gokern/gokern/internal/fault"
 	"gokern/gokern/internal/tensor"
@@ -89,6 +91,17 @@ type Arg struct {
 
 // IsNumber reports whether the argument is a number, as opposed to an array of one element.
 func (a Arg) IsNumber() bool { return a.Kind == Int || a.Kind == Float }
+
+// Spelled returns a Setting as Python would show it.
+func (a Arg) Spelled() string {
+	switch a.Kind {
+	case Int:
+		return strconv.FormatInt(a.Int, 10)
+	case Text:
+		return strconv.Quote(a.Text)
+	}
+	return "None"
+}
 
 // Axis returns a Setting as an axis of an array of the given rank, counting negative ones from the end.
 // As in torch, a 0-d array has the axes 0 and -1.

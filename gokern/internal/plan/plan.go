@@ -13,6 +13,7 @@ import (
 	"gokern/gokern/internal/ops/blur"
 	"gokern/gokern/internal/ops/elementwise"
 	"gokern/gokern/internal/ops/gray"
+	"gokern/gokern/internal/ops/matmul"
 	"gokern/gokern/internal/ops/rows"
 	"gokern/gokern/internal/tensor"
 )
@@ -22,6 +23,7 @@ var Ops = []*ops.Op{
 	elementwise.Add, elementwise.Mul, elementwise.Saxpy, elementwise.Astype, blur.Blur1D, gray.RGBToGray,
 	elementwise.Gelu, elementwise.BiasGelu, elementwise.SiluMul,
 	rows.Softmax, rows.LogSoftmax, rows.LayerNorm, rows.RMSNorm, rows.AddLayerNorm, rows.AddRMSNorm,
+	matmul.Matmul, matmul.Linear,
 }
 
 // Request is all that a plan depends on. The Buffer of each view is its place in Args and then Out.

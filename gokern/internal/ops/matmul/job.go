@@ -1,0 +1,92 @@
+package matmul
+
+import (
+	"slices"
+
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
+)
+
+// job is a checked call: out = activation(a bᵀ + bias) + residual, for each index of the batch.
+//
+// Every view has the batch's axes and two more, with strides of zero where it is broadcast. a is (..., m, k), b is
+// (..., n, k), and the others are (..., m, n). One that the call lacks has an Invalid type. Only k may be zero.
+type job struct {
+	name                      string
+	out, a, b, bias, residual ops.View
+	activation                string // a key of activations, or empty
+	tf32                      bool   // float32 operands may be rounded to TF32
+}
+
+func newJob(name string, c call, out ops.View, tf32 bool) job {
+	j := job{name: name, activation: c.activation.Text, tf32: tf32 && out.Type == tensor.Float32}
+	likeOut := func(v ops.View) ops.View {
+		v = v.With(v.BroadcastTo(out.Shape))
+		if c.b.Rank() == 1 {
+			v = withAxis(v, v.Rank())
+		}
+		if c.a.Rank() == 1 {
+			v = withAxis(v, v.Rank()-1)
+		}
+		return v
+	}
+	j.out, j.bias, j.residual = likeOut(out), likeOut(c.bias.View), likeOut(c.residual.View)
+	inBatch := func(v ops.View) ops.View {
+		return v.With(v.BroadcastTo(slices.Concat(batch(j.out), tensor.Shape{rows(v), columns(v)})))
+	}
+	a, b := c.matrices()
+	j.a, j.b = inBatch(a), inBatch(b)
+	return j.folded()
+}
+
+func (j job) m() int64 { return rows(j.out) }
+func (j job) n() int64 { return columns(j.out) }
+func (j job) k() int64 { return columns(j.a) }
+
+// folded moves batch axes that share one b into the rows, for as long as the strides allow.
+func (j job) folded() job {
+	for axis := j.out.Rank() - 3; axis >= 0; axis-- {
+		size, tall := j.out.Shape[axis], []*ops.View{&j.out, &j.a, &j.bias, &j.residual}
+		uneven := func(v *ops.View) bool { return v.Strides[axis] != rows(*v)*rowStride(*v) }
+		if size > 1 && (j.b.Strides[axis] != 0 || (j.m() > 1 && slices.ContainsFunc(tall, uneven))) {
+			break
+		}
+		for _, v := range tall {
+			joined := v.Without(axis)
+			if rows(*v) == 1 {
+				joined.Strides[axis] = v.Strides[axis]
+			}
+			joined.Shape[axis] *= size
+			*v = v.With(joined)
+		}
+		j.b = j.b.With(j.b.Without(axis))
+	}
+	return j
+}
+
+// transposed returns the job that computes the transpose, into the same memory.
+func (j job) transposed() job {
+	j.a, j.b = j.b, j.a
+	j.out, j.bias, j.residual = transpose(j.out), transpose(j.bias), transpose(j.residual)
+	return j
+}
+
+func present(v ops.View) bool       { return v.Type != tensor.Invalid }
+func batch(v ops.View) tensor.Shape { return slices.Clone(v.Shape[:v.Rank()-2]) }
+func rows(v ops.View) int64         { return v.Shape[v.Rank()-2] }
+func columns(v ops.View) int64      { return v.Shape[v.Rank()-1] }
+func rowStride(v ops.View) int64    { return v.Strides[v.Rank()-2] }
+func columnStride(v ops.View) int64 { return v.Strides[v.Rank()-1] }
+
+func transpose(v ops.View) ops.View {
+	l := v.Clone()
+	slices.Reverse(l.Shape[l.Rank()-2:])
+	slices.Reverse(l.Strides[l.Rank()-2:])
+	return v.With(l)
+}
+
+// withAxis inserts an axis of length one.
+func withAxis(v ops.View, axis int) ops.View {
+	l := v.Clone()
+	return v.With(tensor.Layout{Type: l.Type, Shape: slices.Insert(l.Shape, axis, 1), Strides: slices.Insert(l.Strides, axis, 0)})
+}

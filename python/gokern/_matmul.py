@@ -1,0 +1,35 @@
+"""Matrix multiplication, for floating-point arrays of one type. `out`, `device` and `variant` are as for `add`.
+
+16-bit types are summed in float32 and rounded once. `precision="tf32"` lets tensor cores round float32 operands to 10
+bits of mantissa.
+"""
+
+from typing import Any
+
+from . import _library
+
+
+def matmul(
+    a: Any, b: Any, *, precision: str = "exact", out: Any = None, device: Any = None, variant: str | None = None
+) -> Any:
+    """Return `a @ b`, with vectors, batches and broadcasting as in `torch.matmul`."""
+    return _library.call("matmul", out, device, variant, a, b, precision)
+
+
+def linear(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    activation: str | None = None,
+    residual: Any = None,
+    precision: str = "exact",
+    out: Any = None,
+    device: Any = None,
+    variant: str | None = None,
+) -> Any:
+    """Return `activation(x @ weight.T + bias) + residual`, rounded once.
+
+    `activation` is None, "relu", "gelu", "gelu_tanh" or "silu". `out=residual` works in place.
+    """
+    return _library.call("linear", out, device, variant, x, weight, bias, activation, residual, precision)
