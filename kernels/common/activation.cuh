@@ -35,6 +35,14 @@ template <class Stored> struct GeluTanh {
   }
 };
 
+template <class Stored> struct Relu {
+  template <class T> __device__ static T apply(T x) { return x < 0 ? 0 : x; }
+};
+
+template <class Stored> struct Silu {
+  template <class T> __device__ static T apply(T x) { return gated<Stored>(x, x); }
+};
+
 template <class Activation> struct Biased {
   template <class T> __device__ static T apply(T x, T bias) { return Activation::apply(x + bias); }
 };

@@ -1,10 +1,18 @@
-// Hopper's barriers in shared memory, which count threads and bytes, and the blocks of a cluster.
+// Barriers for parts of a block, Hopper's barriers that count bytes too, and the blocks of a cluster.
 #pragma once
 #include "common/vector.cuh"
 
 namespace gk {
 
 __device__ inline u32 shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
+
+// A barrier for some of a block's warps, by a number from 1 to 15. Threads that pass count, but do not wait.
+__device__ inline void sync_threads(u32 number, u32 count) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(count) : "memory");
+}
+__device__ inline void pass_threads(u32 number, u32 count) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(count) : "memory");
+}
 
 #if __CUDA_ARCH__ >= 900
 
@@ -15,15 +23,23 @@ __device__ inline u32 address_in(u32 block, const void *pointer) {
   return address;
 }
 
+// Reads 16 aligned bytes from there.
+__device__ inline Vec<f32, 4> load_from(u32 block, const f32 *pointer) {
+  Vec<f32, 4> v;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.at[0]), "=f"(v.at[1]), "=f"(v.at[2]), "=f"(v.at[3])
+               : "r"(address_in(block, pointer))
+               : "memory");
+  return v;
+}
+
 // A barrier for all threads of a cluster, in two halves. Whole warps call each. It orders no memory.
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
-// The same in one piece, and ordering memory.
-__device__ inline void cluster_sync() {
-  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
-  cluster_wait();
-}
+// An arrival that comes after this thread's earlier accesses, and the whole barrier with one.
+__device__ inline void cluster_release() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+__device__ inline void cluster_sync() { cluster_release(), cluster_wait(); }
 
 // A phase ends once enough threads have arrived and all the bytes that they announced have landed. Phases alternate in
 // parity, starting from zero.

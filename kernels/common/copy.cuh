@@ -15,7 +15,16 @@ __device__ inline void copy_16(void *to, const void *from, u32 valid = 16) {
 #endif
 }
 
-// Closes a group of this thread's copy_16s.
+// The same for one element, or for zero unless `valid`. One that changes type is an ordinary copy.
+template <class T, class From> __device__ inline void copy_element(T *to, const From *from, bool valid) {
+  if constexpr (__CUDA_ARCH__ >= 800 && same<T, From>)
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from),
+                 "n"(sizeof(T)), "r"(u32(valid ? sizeof(T) : 0))
+                 : "memory");
+  else *to = valid ? convert<T>(*from) : T(0);
+}
+
+// Closes a group of this thread's copies.
 __device__ inline void commit_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -32,6 +41,14 @@ template <int Pending = 0> __device__ inline void await_copies() {
 #if __CUDA_ARCH__ >= 900
 
 // Hopper's copy engine. One thread starts a copy of any multiple of 16 aligned bytes.
+
+// True in one thread of a whole warp, always the same. Behind any other test the compiler loops over the threads that
+// pass.
+__device__ inline bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
 
 __device__ inline void bulk_load(void *to, const void *from, u32 bytes, Barrier &landed) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(

@@ -13,6 +13,10 @@ extern __shared__ __align__(16) u8 dynamic_shared[];
 template <class Design, class = int> constexpr int resident_blocks = 0;
 template <class Design> constexpr int resident_blocks<Design, decltype(+Design::resident)> = Design::resident;
 
+// A design that has work to do before it touches global memory says so, and calls await_previous_kernel itself.
+template <class Design, class = const bool> constexpr bool waits_itself = false;
+template <class Design> constexpr bool waits_itself<Design, decltype(Design::waits_itself)> = Design::waits_itself;
+
 // Under a dependent launch this kernel starts while the one ahead of it is still draining. Wait for that
 // one's writes, then let the next one start in the same way. After a plain launch the wait returns at once.
 __device__ inline void await_previous_kernel() {
@@ -29,6 +33,6 @@ __device__ inline void await_previous_kernel() {
   static_assert(sizeof(Design::Params) == param_bytes, "Go packs Params differently");       \
   extern "C" __global__ void __launch_bounds__(Design::threads, gk::resident_blocks<Design>) \
       name(const __grid_constant__ Design::Params params) {                                  \
-    gk::await_previous_kernel();                                                             \
+    if (!gk::waits_itself<Design>) gk::await_previous_kernel();                              \
     Design::run(params);                                                                     \
   }

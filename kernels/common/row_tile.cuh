@@ -1,5 +1,6 @@
 // The piece of a row that a thread holds in registers, and its ways in from memory and out again.
 #pragma once
+#include "common/held.cuh"
 #include "common/row_job.cuh"
 #include "common/stage.cuh"
 #include "common/team.cuh"
@@ -11,37 +12,6 @@ enum Route {
   staged,     // the same through shared memory, where runs of one element may be at any address
   scattered,  // any strides
   across      // any strides, with neighbouring threads on neighbouring rows: for an axis that is not innermost
-};
-
-// A run as it is stored, so that 16-bit elements take half a register each.
-template <class T, int N> struct Held {
-  static constexpr bool packed = is_half<T> && N > 1;
-  pick<packed, Vec<u32, (N + 1) / 2>, Vec<compute_t<T>, N>> data;
-
-  __device__ void set(const Vec<T, N> &run) {
-    if constexpr (packed) {
-      data = bit_cast<Vec<u32, N / 2>>(run);
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i) data.at[i] = convert<compute_t<T>>(run.at[i]);
-    }
-  }
-
-  __device__ compute_t<T> operator[](int i) const {
-    if constexpr (!packed) return data.at[i];
-    else if constexpr (same<T, bf16>)
-      return __uint_as_float(i % 2 ? data.at[i / 2] & 0xffff0000 : data.at[i / 2] << 16);
-    else return widen(f16{u16(data.at[i / 2] >> 16 * (i % 2))});
-  }
-
-  // The compiler would keep what one pass has widened for the next, in twice the registers. Adding a zero that it
-  // cannot see makes each pass widen afresh.
-  __device__ void disguise(u32 zero) {
-    if constexpr (packed) {
-#pragma unroll
-      for (int i = 0; i < N / 2; ++i) asm volatile("add.u32 %0, %0, %1;" : "+r"(data.at[i]) : "r"(zero));
-    }
-  }
 };
 
 // Of a block's Threads, RowThreads share a row. Each holds Runs runs of Width columns, RowThreads runs apart. Its first

@@ -40,7 +40,7 @@ template <int Threads, int Which, class T> __device__ inline void stage_in(u8 *b
   __shared__ Barrier landed;
   if (threadIdx.x / 32 != Which % (Threads / 32)) return;
   Pieces<T> pieces(from, count);
-  bool leads = threadIdx.x % 32 == 0 && pieces.bytes() > 0;
+  bool leads = elected() && pieces.bytes() > 0;
   if (leads) {
     landed.init(1), publish_shared(), landed.arrive_expecting(pieces.bytes());
     bulk_load(to + pieces.head, from + pieces.head, pieces.bytes(), landed);
@@ -77,7 +77,7 @@ template <int Threads, int Which, class T> __device__ inline void stage_out(T *t
 #if __CUDA_ARCH__ >= 900
   if (threadIdx.x / 32 != Which % (Threads / 32)) return;
   Pieces<T> pieces(to, count);
-  bool leads = threadIdx.x % 32 == 0 && pieces.bytes() > 0;
+  bool leads = elected() && pieces.bytes() > 0;
   if (leads) bulk_store(to + pieces.head, from + pieces.head, pieces.bytes()), commit_stores();
   pieces.copy_edges(threadIdx.x % 32, to, from);
   if (leads) await_stores();
@@ -86,7 +86,7 @@ template <int Threads, int Which, class T> __device__ inline void stage_out(T *t
   Pieces<T> pieces(to, count);
 #pragma unroll 4
   for (int i = pieces.head + threadIdx.x * pieces.width; i < pieces.tail; i += Threads * pieces.width)
-    store_unit<16>(to + i, load_shared<4>(reinterpret_cast<const u32 *>(from + i)).at);
+    store_unit<16>(to + i, load_run<4>(reinterpret_cast<const u32 *>(from + i)).at);
   pieces.copy_edges(threadIdx.x, to, from);
 #endif
 }

@@ -72,6 +72,14 @@ template <class Half> __device__ inline Half narrow(f32 x) {
   return half;
 }
 
+// Rounds two at once, the first into the low half. For sm_80 and later.
+template <class Half> __device__ inline u32 narrow_pair(f32 first, f32 second) {
+  u32 pair;
+  if constexpr (same<Half, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
 // Truncates to f32 and sets the last bit if anything was lost. Rounding that to 16 bits gives what
 // rounding x itself would, which going through the nearest f32 does not.
 template <class T> __device__ inline f32 round_to_odd(T x) {

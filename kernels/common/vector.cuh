@@ -57,21 +57,34 @@ template <int N, class T> __device__ inline void store_aligned(T *to, const Vec<
   }
 }
 
-// A run in shared memory, aligned to its unit.
-template <class T, int N> struct alignas(unit_of(N * sizeof(T))) SharedRun {
+// Stores an element in global memory. The compiler would branch round the store and all that only it needs.
+template <class T> __device__ inline void store_if(bool wanted, T *to, T value) {
+  if constexpr (sizeof(T) == 2)
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2; }" ::"r"(u32(wanted)), "l"(to),
+                 "h"(bit_cast<u16>(value))
+                 : "memory");
+  else if constexpr (sizeof(T) == 4)
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(u32(wanted)), "l"(to),
+                 "r"(bit_cast<u32>(value))
+                 : "memory");
+  else if (wanted) *to = value;
+}
+
+// A run aligned to its unit, in any memory. The compiler may move or merge these accesses, and may split them.
+template <class T, int N> struct alignas(unit_of(N * sizeof(T))) AlignedRun {
   Vec<T, N> run;
 };
 
-template <int N, class T> __device__ inline Vec<T, N> load_shared(const T *from) {
+template <int N, class T> __device__ inline Vec<T, N> load_run(const T *from) {
   constexpr int bytes = N * sizeof(T);
   if constexpr (N == 1 || bytes % 4 != 0) return *reinterpret_cast<const Vec<T, N> *>(from);
-  else return bit_cast<Vec<T, N>>(*reinterpret_cast<const SharedRun<u32, bytes / 4> *>(from));
+  else return bit_cast<Vec<T, N>>(*reinterpret_cast<const AlignedRun<u32, bytes / 4> *>(from));
 }
 
-template <int N, class T> __device__ inline void store_shared(T *to, const Vec<T, N> &run) {
+template <int N, class T> __device__ inline void store_run(T *to, const Vec<T, N> &run) {
   constexpr int bytes = N * sizeof(T);
   if constexpr (N == 1 || bytes % 4 != 0) *reinterpret_cast<Vec<T, N> *>(to) = run;
-  else *reinterpret_cast<SharedRun<u32, bytes / 4> *>(to) = {bit_cast<Vec<u32, bytes / 4>>(run)};
+  else *reinterpret_cast<AlignedRun<u32, bytes / 4> *>(to) = {bit_cast<Vec<u32, bytes / 4>>(run)};
 }
 
 // Takes values: between two elements, `?:` may become a choice of address and send the array to local memory.
@@ -120,7 +133,7 @@ enum Access {
 // Loads the first `count` elements of a run. Only a gathered run may be short.
 template <Access How, int N, class T> __device__ inline Vec<T, N> load(const T *from, i64 step = 1, int count = N) {
   if constexpr (How == aligned) return load_aligned<N>(from);
-  else if constexpr (How == on_chip) return load_shared<N>(from);
+  else if constexpr (How == on_chip) return load_run<N>(from);
   else if constexpr (How == shifted) return load_shifted<N>(from);
   else {
     Vec<T, N> run = {};
@@ -142,7 +155,7 @@ __device__ inline void store(T *to, const Vec<From, N> &values, i64 step = 1, in
   if constexpr (How == aligned) {
     store_aligned(to, run);
   } else if constexpr (How == on_chip) {
-    store_shared(to, run);
+    store_run(to, run);
   } else {
 #pragma unroll
     for (int i = 0; i < N; ++i)

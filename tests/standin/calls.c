@@ -297,6 +297,21 @@ int cuPointerGetAttributes(unsigned count, const int *attributes, int **values, 
   return SUCCESS;
 }
 
+// Checks what the driver's manual asks of a tiled map, and encodes nothing.
+int cuTensorMapEncodeTiled(void *map, int type, unsigned rank, uintptr_t address, const uint64_t *shape,
+                           const uint64_t *strides, const unsigned *box, const unsigned *steps, int interleave,
+                           int swizzle) {
+  ENTER(IN_CONTEXT);
+  REQUIRE((uintptr_t)map % 64 == 0 && address % 16 == 0 && rank - 1 < 5 && !interleave, INVALID_VALUE);
+  REQUIRE(box[0] * (type == 6 || type == 9 ? 2 : 4) == 16u << swizzle, INVALID_VALUE);
+  for (unsigned i = 0; i < rank; ++i) {
+    REQUIRE(shape[i] - 1 < 1ull << 32 && box[i] - 1 < 256 && steps[i] == 1, INVALID_VALUE);
+    REQUIRE(i == 0 || (strides[i - 1] % 16 == 0 && strides[i - 1] < 1ull << 40), INVALID_VALUE);
+  }
+  memset(map, 0, 128);
+  return SUCCESS;
+}
+
 // Kernels.
 
 // Takes a real cubin, or what the stand-in for NVRTC makes, which it checks for completeness.

@@ -3,13 +3,32 @@
 #pragma once
 #include <cuda.h>
 #include <stdint.h>
+#include <string.h>
 
 // Opens libcuda.so.1 and fills the slots. Returns the loader's complaint, or NULL.
 const char *gk_bind_driver(void);
 
 typedef struct {
-  unsigned grid[3], block[3], shared, dependent, cooperative, cluster;
+  unsigned grid[3], block[3], shared, dependent, cooperative, cluster, tensor_maps;
 } gk_geometry;
+
+// What ops.TensorMap writes in the place of a CUtensorMap.
+typedef struct {
+  void *address;
+  cuuint64_t shape[3], strides[2], box[2], type, swizzle;
+} gk_tensor;
+
+static inline CUresult gk_encode_tensor_map(char *place) {
+  gk_tensor t;
+  _Alignas(128) CUtensorMap map;
+  memcpy(&t, place, sizeof t);
+  cuuint32_t box[] = {t.box[0], t.box[1], 1}, steps[] = {1, 1, 1};
+  CUresult status =
+      cuTensorMapEncodeTiled(&map, t.type, 3, t.address, t.shape, t.strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                             t.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  memcpy(place, &map, sizeof map);
+  return status;
+}
 
 // Launches in the given context and leaves the thread's own as it was, in one crossing from Go.
 static inline CUresult gk_launch(uintptr_t context, uintptr_t function, uintptr_t stream, const gk_geometry *g,
@@ -31,7 +50,9 @@ static inline CUresult gk_launch(uintptr_t context, uintptr_t function, uintptr_
   int foreign = current != (CUcontext)context;
   if (!status && foreign) status = cuCtxPushCurrent((CUcontext)context);
   if (status) return status;
-  status = cuLaunchKernelEx(&config, (CUfunction)function, NULL, size ? extra : NULL);
+  for (unsigned i = 0; !status && i < g->tensor_maps; ++i)
+    status = gk_encode_tensor_map(params + i * sizeof(CUtensorMap));
+  if (!status) status = cuLaunchKernelEx(&config, (CUfunction)function, NULL, size ? extra : NULL);
   if (foreign) cuCtxPopCurrent(&current);
   return status;
 }

@@ -71,6 +71,9 @@ type Geometry struct {
 	// Cluster is how many consecutive blocks can reach each other's shared memory (sm_90 and later). Zero means one.
 	Cluster int64 `json:"cluster"`
 
+	// TensorMaps is how many descriptions of tensors lead the parameters. Launch encodes them in place.
+	TensorMaps int64 `json:"-"`
+
 	// Cooperative makes all blocks resident together, so that they can wait for each other.
 	Cooperative bool `json:"-"`
 }
@@ -81,7 +84,7 @@ func (g *Geometry) Threads() int64 { return g.Block[0] * g.Block[1] * g.Block[2]
 // Launch queues f on a stream. params holds the kernel's parameters as C would lay them out.
 // It enters the context itself, so it needs no [Context.Do].
 func (c Context) Launch(f Function, g *Geometry, stream Stream, params []byte) error {
-	geometry := C.gk_geometry{shared: C.uint(g.Shared), cluster: C.uint(g.Cluster)}
+	geometry := C.gk_geometry{shared: C.uint(g.Shared), cluster: C.uint(g.Cluster), tensor_maps: C.uint(g.TensorMaps)}
 	for i := range 3 {
 		geometry.grid[i], geometry.block[i] = C.uint(g.Grid[i]), C.uint(g.Block[i])
 	}

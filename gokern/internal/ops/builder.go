@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"math/bits"
 	"slices"
 	"strings"
 
@@ -81,6 +82,9 @@ func (b *Builder) Knob(name string, tuned, step, most int64) int64 {
 	return value
 }
 
+// Switch returns a knob that is 1 for off and 2 for on.
+func (b *Builder) Switch(name string, tuned bool) bool { return b.Knob(name, 1+Bit(tuned), 1, 2) == 2 }
+
 // Threads returns the knob for a block's size.
 func (b *Builder) Threads(tuned int64) int64 { return b.Knob("threads", tuned, WarpSize, MaxThreads) }
 
@@ -128,3 +132,14 @@ func Template(name string, args ...any) string {
 
 // CeilDiv divides and rounds up.
 func CeilDiv(a, b int64) int64 { return (a + b - 1) / b }
+
+// PowerOfTwo returns the least that is not below a positive number.
+func PowerOfTwo(atLeast int64) int64 { return 1 << bits.Len64(uint64(atLeast-1)) }
+
+// Bit returns 1 for true and 0 for false.
+func Bit(b bool) int64 {
+	if b {
+		return 1
+	}
+	return 0
+}

@@ -1,5 +1,154 @@
 package matmul
 
-import "gokern/gokern/internal/ops"
+import (
+	"fmt"
 
-func (j job) planGPU(b *ops.Builder) error { return b.Refuse("to write") }
+	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
+)
+
+func (j job) planGPU(b *ops.Builder) error {
+	if j.m() > 1 && rowStride(j.out) == j.size() && (j.n() == 1 || columnStride(j.out) != j.size()) {
+		j = j.transposed() // kernels store along rows
+	}
+	variant := b.Variant
+	if variant == ops.Default {
+		variant = j.fastest(b.GPU)
+	}
+	switch variant {
+	case naive, tiled:
+		design := map[ops.Variant]string{naive: "MatmulNaive", tiled: "MatmulTiled"}[variant]
+		j.launchTiles(b, variant, design, 1, j.order(16, 16, 8), driver.Geometry{Block: [3]int64{256, 1, 1}})
+	case registerTiled:
+		return j.planRegisterTiled(b)
+	case fewRows:
+		return j.planFewRows(b)
+	default:
+		if why := j.offTensorCores(b.GPU, variant); why != "" {
+			return b.Refuse("%s", why)
+		}
+		if variant == mma {
+			return j.packed(b).planMma(b)
+		}
+		return j.packed(b).planWgmma(b)
+	}
+	return nil
+}
+
+func (j job) fastest(gpu *driver.Properties) ops.Variant {
+	few := min(j.m(), j.n()) <= mostFewRows
+	switch {
+	case j.k() == 0:
+		return naive
+	case j.offTensorCores(gpu, wgmma) == "" && (!few || (lieOf(j.a) != unaligned && lieOf(j.b) != unaligned)):
+		return wgmma
+	case few:
+		return fewRows
+	case j.offTensorCores(gpu, mma) == "":
+		return mma
+	}
+	return registerTiled
+}
+
+// offTensorCores returns why mma or wgmma cannot serve the call, if it cannot.
+func (j job) offTensorCores(gpu *driver.Properties, variant ops.Variant) string {
+	switch {
+	case variant == mma && gpu.Arch < 80:
+		return fmt.Sprintf("needs sm_80 or later, but this GPU is sm_%d", gpu.Arch)
+	case variant == wgmma && gpu.Arch != 90:
+		return fmt.Sprintf("needs Hopper (sm_90), but this GPU is sm_%d", gpu.Arch)
+	case j.size() > 2 && !j.tf32:
+		return fmt.Sprintf(`needs a 16-bit type, or float32 with precision="tf32", but the type is %v`, j.out.Type)
+	case j.k() == 0:
+		return "needs an inner dimension of 1 or more"
+	case variant == wgmma && j.tf32 && packedLie(j.a) == wide && packedLie(j.b) == wide:
+		return "needs, for TF32, the inner dimension to be contiguous in one of the operands"
+	case variant == wgmma && max(j.m(), j.n(), j.k()) > mostCoordinate:
+		return fmt.Sprintf("needs each dimension to be at most %d", mostCoordinate)
+	}
+	return ""
+}
+
+func (j job) size() int64 { return j.out.Type.Size() }
+
+// matrices returns the views in the kernels' order. out stands in for those that the call lacks.
+func (j job) matrices() []ops.View {
+	views := []ops.View{j.out, j.a, j.b, j.bias, j.residual}
+	for i, v := range views {
+		if !present(v) {
+			views[i] = j.out
+		}
+	}
+	return views
+}
+
+// corners returns the view of each matrix's first element.
+func corners(v ops.View) ops.View {
+	return v.With(tensor.Layout{Type: v.Type, Shape: batch(v), Strides: v.Strides[:v.Rank()-2]})
+}
+
+func (j job) batchLoops() ops.Loops {
+	views := j.matrices()
+	for i, v := range views {
+		views[i] = corners(v)
+	}
+	return ops.NewLoops(-1, views...)
+}
+
+// inRuns reports whether each row of a view starts on, and is consecutive in, aligned runs of that many elements.
+func inRuns(v ops.View, run int64) bool {
+	bytes := run * v.Type.Size()
+	return (columns(v) == 1 || columnStride(v) == v.Type.Size()) && v.Phase%bytes == 0 &&
+		v.Without(v.Rank()-1).StridesDivide(bytes)
+}
+
+// design returns the MatmulJob of kernels/common/matmul_job.cuh, for a kernel that holds sums in runs of that length.
+func (j job) design(run int64) string {
+	aligned, addends := j.n()%run == 0 && inRuns(j.out, run), []string{"absent", "absent"}
+	for i, v := range []ops.View{j.bias, j.residual} {
+		if present(v) {
+			aligned, addends[i] = aligned && inRuns(v, run), "by_element"
+		}
+	}
+	if present(j.bias) && (rowStride(j.bias) == 0 || j.m() == 1) {
+		addends[0] = "by_column"
+	}
+	activation := "Identity"
+	if j.activation != "" {
+		activation = ops.Template(activations[j.activation], j.out.Type)
+	}
+	return ops.Template("MatmulJob", j.out.Type, activation, addends[0], addends[1], aligned && run > 1, j.batchLoops().KernelRank())
+}
+
+// order is a TileOrder.
+type order struct{ matrices, rows, columns, band int64 }
+
+func (j job) order(tileM, tileN, band int64) order {
+	rows := ops.CeilDiv(j.m(), tileM)
+	return order{batch(j.out).Count(), rows, ops.CeilDiv(j.n(), tileN), min(band, rows)}
+}
+
+func (o order) count() int64 { return o.matrices * o.rows * o.columns }
+
+// appendTo appends a TiledParams.
+func (j job) appendTo(p *ops.Params, o order) *ops.Params {
+	for _, v := range j.matrices() {
+		p.Address(v).Int(rowStride(v)/j.size(), columnStride(v)/j.size())
+	}
+	p.Int(j.m(), j.n(), j.k()).Walk(j.batchLoops())
+	return p.Int(o.count(), o.rows, o.columns, o.band).Divisor(o.rows * o.columns).Divisor(o.band * o.columns)
+}
+
+func (j job) kernel(variant ops.Variant, design string, run int64, args ...any) ops.Kernel {
+	return ops.Kernel{
+		Name: fmt.Sprintf("%s_%s_%s", j.name, variant, j.out.Type.Short()), Header: fmt.Sprintf("matmul_%s.cuh", variant),
+		Design: design, Args: append([]any{j.design(run)}, args...),
+	}
+}
+
+// launchTiles launches a block for each tile.
+func (j job) launchTiles(b *ops.Builder, variant ops.Variant, design string, run int64, o order, g driver.Geometry, args ...any) {
+	g.Grid = [3]int64{o.count(), 1, 1}
+	b.Launch(j.kernel(variant, design, run, args...), g, j.appendTo(new(ops.Params), o))
+}

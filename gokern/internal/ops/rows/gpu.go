@@ -115,17 +115,10 @@ func (j job) route(b *ops.Builder, t tiling, rows ops.Loops) route {
 	switch {
 	case !isAligned:
 		return scattered
-	case canStage && b.Knob("staged", 1+bit(t.run == 1 || (t.rowThreads < ops.WarpSize && j.width()/t.run%2 != 0)), 1, 2) == 2:
+	case canStage && b.Switch("staged", t.run == 1 || (t.rowThreads < ops.WarpSize && j.width()/t.run%2 != 0)):
 		return staged
 	}
 	return direct
-}
-
-func bit(b bool) int64 {
-	if b {
-		return 1
-	}
-	return 0
 }
 
 // spread returns how many rows apart the rows of one warp should be, to lie on different banks of shared memory.

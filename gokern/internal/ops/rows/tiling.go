@@ -1,8 +1,6 @@
 package rows
 
 import (
-	"math/bits"
-
 	"gokern/gokern/internal/ops"
 	"gokern/gokern/internal/tensor"
 )
@@ -22,8 +20,6 @@ const (
 	maxCluster    = 8   // the most that every GPU with clusters allows
 	maxParts      = 256
 )
-
-func powerOfTwo(atLeast int64) int64 { return 1 << bits.Len64(uint64(atLeast-1)) }
 
 // newTiling chooses for a width. turned means that neighbouring threads are on neighbouring rows.
 func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (tiling, error) {
@@ -48,11 +44,11 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (til
 		clusters = maxCluster
 	}
 
-	rowThreads, cluster, mostParts := min(powerOfTwo(ops.CeilDiv(total, light)), 256), int64(1), int64(maxParts)
+	rowThreads, cluster, mostParts := min(ops.PowerOfTwo(ops.CeilDiv(total, light)), 256), int64(1), int64(maxParts)
 	if turned {
 		rowThreads, most, mostParts = min(rowThreads, maxRowThreads/ops.WarpSize), full, 32
 	} else if total > rowThreads*full {
-		cluster = min(powerOfTwo(ops.CeilDiv(total, rowThreads*full)), clusters)
+		cluster = min(ops.PowerOfTwo(ops.CeilDiv(total, rowThreads*full)), clusters)
 		if total > cluster*rowThreads*full {
 			rowThreads = maxRowThreads
 		}
@@ -67,7 +63,7 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (til
 		t.threads = max(t.threads, ops.WarpSize*t.rowThreads)
 	}
 	t.threads = b.Threads(min(t.threads, ops.MaxThreads))
-	if t.rowThreads != powerOfTwo(t.rowThreads) || t.cluster != powerOfTwo(t.cluster) || t.threads%t.rowThreads != 0 ||
+	if t.rowThreads != ops.PowerOfTwo(t.rowThreads) || t.cluster != ops.PowerOfTwo(t.cluster) || t.threads%t.rowThreads != 0 ||
 		(t.cluster > 1 && t.threads != t.rowThreads) {
 		return t, b.Refuse("needs row_threads and cluster to be powers of two, and threads a multiple of row_threads " +
 			"(equal to it in a cluster)")
@@ -85,7 +81,7 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (til
 		return t, nil
 	}
 	// Nearby widths share a kernel.
-	grain := max(powerOfTwo(t.runs)/16, 1)
+	grain := max(ops.PowerOfTwo(t.runs)/16, 1)
 	t.runs = ops.CeilDiv(t.runs, grain) * grain
 	t.sure = max(total-(t.cluster-1)*share, 0) / t.rowThreads / grain * grain
 	t.parts, t.share = t.cluster, share*t.run

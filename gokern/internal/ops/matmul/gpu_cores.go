@@ -1,0 +1,93 @@
+package matmul
+
+import (
+	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
+)
+
+// This file plans the kernels in which every thread loads and multiplies.
+
+const mostFewRows = 8
+
+func block(threads, shared int64) driver.Geometry {
+	return driver.Geometry{Block: [3]int64{threads, 1, 1}, Shared: shared}
+}
+
+// fills returns the share of the GPU's time in which tiles of a size do useful work, with so many at once on each
+// multiprocessor.
+func (j job) fills(gpu *driver.Properties, tileM, tileN int64) float64 {
+	o := j.order(tileM, tileN, 1)
+	return float64(o.matrices*j.m()*j.n()) / float64(ops.CeilDiv(o.count(), gpu.SMs)*gpu.SMs) / float64(tileM*tileN)
+}
+
+func (j job) planRegisterTiled(b *ops.Builder) error {
+	type tiling struct {
+		m, n, threadM, threadN int64
+		speed                  float64 // when the GPU is full
+	}
+	compute := j.out.Type.Compute()
+	tilings := []tiling{{64, 64, 4, 4, 0.55}, {128, 128, 8, 8, 0.9}, {256, 128, 16, 8, 1}}
+	if compute == tensor.Float64 || compute != j.out.Type || b.GPU.Arch < 80 {
+		tilings = tilings[:2] // doubles, and loads that pass through registers, leave no room for more sums
+	}
+	t := tilings[0]
+	for _, other := range tilings {
+		if other.speed*j.fills(b.GPU, other.m, other.n) > t.speed*j.fills(b.GPU, t.m, t.n) {
+			t = other
+		}
+	}
+	t.m, t.n = b.Knob("tile_m", t.m, 64, 256), b.Knob("tile_n", t.n, 64, 256)
+	t.threadM, t.threadN = b.Knob("thread_m", t.threadM, 4, 16), b.Knob("thread_n", t.threadN, 4, 16)
+	depth, stages := b.Knob("depth", 64/compute.Size(), 8, 32), b.Knob("stages", 3, 1, 6)
+
+	run, threads := ops.Alignment/compute.Size(), t.m/t.threadM*(t.n/t.threadN)
+	shared := stages * depth * (t.m + t.n + 2*run) * compute.Size()
+	if t.m%(4*t.threadM) != 0 || t.n%(8*t.threadN) != 0 || (threads != 128 && threads != 256) || stages < 2 ||
+		shared > b.GPU.SharedPerBlock {
+		return b.Refuse("needs a tile of 128 or 256 threads, in warps of 4 by 8, and 2 or more stages that fit shared memory")
+	}
+	isWide := func(v ops.View, tile int64) bool {
+		return b.GPU.Arch >= 80 && compute == v.Type && inRuns(transpose(v), run) && threads*run%tile == 0 &&
+			depth%(threads*run/tile) == 0
+	}
+	resident := b.Knob("resident", 256/threads*(1+ops.Bit(t.threadM*t.threadN*compute.Size() <= 128)), 1, 4)
+	j.launchTiles(b, registerTiled, "MatmulRegisterTiled", run, j.order(t.m, t.n, 8), block(threads, shared),
+		t.m, t.n, t.threadM, t.threadN, depth, stages, isWide(j.a, t.m), isWide(j.b, t.n), resident)
+	return nil
+}
+
+func (j job) planFewRows(b *ops.Builder) error {
+	if j.n() < j.m() {
+		j = j.transposed()
+	}
+	if j.m() > mostFewRows {
+		return b.Refuse("needs at most %d rows or columns in the result, but it has %d by %d", mostFewRows, j.m(), j.n())
+	}
+	const threads = 256
+	run, isDeep := ops.Alignment/j.size(), j.n() == 1 || j.k() == 0 || packedLie(j.b) == deep
+	across, width, kRun := int64(ops.WarpSize), int64(1), int64(1)
+	if isDeep {
+		if j.k()%run == 0 && inRuns(j.a, run) && inRuns(j.b, run) {
+			kRun = run
+		}
+		across, width = threads/min(max(ops.PowerOfTwo(ops.CeilDiv(j.k()+1, 8*kRun)), 8), threads), 4
+	} else if j.n()%run == 0 && inRuns(transpose(j.b), run) {
+		across, width = 8, run
+	}
+	j.launchTiles(b, fewRows, "MatmulFewRows", 1, j.order(mostFewRows, across*width, 1), block(threads, 0),
+		ops.PowerOfTwo(j.m()), across, width, kRun, isDeep)
+	return nil
+}
+
+func (j job) planMma(b *ops.Builder) error {
+	side := int64(128)
+	if 0.6*j.fills(b.GPU, 64, 64) > j.fills(b.GPU, 128, 128) {
+		side = 64
+	}
+	const stages = 3
+	side = b.Knob("tile", side, 64, 128)
+	j.launchTiles(b, mma, "MatmulMma", 2, j.order(side, side, 8), block(128, stages*2*side*panelLine),
+		side, stages, lieOf(j.a) == deep, lieOf(j.b) == deep)
+	return nil
+}

@@ -1,0 +1,108 @@
+package matmul
+
+import (
+	"fmt"
+
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
+)
+
+// lie is how an operand lies in memory, as the tensor cores' loads see it.
+type lie int
+
+const (
+	unaligned lie = iota
+	deep          // in aligned lines along k
+	wide          // in aligned lines across its rows
+)
+
+const (
+	panelLine      = 128 // bytes, as in kernels/common/panel.cuh
+	mostCoordinate = 1<<31 - 1024
+	mostStride     = 1<<40 - ops.Alignment
+)
+
+func lieOf(v ops.View) lie {
+	switch {
+	case inLines(v):
+		return deep
+	case inLines(transpose(v)):
+		return wide
+	}
+	return unaligned
+}
+
+// inLines reports whether the copy engine can take a view's rows as they are.
+func inLines(v ops.View) bool {
+	if !inRuns(v, ops.Alignment/v.Type.Size()) || (rows(v) > 1 && (rowStride(v) <= 0 || rowStride(v) > mostStride)) {
+		return false
+	}
+	unit, layers := layersOf(v)
+	first := corners(v)
+	lo, _ := first.Extent()
+	return lo == 0 && unit <= mostStride && layers <= mostCoordinate
+}
+
+// layersOf returns a view's batch as one axis, on which every matrix starts: its stride in bytes, and its length.
+func layersOf(v ops.View) (unit, layers int64) {
+	first := corners(v)
+	for axis, size := range first.Shape {
+		for other := first.Strides[axis] * ops.Bit(size > 1); other != 0; {
+			unit, other = other, unit%other
+		}
+	}
+	if unit == 0 {
+		return ops.Alignment, 1
+	}
+	_, hi := first.Extent()
+	return unit, (hi-v.Type.Size())/unit + 1
+}
+
+// packedLie returns how an operand will lie once it is packed, which keeps its inner axis.
+func packedLie(v ops.View) lie {
+	if found := lieOf(v); found != unaligned {
+		return found
+	}
+	across, along := max(rowStride(v), -rowStride(v)), max(columnStride(v), -columnStride(v))
+	if rows(v) > 1 && across != 0 && across < along {
+		return wide
+	}
+	return deep
+}
+
+// packed returns the job with each unaligned operand replaced by a copy in scratch.
+func (j job) packed(b *ops.Builder) job {
+	for _, v := range []*ops.View{&j.a, &j.b} {
+		switch {
+		case lieOf(*v) != unaligned:
+		case packedLie(*v) == deep:
+			*v = j.pack(b, *v)
+		default:
+			*v = transpose(j.pack(b, transpose(*v)))
+		}
+	}
+	return j
+}
+
+func (j job) pack(b *ops.Builder, v ops.View) ops.View {
+	from, inner := v.With(v.Clone()), v.Rank()-1
+	for axis := range inner - 1 {
+		if from.Strides[axis] == 0 {
+			from.Shape[axis] = 1
+		}
+	}
+	// Whole lines are quicker to load, unless they would be mostly padding.
+	run, padded := ops.Alignment/j.size(), from.Clone()
+	grain := max(min(ops.PowerOfTwo(columns(v))/8, panelLine/j.size()), run)
+	padded.Shape[inner] = ops.CeilDiv(columns(v), grain) * grain
+	to := b.Scratch(tensor.Dense(v.Type, padded.Shape, nil))
+	to.Shape = from.Shape
+
+	loops := ops.NewLoops(inner, to, from)
+	loops.Walk, loops.Run = loops.WithInnermost(loops.Kept), run
+	b.Launch(ops.Kernel{
+		Name: fmt.Sprintf("%s_pack_%s", j.name, v.Type.Short()), Header: "matmul_pack.cuh", Design: "MatmulPack",
+		Args: []any{v.Type, loops.KernelRank(), ops.Index(loops.Runs())},
+	}, ops.Line(loops.Runs(), 256, 256), new(ops.Params).Address(to, from).Walk(loops))
+	return to.With(to.BroadcastTo(v.Shape))
+}

@@ -1,0 +1,176 @@
+package matmul
+
+import (
+	"slices"
+
+	"gokern/gokern/internal/ops"
+)
+
+// tiling is the shape of kernels/matmul_wgmma.cuh for a call.
+type tiling struct {
+	swap               bool  // the transpose is computed, which puts a call's few rows along the instruction's N
+	m, n               int64 // of a tile
+	groups             int64 // warpgroups that multiply
+	turns              bool  // each takes a tile of its own
+	clusterM, clusterN int64
+	split              int64
+}
+
+// exit is how sums reach the result, as in the kernel.
+type exit string
+
+const (
+	fromRegisters exit = "from_registers"
+	byCopyEngine  exit = "by_copy_engine"
+	byRows        exit = "by_rows"
+)
+
+// tileWidths are those for which kernels/common/wgmma.cuh has an instruction.
+var tileWidths = []int64{8, 16, 32, 64, 96, 128, 160, 192, 224, 256}
+
+func (t tiling) cluster() int64 { return t.clusterM * t.clusterN * t.split }
+
+// slabs returns how many times 64 rows a group holds.
+func (t tiling) slabs() int64 {
+	if t.turns {
+		return t.m / 64
+	}
+	return t.m / 64 / t.groups
+}
+
+func (t tiling) threads() int64 {
+	if t.groups > 1 && t.slabs()*t.n >= []int64{2: 224, 3: 160}[t.groups] {
+		return 128*t.groups + 128
+	}
+	return 128*t.groups + 32
+}
+
+// oriented returns the job that the kernel computes.
+func (j job) oriented(t tiling) job {
+	if t.swap {
+		return j.transposed()
+	}
+	return j
+}
+
+// The methods below are of an oriented job.
+
+func (j job) steps() int64 { return ops.CeilDiv(j.k()*j.size(), panelLine) }
+
+// fits reports whether the kernel can be built with a tiling.
+func (j job) fits(t tiling) bool {
+	return slices.Contains(tileWidths, t.n) && (t.turns || t.slabs()*64*t.groups == t.m) &&
+		t.slabs()*t.n <= []int64{1: 384, 2: 384, 3: 192}[t.groups] && (!t.turns || t.groups == 2) &&
+		(t.clusterM == 1 || t.n >= 16) && (!j.tf32 || lieOf(j.b) == deep) &&
+		(t.split == 1 || (t.split <= j.steps() && t.split == t.cluster() && !t.turns))
+}
+
+func (j job) exit(t tiling) exit {
+	switch {
+	case j.size() > 2 || t.split > 1 || t.n < 32 || columnStride(j.out) != j.size():
+		return fromRegisters
+	case inLines(j.out) && j.n()*j.size()%ops.Alignment == 0:
+		return byCopyEngine
+	}
+	return byRows
+}
+
+func (t tiling) chunk() int64 { return 64 - t.n%64 }
+
+func (j job) stageBytes(t tiling) int64 {
+	width, depth := t.n, panelLine/j.size()
+	if lieOf(j.b) == wide {
+		width = ops.CeilDiv(width, depth) * depth
+	}
+	return (t.m + width) * panelLine
+}
+
+// sharedBytes returns the size of the kernel's Shared, and room to align it.
+func (j job) sharedBytes(t tiling, stages int64) int64 {
+	exits := int64(1024)
+	if j.exit(t) != fromRegisters {
+		exits = t.groups * 4 * 2 * 16 * t.chunk() * j.size()
+	}
+	return stages*(j.stageBytes(t)+16) + exits + 1024
+}
+
+func (j job) planWgmma(b *ops.Builder) error {
+	t := j.chooseTiling(b.GPU)
+	t.swap, t.turns = b.Switch("swap", t.swap), b.Switch("turns", t.turns)
+	t.m, t.n, t.groups = b.Knob("tile_m", t.m, 64, 256), b.Knob("tile_n", t.n, 8, 256), b.Knob("groups", t.groups, 1, 3)
+	t.clusterM, t.clusterN = b.Knob("cluster_m", t.clusterM, 1, 2), b.Knob("cluster_n", t.clusterN, 1, 2)
+	t.split = b.Knob("split", t.split, 1, 8)
+	if j = j.oriented(t); !j.fits(t) {
+		return b.Refuse("has no kernel for this input with the tiling %+v", t)
+	}
+	o := j.order(t.m*t.clusterM, t.n*t.clusterN, b.Knob("band", max(2048/t.m/t.clusterM, 1), 1, 1024))
+	if o.count() > mostCoordinate {
+		return b.Refuse("needs %d tiles for this input, and has at most %d", o.count(), mostCoordinate)
+	}
+
+	resident := b.Knob("resident", j.resident(b.GPU, t), 1, 4)
+	room := (b.GPU.SharedPerBlock+1024)/resident - 1024 // each block also costs 1 KiB of the driver's
+	stages := b.Knob("stages", min((room-j.sharedBytes(t, 0))/(j.stageBytes(t)+16), 16), 1, 32)
+	if stages < 2 || j.sharedBytes(t, stages) > room || (resident > 1 && t.threads()%128 == 0) ||
+		(t.split > 1 && t.m*t.n*4 > stages*j.stageBytes(t)) {
+		return b.Refuse("cannot fit %d blocks of %d stages on a multiprocessor with the tiling %+v", resident, stages, t)
+	}
+
+	g := block(t.threads(), j.sharedBytes(t, stages))
+	g.Grid, g.TensorMaps = [3]int64{o.count() * t.cluster(), 1, 1}, 2
+	if t.split == 1 {
+		g.Grid[0] = min(o.count(), b.GPU.SMs*resident/t.cluster()) * t.cluster()
+	}
+	if t.cluster() > 1 {
+		g.Cluster = t.cluster()
+	}
+	if j.exit(t) == byCopyEngine {
+		g.TensorMaps++
+	}
+	b.Launch(j.kernel(wgmma, "MatmulWgmma", 2, t.groups, t.slabs(), t.n, t.turns, stages, lieOf(j.a) == deep, lieOf(j.b) == deep,
+		t.clusterM, t.clusterN, t.split, j.exit(t), resident), g, j.wgmmaParams(t, o))
+	return nil
+}
+
+func (j job) wgmmaParams(t tiling, o order) *ops.Params {
+	p := new(ops.Params).TensorMap(operandMap(j.a, t.m, t.clusterN)).TensorMap(operandMap(j.b, t.n, t.clusterM))
+	p.TensorMap(mapOf(j.out, t.chunk(), 16)) // left as it is unless the copy engine stores
+	j.appendTo(p, o)
+
+	// The batch's own loops, with each stride counted in its map's layers.
+	all := j.batchLoops()
+	layers := all
+	layers.Views, layers.Strides = nil, nil
+	for _, i := range []int{1, 2, 0} {
+		unit, _ := layersOf(j.matrices()[i])
+		strides := slices.Clone(all.Strides[i])
+		for axis := range strides {
+			strides[axis] = strides[axis] / unit * j.size()
+		}
+		layers.Views, layers.Strides = append(layers.Views, all.Views[i]), append(layers.Strides, strides)
+	}
+	return p.Walk(layers).Pad(ops.TensorMapAlignment)
+}
+
+// operandMap returns the map for panels of so many rows, of which each of several blocks loads a share.
+func operandMap(v ops.View, panelRows, sharers int64) ops.TensorMap {
+	depth := panelLine / v.Type.Size()
+	if lieOf(v) == deep {
+		return mapOf(v, depth, panelRows/sharers)
+	}
+	return mapOf(transpose(v), depth, depth/sharers)
+}
+
+func mapOf(v ops.View, boxColumns, boxRows int64) ops.TensorMap {
+	pitch := rowStride(v)
+	if rows(v) == 1 {
+		pitch = ops.CeilDiv(columns(v)*v.Type.Size(), ops.Alignment) * ops.Alignment
+	}
+	unit, layers := layersOf(v)
+	if layers == 1 {
+		unit = min(pitch*rows(v), mostStride)
+	}
+	return ops.TensorMap{
+		Start: v, Shape: [3]int64{columns(v), rows(v), layers}, Strides: [2]int64{pitch, unit}, Box: [2]int64{boxColumns, boxRows},
+	}
+}

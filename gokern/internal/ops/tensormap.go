@@ -1,0 +1,31 @@
+package ops
+
+import "gokern/gokern/internal/tensor"
+
+// TensorMap describes a tensor of three axes to Hopper's copy engine, innermost first. The inner axis is dense.
+type TensorMap struct {
+	Start   View     // whose address and type are the tensor's; aligned to 16 bytes
+	Shape   [3]int64 // each at most 2^32
+	Strides [2]int64 // of the outer axes: multiples of 16 bytes, below 2^40
+	Box     [2]int64 // the inner of 64 or 128 bytes, by which it is swizzled
+}
+
+// The values of CUtensorMapDataType. The tensor cores would truncate float32, so the copy engine rounds it to TF32.
+var mapTypes = map[tensor.DType]int64{tensor.Float16: 6, tensor.BFloat16: 9, tensor.Float32: 11}
+
+// TensorMapAlignment is that of a TensorMap in a kernel's parameters, and so divides their size.
+const TensorMapAlignment = 64
+
+// TensorMap appends the 128 bytes of a map. Maps must come first, and be counted in the launch's geometry, since the
+// launch replaces what is written here, a gk_tensor of driver/calls.h, by the driver's encoding.
+func (p *Params) TensorMap(m TensorMap) *Params {
+	swizzle := map[int64]int64{64: 2, 128: 3}[m.Box[0]*m.Start.Type.Size()] // CUtensorMapSwizzle
+	p.Address(m.Start).Int(m.Shape[:]...).Int(m.Strides[:]...).Int(m.Box[:]...).Int(mapTypes[m.Start.Type], swizzle)
+	return p.Pad(128)
+}
+
+// Pad appends zeros up to a multiple of the given bytes.
+func (p *Params) Pad(multiple int) *Params {
+	p.fixed = append(p.fixed, make([]byte, -p.Size()&(multiple-1))...)
+	return p
+}

@@ -1,0 +1,102 @@
+// Hopper's tensor-core instruction. A warpgroup, four warps, adds the product of 64 rows by N rows, one step deep, to
+// sums in its registers, which each warp holds as a Strip does. It runs beside the threads, from shared memory.
+#pragma once
+#include "common/panel.cuh"
+
+namespace gk {
+
+// Describes the rows of a Panel from a multiple of 64 on, at k = 0.
+template <class P> __device__ inline u64 describe(const u8 *panel, u32 row = 0) {
+  constexpr u64 between_squares = P::deep ? 1 : P::square / 16, between_eight_lines = 1024 / 16, swizzle_128 = 1;
+  u32 address = shared_address(panel) + (P::deep ? row * 128 : row / P::depth * P::square);
+  return swizzle_128 << 62 | between_eight_lines << 32 | between_squares << 16 | (address & 0x3ffff) / 16;
+}
+
+// What to add to a description to move it on by one step.
+template <class P> constexpr u64 next_step = (P::deep ? 32 : P::step * 128) / 16;
+
+// Before the first of a group of instructions, so that they see the registers as they now are.
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until at most Pending groups are unfinished.
+template <int Pending> __device__ inline void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Keeps the compiler from moving a use of the sums above the wait for them.
+template <int Count> __device__ inline void pin(f32 (&sums)[Count]) {
+#pragma unroll
+  for (f32 &sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+// A warpgroup gives registers to the block, or takes them, to have Count a thread.
+template <int Count> __device__ inline void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+template <int Count> __device__ inline void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// multiply() takes the descriptions of two Panels or, for TF32, which has no transposed form, a fragment of the first.
+// Unless `add`, it overwrites the sums.
+template <int N> struct Wgmma;
+
+// PTX names every register, so each N needs a text of its own. The last arguments number the operands after the sums.
+// clang-format off
+#define GK_WGMMA_TEXT(n, shape, type, adding) \
+  "{ .reg .pred p; setp.ne.b32 p, %" #adding ", 0; wgmma.mma_async.sync.aligned.m64n" #n shape ".f32." type "." type \
+  " {" GK_NAMES_##n "}, "
+#define GK_WGMMA_SHARED(n, shape, type, adding, o1, o2, rest) \
+  asm volatile(GK_WGMMA_TEXT(n, shape, type, adding) "%" #o1 ", %" #o2 ", p, 1, 1" rest "; }" \
+               : GK_SUMS_##n : "r"(add), "l"(a), "l"(b), "n"(int(!A::deep)), "n"(int(!B::deep)))
+#define GK_WGMMA(n, o0, o1, o2, o3, o4, o5) \
+  template <> struct Wgmma<n> { \
+    template <class T, class A, class B> __device__ static void multiply(f32 (&s)[n / 2], u64 a, u64 b, int add) { \
+      if constexpr (same<T, f16>) GK_WGMMA_SHARED(n, "k16", "f16", o0, o1, o2, ", %" #o3 ", %" #o4); \
+      else if constexpr (same<T, bf16>) GK_WGMMA_SHARED(n, "k16", "bf16", o0, o1, o2, ", %" #o3 ", %" #o4); \
+      else GK_WGMMA_SHARED(n, "k8", "tf32", o0, o1, o2, ""); \
+    } \
+    template <class T> __device__ static void multiply(f32 (&s)[n / 2], const Vec<T, 4> &a, u64 b, int add) { \
+      asm volatile(GK_WGMMA_TEXT(n, "k8", "tf32", o0) "{%" #o1 ", %" #o2 ", %" #o3 ", %" #o4 "}, %" #o5 ", p, 1, 1; }" \
+                   : GK_SUMS_##n : "r"(add), "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b)); \
+    } \
+  };
+
+#define GK_FOUR(i) "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3])
+#define GK_SIXTEEN(i) GK_FOUR(i), GK_FOUR(i + 4), GK_FOUR(i + 8), GK_FOUR(i + 12)
+#define GK_SUMS_8 GK_FOUR(0)
+#define GK_SUMS_16 GK_SUMS_8, GK_FOUR(4)
+#define GK_SUMS_32 GK_SUMS_16, GK_FOUR(8), GK_FOUR(12)
+#define GK_SUMS_64 GK_SUMS_32, GK_SIXTEEN(16)
+#define GK_SUMS_96 GK_SUMS_64, GK_SIXTEEN(32)
+#define GK_SUMS_128 GK_SUMS_96, GK_SIXTEEN(48)
+#define GK_SUMS_160 GK_SUMS_128, GK_SIXTEEN(64)
+#define GK_SUMS_192 GK_SUMS_160, GK_SIXTEEN(80)
+#define GK_SUMS_224 GK_SUMS_192, GK_SIXTEEN(96)
+#define GK_SUMS_256 GK_SUMS_224, GK_SIXTEEN(112)
+
+#define GK_NAMES_8 "%0,%1,%2,%3"
+#define GK_NAMES_16 GK_NAMES_8 ",%4,%5,%6,%7"
+#define GK_NAMES_32 GK_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define GK_NAMES_64 GK_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define GK_NAMES_96 GK_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define GK_NAMES_128 GK_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define GK_NAMES_160 GK_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define GK_NAMES_192 GK_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define GK_NAMES_224 GK_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define GK_NAMES_256 GK_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+
+GK_WGMMA(8, 4, 5, 6, 7, 8, 9)
+GK_WGMMA(16, 8, 9, 10, 11, 12, 13)
+GK_WGMMA(32, 16, 17, 18, 19, 20, 21)
+GK_WGMMA(64, 32, 33, 34, 35, 36, 37)
+GK_WGMMA(96, 48, 49, 50, 51, 52, 53)
+GK_WGMMA(128, 64, 65, 66, 67, 68, 69)
+GK_WGMMA(160, 80, 81, 82, 83, 84, 85)
+GK_WGMMA(192, 96, 97, 98, 99, 100, 101)
+GK_WGMMA(224, 112, 113, 114, 115, 116, 117)
+GK_WGMMA(256, 128, 129, 130, 131, 132, 133)
+// clang-format on
+
+}  // namespace gk

@@ -1,0 +1,231 @@
+// A matrix product on Hopper's tensor cores, for 16-bit types and TF32.
+//
+// One thread asks the copy engine for panels of a and b, a ring of stages ahead of the Groups warpgroups that multiply
+// them. Each group holds Slabs times 64 rows by TileN columns of sums. The groups share a tile or, with Turns, take
+// tiles in turn, so that one's epilogue runs under the other's products. A block stays for many tiles, and its loads
+// run ahead into the next.
+//
+// A cluster is either ClusterM by ClusterN neighbouring tiles, which load each shared panel once, or one tile whose k
+// is cut in Split, whose sums meet through shared memory in a fixed order.
+//
+// Limited by the tensor cores and the power that they draw; with few rows, by memory bandwidth.
+#pragma once
+#include "common/strip_store.cuh"
+#include "common/wgmma.cuh"
+
+namespace gk {
+
+// How sums reach the result.
+enum Exit { from_registers, by_copy_engine, by_rows };
+
+template <class Job, int Groups, int Slabs, int TileN, bool Turns, int Stages, bool DeepA, bool DeepB, int ClusterM,
+          int ClusterN, int Split, Exit How, int Resident>
+struct MatmulWgmma {
+  static constexpr int sharing = Turns ? 1 : Groups, tile_m = 64 * Slabs * sharing;
+  static constexpr int cluster = ClusterM * ClusterN * Split, chunk = TileN % 64 ? 32 : 64;
+
+  // Registers move between whole warpgroups, so where the sums need more than an even share the loader is one too.
+  static constexpr bool trades = Groups > 1 && Slabs *TileN >= (Groups == 2 ? 224 : 160);
+  static constexpr int threads = 128 * Groups + (trades ? 128 : 32), resident = Resident;
+  static constexpr bool waits_itself = true;
+
+  using T = typename Job::Element;
+  using A = Panel<T, tile_m, DeepA>;
+  using B = Panel<T, TileN, DeepB>;
+  using Sums = f32[Slabs][TileN / 2];
+  static constexpr int stage_bytes = A::bytes + B::bytes;
+  using Stream = Ring<Stages, ClusterM * ClusterN>;
+
+  struct Params {
+    TensorMap a, b, out;
+    typename Job::Params job;
+    TileOrder order;            // of clusters
+    Walk<Job::rank, 3> layers;  // the batch, as the third coordinate of each map
+  };
+
+  struct Shared {
+    u8 stages[Stages][stage_bytes];
+    u8 exits[How == from_registers ? 1024 : Groups * 4 * 2 * StripStore<T, chunk>::bytes];
+    Stream ring;
+  };
+
+  struct Tile {
+    u32 matrix;
+    int top, left;
+  };
+
+  __device__ static u32 rank() { return blockIdx.x % cluster; }
+  __device__ static u32 clusters() { return gridDim.x / cluster; }
+
+  __device__ static Tile locate(const Params &p, u32 index) {
+    auto tile = p.order.locate(index);
+    return {tile.matrix, int(tile.row * ClusterM + rank() % ClusterM) * tile_m,
+            int(tile.column * ClusterN + rank() / ClusterM % ClusterN) * TileN};
+  }
+
+  // Part number i of k begins at this panel.
+  __device__ static int boundary(const Params &p, u32 i) { return u32(p.job.k + A::depth - 1) / A::depth * i / Split; }
+
+  __device__ static void load(const Params &p, Shared &s) {
+    typename Stream::Place at;
+    int begin = boundary(p, rank() % Split), end = boundary(p, rank() % Split + 1);
+    int row = rank() % ClusterM, column = rank() / ClusterM;
+    u16 same_row = (1 | 1 << ClusterM) << row, same_column = 3 << column * ClusterM;
+    for (u32 index = blockIdx.x / cluster; index < p.order.count; index += clusters()) {
+      Tile tile = locate(p, index);
+      auto layer = p.layers.locate(tile.matrix);
+      for (int k = begin * A::depth; k < end * A::depth; k += A::depth, at.advance()) {
+        Barrier &landed = s.ring.claim(at, stage_bytes);
+        u8 *stage = s.stages[at.stage];
+        p.a.template load_panel<A, ClusterN>(stage, tile.top, k, layer.offset[0], landed, column, same_row);
+        p.b.template load_panel<B, ClusterM>(stage + A::bytes, tile.left, k, layer.offset[1], landed, row, same_column);
+      }
+    }
+  }
+
+  // Starts the products of one stage, for the rows from `row` on.
+  __device__ static void multiply(Sums &sums, const u8 *stage, int row, bool add) {
+    constexpr bool held = same<T, f32> && !DeepA;
+    Vec<u32, 4> fragments[Slabs][4];
+    if constexpr (held) {
+#pragma unroll
+      for (int i = 0; i < Slabs * 4; ++i)
+        fragments[i / 4][i % 4] = A::fragment(stage, row + i / 4 * 64 + threadIdx.x / 32 % 4 * 16, i % 4 * A::step);
+    }
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      u64 b = describe<B>(stage + A::bytes) + step * next_step<B>;
+#pragma unroll
+      for (int i = 0; i < Slabs; ++i) {
+        if constexpr (held) Wgmma<TileN>::multiply(sums[i], fragments[i][step], b, add || step > 0);
+        else
+          Wgmma<TileN>::template multiply<T, A, B>(sums[i], describe<A>(stage, row + 64 * i) + step * next_step<A>, b,
+                                                   add || step > 0);
+      }
+    }
+    commit_products();
+    if constexpr (held) await_products<0>();  // before the fragments' registers are used again
+  }
+
+  __device__ static void consume(const Params &p, Shared &s, int group) {
+    typename Stream::Place at;
+    StripStore<T, chunk> exit(s.exits);
+    int steps = boundary(p, rank() % Split + 1) - boundary(p, rank() % Split), row = Turns ? 0 : group * Slabs * 64;
+    u32 first = blockIdx.x / cluster;
+    if (Turns) at.skip(group * steps);
+    for (u32 index = first + Turns * group * clusters(); index < p.order.count; index += (1 + Turns) * clusters()) {
+      Tile tile = locate(p, index);
+      tile.top += row + threadIdx.x / 32 % 4 * 16;
+#pragma unroll
+      for (int i = 0; i < Slabs; ++i) strip(p, tile, i).template prefetch<TileN>();
+      if (Turns && index != first) sync_threads(1 + group, 256);
+
+      Sums sums;
+      u32 last = 0;
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, last = at.stage, at.advance()) {
+        s.ring.await(at);
+        multiply(sums, s.stages[at.stage], row, step > 0);
+        await_products<1>();
+        if (step > 0) s.ring.release(last);
+      }
+      if (Turns && index + clusters() < p.order.count) pass_threads(2 - group, 256);
+      await_products<0>();
+      s.ring.release(last);
+      if (Turns) at.skip(steps);
+#pragma unroll
+      for (auto &slab : sums) pin(slab);
+
+      if constexpr (Split > 1) gather(p, s, tile, sums);
+      else finish(p, tile, sums, exit);
+    }
+    if (How == by_copy_engine) exit.drain();
+  }
+
+  __device__ static Strip<Job> strip(const Params &p, const Tile &tile, int slab, int column = 0) {
+    return Strip<Job>(p.job, p.job.matrices(tile.matrix), tile.top + 64 * slab, tile.left + column);
+  }
+
+  __device__ static void finish(const Params &p, const Tile &tile, Sums &sums, StripStore<T, chunk> &exit) {
+#pragma unroll
+    for (int i = 0; i < Slabs; ++i) {
+      auto rows = strip(p, tile, i);
+      if constexpr (How == from_registers) {
+        rows.template finish_and_put<TileN>(sums[i]);
+      } else {
+        int top = tile.top + 64 * i;
+        auto out = p.job.matrices(tile.matrix).out;
+#pragma unroll
+        for (int j = 0; j < TileN; j += chunk) {
+          f32 *part = sums[i] + j / 2;
+          int left = tile.left + j;
+          rows.template finish<chunk>(j, part);
+          if constexpr (How == by_copy_engine)
+            exit.send(part, p.out, top, left, p.layers.locate(tile.matrix).offset[2]);
+          else exit.scatter(part, out.data + top * out.row + left, out.row, int(p.job.m) - top, int(p.job.n) - left);
+        }
+      }
+    }
+  }
+
+  // Each block leaves its sums in its ring, and then totals every Split-th piece of 8 columns from all the blocks.
+  __device__ static void gather(const Params &p, Shared &s, const Tile &tile, Sums &sums) {
+    constexpr int per_slab = TileN / 8, pieces = Slabs * per_slab, rounds = (pieces + Split - 1) / Split;
+    static_assert(tile_m * TileN * sizeof(f32) <= sizeof(s.stages));
+    auto place = [&](int piece) {
+      return reinterpret_cast<f32 *>(s.stages) + (piece * Groups * 128 + threadIdx.x) * 4;
+    };
+    sync_threads(1, Groups * 128);
+#pragma unroll
+    for (int piece = 0; piece < pieces; ++piece) {
+      f32 *four = sums[piece / per_slab] + piece % per_slab * 4;
+      store_run(place(piece), Vec<f32, 4>{four[0], four[1], four[2], four[3]});
+    }
+    cluster_sync();
+    Vec<f32, 4> totals[rounds];
+#pragma unroll
+    for (int round = 0; round < rounds; ++round) {
+#pragma unroll
+      for (int block = 0; block < Split; ++block) {
+        auto part = load_from(block, place(min(round * Split + rank(), pieces - 1)));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) totals[round].at[i] = block ? totals[round].at[i] + part.at[i] : part.at[i];
+      }
+    }
+    cluster_release();
+#pragma unroll
+    for (int round = 0; round < rounds; ++round)
+      if (int piece = round * Split + rank(); piece < pieces)
+        strip(p, tile, piece / per_slab, piece % per_slab * 8).template finish_and_put<8>(totals[round].at);
+  }
+
+  __device__ static void run(const Params &p) {
+    Shared &s = *reinterpret_cast<Shared *>(aligned_shared());
+    if (threadIdx.x == 0) s.ring.init(4 * sharing);
+    if (threadIdx.x == 128 * Groups) p.a.prefetch(), p.b.prefetch();
+    if (threadIdx.x == 32 && How == by_copy_engine) p.out.prefetch();
+    __syncwarp();
+    if constexpr (ClusterM * ClusterN > 1) cluster_sync();
+    else __syncthreads();
+    await_previous_kernel();
+
+    // The shuffle tells the compiler that a warp agrees, which keeps descriptions in uniform registers.
+    int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
+    if (group == Groups) {
+      if constexpr (trades) give_registers<Groups == 2 ? 40 : 32>();
+      if (warp == 4 * Groups && elected()) load(p, s);
+      __syncwarp();
+      if constexpr (Split > 1) cluster_sync(), cluster_release();
+    } else {
+      if constexpr (trades) take_registers<Groups == 2 ? 232 : 160>();
+      consume(p, s, group);
+    }
+    // Another block may still be reading this one's sums, or arriving at its barriers.
+    __syncwarp();
+    if constexpr (Split > 1) cluster_wait();
+    else if constexpr (cluster > 1) cluster_sync();
+  }
+};
+
+}  // namespace gk
