@@ -13,6 +13,9 @@ import (
 func init() {
 	if cpu.X86.HasAVX2 && cpu.X86.HasFMA && hasF16C() {
 		simd = avx2
+		if cpu.X86.HasAVX512F { // only the product is limited by arithmetic. Its bits stay the same.
+			simd.product = [typeCount]productRoutine{tensor.Float32: wideProductF32, tensor.Float64: wideProductF64}
+		}
 	}
 }
 
@@ -39,7 +42,10 @@ var avx2 = routines{
 	affine:    [typeCount]affineRoutine{tensor.Float32: affineF32, tensor.Float64: affineF64},
 	max:       [typeCount]maxRoutine{tensor.Float32: maxF32, tensor.Float64: maxF64},
 	moments:   momentsF32,
-	transpose: [9]squaresRoutine{2: transpose16, 4: transpose32},
+	transpose: [9]squaresRoutine{2: transpose16, 4: transpose32, 8: transpose64},
+	dot:       [typeCount]dotRoutine{tensor.Float32: dotF32, tensor.Float64: dotF64},
+	addScaled: [typeCount]scaledRoutine{tensor.Float32: addScaledF32, tensor.Float64: addScaledF64},
+	product:   [typeCount]productRoutine{tensor.Float32: productF32, tensor.Float64: productF64},
 
 	exp:          [typeCount]unaryRoutine{tensor.Float32: expF32, tensor.Float64: expF64},
 	gelu:         [typeCount]unaryRoutine{tensor.Float32: geluF32},
@@ -90,6 +96,16 @@ func momentsF32(a unsafe.Pointer, n int, centre float64) (done int, sum, squares
 
 func transpose16(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
 func transpose32(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
+func transpose64(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
+
+func dotF32(a, b unsafe.Pointer, n int) (done int, sum float64)
+func dotF64(a, b unsafe.Pointer, n int) (done int, sum float64)
+func addScaledF32(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
+func addScaledF64(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
+func productF32(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
+func productF64(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
+func wideProductF32(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
+func wideProductF64(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 
 func expF32(dst, a unsafe.Pointer, n int) int
 func expF64(dst, a unsafe.Pointer, n int) int

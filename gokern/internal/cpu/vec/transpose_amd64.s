@@ -59,6 +59,23 @@
 	VMOVDQU      X4, first; \
 	VEXTRACTI128 $1, Y4, second
 
+// WIDE_COLUMNS stores two columns of 64-bit elements.
+#define WIDE_COLUMNS(offset, first, second) \
+	LOAD_HALVES(offset); \
+	VPUNPCKLQDQ  Y1, Y0, Y4; \
+	VPUNPCKHQDQ  Y1, Y0, Y5; \
+	VPUNPCKLQDQ  Y3, Y2, Y6; \
+	VPUNPCKHQDQ  Y3, Y2, Y7; \
+	WIDE_COLUMN(Y4, Y6, first); \
+	WIDE_COLUMN(Y5, Y7, second)
+
+#define WIDE_COLUMN(y, z, row) \
+	VPERM2I128 $0x20, z, y, Y0; \
+	VPERM2I128 $0x31, z, y, Y1; \
+	LEAQ       row, R12; \
+	VMOVDQU    Y0, (R12); \
+	VMOVDQU    Y1, 32(R12)
+
 TEXT ·transpose16(SB), NOSPLIT, $0-64
 	BEGIN_SQUARES
 	LOAD_HALVES(0)
@@ -73,4 +90,12 @@ TEXT ·transpose32(SB), NOSPLIT, $0-64
 	BEGIN_SQUARES
 	FOUR_COLUMNS(0, DI)
 	FOUR_COLUMNS(16, BX)
+	FINISH_SQUARES
+
+TEXT ·transpose64(SB), NOSPLIT, $0-64
+	BEGIN_SQUARES
+	WIDE_COLUMNS(0, (DI), (DI)(R8*1))
+	WIDE_COLUMNS(16, (DI)(R8*2), (DI)(R10*1))
+	WIDE_COLUMNS(32, (BX), (BX)(R8*1))
+	WIDE_COLUMNS(48, (BX)(R8*2), (BX)(R10*1))
 	FINISH_SQUARES

@@ -1,5 +1,5 @@
-// Package vec holds the CPU back end's primitives: arithmetic, conversion, reductions and
-// exponentials on contiguous runs.
+// Package vec holds the CPU back end's primitives: arithmetic, conversion, reductions, products
+// and exponentials on contiguous runs.
 //
 // The Go compiler does not vectorise, so a primitive hands the bulk of a run to assembly where the
 // processor has some, and finishes in portable Go. Both give the same bits, except for the sign and
@@ -57,6 +57,9 @@ type (
 	maxRoutine     func(a unsafe.Pointer, n int) (done int, most float64)
 	momentsRoutine func(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
 	squaresRoutine func(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
+	dotRoutine     func(a, b unsafe.Pointer, n int) (done int, sum float64)
+	scaledRoutine  func(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
+	productRoutine func(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 )
 
 // routines is the assembly for one instruction set, by element type. Any entry may be nil.
@@ -69,6 +72,9 @@ type routines struct {
 	max         [typeCount]maxRoutine
 	moments     momentsRoutine    // for float32
 	transpose   [9]squaresRoutine // by the element's size
+	dot         [typeCount]dotRoutine
+	addScaled   [typeCount]scaledRoutine
+	product     [typeCount]productRoutine
 
 	// These approximate, and so handle all n elements: otherwise a result would depend on its place
 	// in the run.

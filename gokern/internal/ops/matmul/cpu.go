@@ -1,5 +1,157 @@
 package matmul
 
-import "gokern/gokern/internal/ops"
+import (
+	"runtime"
+	"sync"
+	"unsafe"
 
-func (j job) onCPU(m ops.Memory) error { panic("to write") }
+	"gokern/gokern/internal/cpu"
+	"gokern/gokern/internal/cpu/vec"
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
+)
+
+// The CPU cuts the result into blocks, and one goroutine computes a block from start to finish. The order in which an
+// element's terms are summed depends on the method and on the parts of k, and those on the shapes and strides alone. So
+// blocks may be sized for the cores at hand without changing a bit.
+
+const (
+	grainProducts   = 1 << 21 // fewer take about as long as waking a thread
+	productsPerLoad = 16      // that could be done in the time that an operand's element takes to arrive
+
+	// A result of up to smallResult elements cannot occupy many cores, so its k is cut too.
+	smallResult = 1 << 14
+	shortestCut = 1 << 13
+	mostCuts    = 64
+)
+
+func (j job) onCPU(m ops.Memory) error {
+	if j.out.Type == tensor.Float64 {
+		return newProduct[float64](j, m).run(&workers64)
+	}
+	return newProduct[float32](j, m).run(&workers32)
+}
+
+// product is a job on its way through the CPU, computed in T.
+type product[T vec.Float] struct {
+	job
+	memory ops.Memory
+	method method
+
+	matrices      int64 // in the batch
+	height, width int64 // of a block
+	down, across  int64 // the blocks in a matrix
+	parts, length int64 // of k
+}
+
+func newProduct[T vec.Float](j job, m ops.Memory) *product[T] {
+	// A thin side becomes the rows. Otherwise a row of the result should be contiguous.
+	if thin := min(j.m(), j.n()) <= thinRows; (thin && j.n() < j.m()) || (!thin && closerDown(j.out)) {
+		j = j.transposed()
+	}
+	p := &product[T]{job: j, memory: m, method: chooseMethod(j), matrices: batch(j.out).Count()}
+	p.length = max(j.k(), 1)
+	if j.out.Count() <= smallResult {
+		p.length = max(shortestCut, wholeSteps(ops.CeilDiv(j.k(), mostCuts), shortestCut))
+	}
+	p.parts = max(ops.CeilDiv(j.k(), p.length), 1)
+
+	shape, cores := blockShapes[p.method], int64(runtime.GOMAXPROCS(0))
+	p.down, p.across = ops.CeilDiv(j.m(), shape.rows), ops.CeilDiv(j.n(), shape.cols)
+	for {
+		p.height = wholeSteps(ops.CeilDiv(j.m(), p.down), vec.TileRows)
+		p.width = wholeSteps(ops.CeilDiv(j.n(), p.across), tileCols[T]())
+		if cores == 1 || p.blocks()*p.parts >= shape.perCore*cores || p.cost() < 2*grainProducts ||
+			max(p.height, p.width) < 2*shape.least {
+			break
+		}
+		if p.height > p.width {
+			p.down *= 2
+		} else {
+			p.across *= 2
+		}
+	}
+	p.down, p.across = ops.CeilDiv(j.m(), p.height), ops.CeilDiv(j.n(), p.width)
+	return p
+}
+
+func (p *product[T]) blocks() int64 { return p.matrices * p.down * p.across }
+
+// cost estimates one part of one block, in products.
+func (p *product[T]) cost() int64 {
+	rows, cols, depth := min(p.height, p.m()), min(p.width, p.n()), min(p.length, p.k())
+	const start = 1 << 12
+	return start + rows*cols*depth + productsPerLoad*((rows+cols)*depth+rows*cols)
+}
+
+// Idle workers, by the type that they compute in.
+var workers32, workers64 sync.Pool
+
+func (p *product[T]) run(workers *sync.Pool) error {
+	each := func(n int64, task func(w *worker[T], number int64)) error {
+		return cpu.Parallel(n, grainProducts/p.cost(), func(lo, hi int64) {
+			w, ok := workers.Get().(*worker[T])
+			if !ok {
+				w = new(worker[T])
+			}
+			defer workers.Put(w)
+			for number := lo; number < hi; number++ {
+				task(w, number)
+			}
+		})
+	}
+	if p.parts == 1 {
+		return each(p.blocks(), func(w *worker[T], number int64) {
+			b := p.block(number)
+			w.finish(&b, p.activation, w.multiply(p.method, b.a, b.b))
+		})
+	}
+	partials := make([][]T, p.blocks()*p.parts)
+	err := each(int64(len(partials)), func(w *worker[T], number int64) {
+		b, start := p.block(number/p.parts), number%p.parts*p.length
+		sums := w.multiply(p.method, b.a.Part(0, start, b.a.Rows, p.length), b.b.Part(0, start, b.b.Rows, p.length))
+		partials[number] = append([]T(nil), sums...)
+	})
+	if err != nil {
+		return err
+	}
+	return each(p.blocks(), func(w *worker[T], number int64) {
+		b, parts := p.block(number), partials[number*p.parts:][:p.parts]
+		for _, part := range parts[1:] {
+			vec.Add(parts[0], parts[0], part)
+		}
+		w.finish(&b, p.activation, parts[0])
+	})
+}
+
+// piece is a block of one result, and what it is computed from. A matrix that the call lacks has no columns.
+type piece struct{ out, a, b, bias, residual cpu.Matrix }
+
+func (p *product[T]) block(number int64) piece {
+	index, row, col := number/p.across/p.down, number/p.across%p.down*p.height, number%p.across*p.width
+	part := func(v *ops.View, row, col, height, width int64) cpu.Matrix {
+		if v.Type == tensor.Invalid || columns(*v) == 0 {
+			return cpu.Matrix{Rows: min(height, rows(*v)-row)}
+		}
+		var offset int64
+		for axis, rest := v.Rank()-3, index; axis >= 0; axis-- {
+			offset, rest = offset+rest%v.Shape[axis]*v.Strides[axis], rest/v.Shape[axis]
+		}
+		span := cpu.Span{Data: unsafe.Add(p.memory.Address(*v), offset), Row: rowStride(*v), Col: columnStride(*v)}
+		return cpu.Matrix{Span: span, Type: v.Type, Rows: rows(*v), Cols: columns(*v)}.Part(row, col, height, width)
+	}
+	return piece{
+		out:      part(&p.out, row, col, p.height, p.width),
+		a:        part(&p.a, row, 0, p.height, p.k()),
+		b:        part(&p.b, col, 0, p.width, p.k()),
+		bias:     part(&p.bias, row, col, p.height, p.width),
+		residual: part(&p.residual, row, col, p.height, p.width),
+	}
+}
+
+// closerDown reports whether a view's elements are closer together down a column than along a row.
+func closerDown(v ops.View) bool {
+	return max(rowStride(v), -rowStride(v)) < max(columnStride(v), -columnStride(v))
+}
+
+func wholeSteps(n, step int64) int64 { return ops.CeilDiv(n, step) * step }

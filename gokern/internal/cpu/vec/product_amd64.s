@@ -1,0 +1,156 @@
+//go:build !purego
+
+#include "textflag.h"
+#include "loop_amd64.h"
+
+// ROW_STEP adds one element of a, times the row of b in v0 and v1, to a row's two sums.
+#define ROW_STEP(broadcast, fma, element, v0, v1, factor, left, right) \
+	broadcast element, factor; \
+	fma       v0, factor, left; \
+	fma       v1, factor, right
+
+// ROW_END adds a row's two sums to c, and moves DI to the next row.
+#define ROW_END(add, bytes, left, right) \
+	add     (DI), left, left; \
+	add     bytes(DI), right, right; \
+	VMOVUPS left, (DI); \
+	VMOVUPS right, bytes(DI); \
+	ADDQ    R8, DI
+
+// PRODUCT computes six rows by two vectors of the given bytes, whose twelve sums hide the latency of two FMA units.
+// SI and BX address the first and fourth rows of a, whose pitch is in R10, and DX addresses b.
+#define PRODUCT(broadcast, fma, add, size, bytes, v0, v1, v2, v3, v4, v5, v6, v7, v8, v9, v10, v11, v12, v13, v14, v15) \
+	MOVQ    c+0(FP), DI; \
+	MOVQ    cPitch+8(FP), R8; \
+	MOVQ    a+16(FP), SI; \
+	MOVQ    b+24(FP), DX; \
+	MOVQ    bPitch+32(FP), R9; \
+	MOVQ    depth+40(FP), CX; \
+	IMUL3Q  $size, CX, R10; \
+	LEAQ    (SI)(R10*2), BX; \
+	ADDQ    R10, BX; \
+	VZEROALL; \
+	PCALIGN $32; \
+next: \
+	VMOVUPS (DX), v0; \
+	VMOVUPS bytes(DX), v1; \
+	ROW_STEP(broadcast, fma, (SI), v0, v1, v2, v4, v5); \
+	ROW_STEP(broadcast, fma, (SI)(R10*1), v0, v1, v3, v6, v7); \
+	ROW_STEP(broadcast, fma, (SI)(R10*2), v0, v1, v2, v8, v9); \
+	ROW_STEP(broadcast, fma, (BX), v0, v1, v3, v10, v11); \
+	ROW_STEP(broadcast, fma, (BX)(R10*1), v0, v1, v2, v12, v13); \
+	ROW_STEP(broadcast, fma, (BX)(R10*2), v0, v1, v3, v14, v15); \
+	ADDQ    $size, SI; \
+	ADDQ    $size, BX; \
+	ADDQ    R9, DX; \
+	DECQ    CX; \
+	JNZ     next; \
+	ROW_END(add, bytes, v4, v5); \
+	ROW_END(add, bytes, v6, v7); \
+	ROW_END(add, bytes, v8, v9); \
+	ROW_END(add, bytes, v10, v11); \
+	ROW_END(add, bytes, v12, v13); \
+	ROW_END(add, bytes, v14, v15); \
+	VZEROUPPER; \
+	MOVQ    $(2*bytes/size), columns+48(FP); \
+	RET
+
+#define NARROW(broadcast, fma, add, size) \
+	PRODUCT(broadcast, fma, add, size, 32, Y0, Y1, Y2, Y3, Y4, Y5, Y6, Y7, Y8, Y9, Y10, Y11, Y12, Y13, Y14, Y15)
+
+#define WIDE(broadcast, fma, add, size) \
+	PRODUCT(broadcast, fma, add, size, 64, Z0, Z1, Z2, Z3, Z4, Z5, Z6, Z7, Z8, Z9, Z10, Z11, Z12, Z13, Z14, Z15)
+
+// DOT leaves the sum of four vectors of sums, folded to 16 bytes, in X0.
+#define DOT(fma, add, size) \
+	MOVQ    a+0(FP), SI; \
+	MOVQ    b+8(FP), DX; \
+	MOVQ    n+16(FP), CX; \
+	VXORPS  X0, X0, X0; \
+	VXORPS  X1, X1, X1; \
+	VXORPS  X2, X2, X2; \
+	VXORPS  X3, X3, X3; \
+	BEGIN(128/size); \
+	VMOVUPS (SI)(AX*size), Y4; \
+	VMOVUPS 32(SI)(AX*size), Y5; \
+	VMOVUPS 64(SI)(AX*size), Y6; \
+	VMOVUPS 96(SI)(AX*size), Y7; \
+	fma     (DX)(AX*size), Y4, Y0; \
+	fma     32(DX)(AX*size), Y5, Y1; \
+	fma     64(DX)(AX*size), Y6, Y2; \
+	fma     96(DX)(AX*size), Y7, Y3; \
+	ADDQ    $(128/size), AX; \
+	CMPQ    AX, CX; \
+	JLT     next; \
+done: \
+	add     Y1, Y0, Y0; \
+	add     Y3, Y2, Y2; \
+	add     Y2, Y0, Y0; \
+	VEXTRACTF128 $1, Y0, X1; \
+	add     X1, X0, X0; \
+	VZEROUPPER; \
+	MOVQ    CX, done+24(FP)
+
+#define AS_SINGLES(double, y) \
+	VCVTSD2SS    double, X0, X0; \
+	VBROADCASTSS X0, y
+
+#define AS_DOUBLES(double, y) VBROADCASTSD double, y
+
+#define ADD_RUN(fma, size, run, factor) \
+	fma (run)(AX*size), factor, Y0; \
+	fma 32(run)(AX*size), factor, Y1
+
+#define ADD_SCALED(broadcast, fma, size) \
+	MOVQ      dst+0(FP), DI; \
+	MOVQ      a+8(FP), R8; \
+	MOVQ      b+16(FP), R9; \
+	MOVQ      c+24(FP), R10; \
+	MOVQ      d+32(FP), R11; \
+	MOVQ      n+40(FP), CX; \
+	broadcast(p+48(FP), Y2); \
+	broadcast(q+56(FP), Y3); \
+	broadcast(r+64(FP), Y4); \
+	broadcast(s+72(FP), Y5); \
+	BEGIN(64/size); \
+	VMOVUPS   (DI)(AX*size), Y0; \
+	VMOVUPS   32(DI)(AX*size), Y1; \
+	ADD_RUN(fma, size, R8, Y2); \
+	ADD_RUN(fma, size, R9, Y3); \
+	ADD_RUN(fma, size, R10, Y4); \
+	ADD_RUN(fma, size, R11, Y5); \
+	VMOVUPS   Y0, (DI)(AX*size); \
+	VMOVUPS   Y1, 32(DI)(AX*size); \
+	FINISH(64/size, ret+80(FP))
+
+TEXT ·productF32(SB), NOSPLIT, $0-56
+	NARROW(VBROADCASTSS, VFMADD231PS, VADDPS, 4)
+
+TEXT ·productF64(SB), NOSPLIT, $0-56
+	NARROW(VBROADCASTSD, VFMADD231PD, VADDPD, 8)
+
+TEXT ·wideProductF32(SB), NOSPLIT, $0-56
+	WIDE(VBROADCASTSS, VFMADD231PS, VADDPS, 4)
+
+TEXT ·wideProductF64(SB), NOSPLIT, $0-56
+	WIDE(VBROADCASTSD, VFMADD231PD, VADDPD, 8)
+
+TEXT ·dotF32(SB), NOSPLIT, $0-40
+	DOT(VFMADD231PS, VADDPS, 4)
+	VHADDPS   X0, X0, X0
+	VHADDPS   X0, X0, X0
+	VCVTSS2SD X0, X0, X0
+	VMOVSD    X0, sum+32(FP)
+	RET
+
+TEXT ·dotF64(SB), NOSPLIT, $0-40
+	DOT(VFMADD231PD, VADDPD, 8)
+	VHADDPD X0, X0, X0
+	VMOVSD  X0, sum+32(FP)
+	RET
+
+TEXT ·addScaledF32(SB), NOSPLIT, $0-88
+	ADD_SCALED(AS_SINGLES, VFMADD231PS, 4)
+
+TEXT ·addScaledF64(SB), NOSPLIT, $0-88
+	ADD_SCALED(AS_DOUBLES, VFMADD231PD, 8)
