@@ -45,6 +45,22 @@ type Split struct {
 	Axis     int   // along which
 	Halo     int64 // an element needs this many neighbours on either side,
 	Whole    bool  // or needs them all
+
+	// Follows replaces all of the above, for arguments that do not broadcast to the result. It gives, by argument and
+	// then by its axis, the result's axis that it goes with, or Uncut.
+	Follows [][]int
+}
+
+// Uncut marks an argument's axis that every element of the result needs whole.
+const Uncut = -1
+
+// Broadcasting returns what the axes of an argument follow if they broadcast to the axes that end before end.
+func Broadcasting(axes, end int) []int {
+	follows := make([]int, axes)
+	for i := range follows {
+		follows[i] = end - axes + i
+	}
+	return follows
 }
 
 // Role says what a parameter accepts. The values of Settings are part of a plan; no other values are.

@@ -154,7 +154,7 @@ func (p *planner) add(op *ops.Op, choice ops.Choice, args []ops.Arg, out []ops.V
 // irregular reports whether the elements cannot be loaded as they lie.
 func irregular(v ops.View) bool {
 	size := v.Type.Size()
-	return v.Swapped || v.Phase%size != 0 || !v.StridesDivide(size)
+	return v.Count() > 0 && (v.Swapped || v.Phase%size != 0 || !v.StridesDivide(size))
 }
 
 // scratchAlignment keeps each view in scratch as well aligned as the allocator left the whole.

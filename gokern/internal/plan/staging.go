@@ -11,10 +11,20 @@ import (
 // of a copy's start, and small enough that a few megabytes of input already keep several lanes busy.
 const ChunkBytes = 8 << 20
 
+// Chunks that share their arguments may be larger. They then have one lane, whose buffers are made for the call.
+const (
+	// BlockBytes bounds such a chunk, with scratch as large again as its arrays,
+	BlockBytes = 256 << 20
+	// unless that is less than this many times what one result element needs.
+	leastBlock = 16
+	// The usual lanes are still sooner if they carry the arrays up to this many times over.
+	mostRepeats = 8
+)
+
 // Staging cuts a call on host arrays into chunks, each of which is a call on GPU arrays.
 type Staging struct {
 	Chunks int64
-	Bytes  int64 // that a lane needs: ChunkBytes, unless one row that cannot be cut is larger
+	Bytes  int64 // that a lane needs: ChunkBytes, unless the chunks are blocks or one row is larger
 	First  *Plan // of the first chunk
 
 	request Request // with the views on the host
@@ -42,8 +52,24 @@ type Chunk struct {
 func (p *planner) stage(split ops.Split, args []ops.Arg, out []ops.View) error {
 	r := p.Request
 	r.Args, r.Out = args, out
-	s := &Staging{Chunks: 1, request: r, split: split, order: tensor.Order(out[0].Layout), size: slices.Clone(out[0].Shape)}
+	s := &Staging{request: r, split: split, order: tensor.Order(out[0].Layout)}
+	var err error
+	if split.Follows != nil {
+		err = s.cutBlocks()
+	} else {
+		s.cutRuns()
+		err = s.measure()
+	}
+	if err == nil {
+		p.Knobs, p.Steps = s.First.Knobs, append(p.Steps, Step{Staging: s})
+	}
+	return err
+}
 
+// cutRuns sizes chunks that are as long as possible in the result's memory.
+func (s *Staging) cutRuns() {
+	split, args, out := s.split, s.request.Args, s.request.Out
+	s.size = slices.Clone(out[0].Shape)
 	var perElement int64
 	for _, v := range out {
 		perElement += v.Type.Size()
@@ -67,17 +93,88 @@ func (p *planner) stage(split ops.Split, args []ops.Arg, out []ops.View) error {
 		}
 		s.size[axis] = min(s.size[axis], room)
 		room /= s.size[axis]
-		s.Chunks *= ops.CeilDiv(out[0].Shape[axis], s.size[axis])
 	}
+}
 
-	// Planning the first chunk refuses a variant that cannot serve the call before anything is written.
-	chunk := s.Chunk(0)
-	first, err := Make(chunk.Request)
-	if err == nil {
-		s.Bytes = max(ChunkBytes, chunk.Bytes+first.Scratch)
-		s.First, p.Knobs, p.Steps = first, first.Knobs, append(p.Steps, Step{Staging: s})
+// cutBlocks sizes chunks that share their arguments, as blocks of a matrix product do. The smaller they are, the more
+// often an argument crosses the bus. Half of the room is left for scratch.
+func (s *Staging) cutBlocks() error {
+	shape := s.request.Out[0].Shape
+	s.halveTo(ChunkBytes / 2)
+	if s.count() <= mostRepeats*s.bytes(shape)/s.bytes(s.size) {
+		if err := s.measure(); err != nil || s.Bytes == ChunkBytes {
+			return err
+		}
 	}
-	return err
+	s.halveTo(max(BlockBytes/2, leastBlock*s.bytes(slices.Repeat(tensor.Shape{1}, len(shape)))))
+	return s.measure()
+}
+
+// halveTo starts from the whole result, and halves the axis that saves most until a chunk fits. For a product, that is
+// a batch that no operand is shared along, and then the longer of the rows and columns.
+func (s *Staging) halveTo(bytes int64) {
+	s.size = slices.Clone(s.request.Out[0].Shape)
+	for s.bytes(s.size) > bytes && s.size.Count() > 1 {
+		var best tensor.Shape
+		for _, axis := range s.order {
+			halved := slices.Clone(s.size)
+			halved[axis] = ops.CeilDiv(halved[axis], 2)
+			if s.size[axis] > 1 && (best == nil || s.bytes(halved) < s.bytes(best)) {
+				best = halved
+			}
+		}
+		s.size = best
+	}
+}
+
+// bytes returns the size of the arguments and results of a chunk of the given size.
+func (s *Staging) bytes(size tensor.Shape) (total int64) {
+	b := box{make(tensor.Shape, len(size)), size}
+	for i, arg := range s.request.Args {
+		if arg.Kind == ops.Array {
+			total += arg.Type.Size() * b.cut(arg.View, s.follows(i)).Count()
+		}
+	}
+	for _, out := range s.request.Out {
+		total += out.Type.Size() * size.Count()
+	}
+	return total
+}
+
+func (s *Staging) count() int64 {
+	chunks := int64(1)
+	for axis, length := range s.request.Out[0].Shape {
+		chunks *= ops.CeilDiv(length, s.size[axis])
+	}
+	return chunks
+}
+
+// measure counts the chunks and plans one of each shape, since a smaller one may ask for more scratch. That also
+// refuses a variant that cannot serve the call before anything is written.
+func (s *Staging) measure() error {
+	s.Chunks, s.Bytes = 1, ChunkBytes
+	corners := []int64{0}
+	for _, axis := range slices.Backward(s.order) {
+		length := s.request.Out[0].Shape[axis]
+		pieces := ops.CeilDiv(length, s.size[axis])
+		if length%s.size[axis] != 0 {
+			for _, corner := range corners {
+				corners = append(corners, corner+(pieces-1)*s.Chunks)
+			}
+		}
+		s.Chunks *= pieces
+	}
+	for _, index := range corners {
+		chunk := s.Chunk(index)
+		p, err := Make(chunk.Request)
+		if err != nil {
+			return err
+		}
+		if s.Bytes = max(s.Bytes, chunk.Bytes+p.Scratch); index == 0 {
+			s.First = p
+		}
+	}
+	return nil
 }
 
 // box is a block of the result's indices.
@@ -101,12 +198,19 @@ func (s *Staging) boxes(index int64) (kept, computed box) {
 	return kept, computed
 }
 
-// cut returns the part of v that a box needs. v's axes, less the trailing ones, are the box's last.
-func (b box) cut(v ops.View, trailing int) ops.View {
+// follows returns the result's axis that each axis of an argument goes with. Any further ones are not cut.
+func (s *Staging) follows(arg int) []int {
+	if s.split.Follows != nil {
+		return s.split.Follows[arg]
+	}
+	return ops.Broadcasting(s.request.Args[arg].Rank()-s.split.Trailing, len(s.order))
+}
+
+// cut returns the part of v that a box needs.
+func (b box) cut(v ops.View, follows []int) ops.View {
 	v.Layout = v.Clone()
-	axes := v.Rank() - trailing
-	for i := range axes {
-		if axis := len(b.size) - axes + i; v.Shape[i] != 1 {
+	for i, axis := range follows {
+		if axis != ops.Uncut && v.Shape[i] != 1 {
 			v = v.Moved(b.start[axis] * v.Strides[i])
 			v.Shape[i] = b.size[axis]
 		}
@@ -124,24 +228,26 @@ func (s *Staging) Chunk(index int64) Chunk {
 		c.Offsets = append(c.Offsets, t.At)
 		return ops.View{Layout: t.Packed, Buffer: len(c.Offsets) - 1}, t
 	}
-	for _, arg := range s.request.Args {
+	for i, arg := range s.request.Args {
 		if arg.Kind == ops.Array {
 			var t Transfer
-			arg.View, t = place(computed.cut(arg.View, s.split.Trailing))
-			c.In = append(c.In, t)
+			if arg.View, t = place(computed.cut(arg.View, s.follows(i))); arg.Count() > 0 {
+				c.In = append(c.In, t)
+			}
 		} else {
 			c.Offsets = append(c.Offsets, 0)
 		}
 		c.Request.Args = append(c.Request.Args, arg)
 	}
 	c.Inputs = c.Bytes
+	all := ops.Broadcasting(len(s.order), len(s.order))
 	for _, out := range s.request.Out {
-		view, t := place(computed.cut(out, 0))
+		view, t := place(computed.cut(out, all))
 		c.Request.Out = append(c.Request.Out, view)
 		for axis, stride := range view.Strides {
 			t.At += (kept.start[axis] - computed.start[axis]) * stride
 		}
-		t.Host, t.Packed.Shape = kept.cut(out, 0), kept.size
+		t.Host, t.Packed.Shape = kept.cut(out, all), kept.size
 		c.Out = append(c.Out, t)
 	}
 	return c

@@ -115,7 +115,7 @@ func hostMemory(r Request) (m ops.Memory, result []byte) {
 	rng := cputest.Rand()
 	for _, arg := range append(slices.Clone(r.Args), r.Out[0].AsArg()) {
 		lo, hi := arg.Extent()
-		result = make([]byte, (hi-lo+7)&^7)
+		result = make([]byte, (hi-lo+8)&^7)
 		for i := range result {
 			result[i] = byte(0x30 + rng.IntN(0x10))
 		}
@@ -134,35 +134,38 @@ func runOnCPU(t *testing.T, r Request, m ops.Memory) {
 func TestChunksReproduceTheWholeResult(t *testing.T) {
 	rng := cputest.Rand()
 	for _, shape := range slices.Repeat([]tensor.Shape{{}, {1}, {37}, {7, 9}, {1, 12}, {4, 1, 5}, {3, 4, 5}}, 30) {
-		r := randomHostCall(t, rng, shape)
-		whole, want := hostMemory(r)
-		runOnCPU(t, r, whole)
+		checkChunksOnCPU(t, rng, randomHostCall(t, rng, shape))
+	}
+}
 
-		// Chunks of any size will do, and small ones have every kind of edge.
-		s := stagingOf(t, r)
-		for axis, length := range shape {
-			s.size[axis] = 1 + rng.Int64N(length)
-			s.Chunks *= ops.CeilDiv(length, s.size[axis])
+func checkChunksOnCPU(t *testing.T, rng *rand.Rand, r Request) {
+	whole, want := hostMemory(r)
+	runOnCPU(t, r, whole)
+
+	// Chunks of any size will do, and small ones have every kind of edge.
+	s := stagingOf(t, r)
+	for axis, length := range r.Out[0].Shape {
+		s.size[axis] = 1 + rng.Int64N(length)
+		s.Chunks *= ops.CeilDiv(length, s.size[axis])
+	}
+	host, got := hostMemory(r)
+	for index := range s.Chunks {
+		chunk := s.Chunk(index)
+		lane, m := make([]byte, chunk.Bytes), slices.Clone(host)
+		packed := func(t Transfer) cpu.Array { return cpu.Array{Data: unsafe.Pointer(&lane[t.At]), Layout: t.Packed} }
+		for _, in := range chunk.In {
+			cpu.Copy(packed(in), host.Array(in.Host))
 		}
-		host, got := hostMemory(r)
-		for index := range s.Chunks {
-			chunk := s.Chunk(index)
-			lane, m := make([]byte, chunk.Bytes), slices.Clone(host)
-			packed := func(t Transfer) cpu.Array { return cpu.Array{Data: unsafe.Pointer(&lane[t.At]), Layout: t.Packed} }
-			for _, in := range chunk.In {
-				cpu.Copy(packed(in), host.Array(in.Host))
+		for buffer, offset := range chunk.Offsets {
+			if buffer >= len(r.Args) || r.Args[buffer].Kind == ops.Array {
+				m[buffer] = unsafe.Pointer(&lane[offset])
 			}
-			for buffer, offset := range chunk.Offsets {
-				if buffer >= len(r.Args) || r.Args[buffer].Kind == ops.Array {
-					m[buffer] = unsafe.Pointer(&lane[offset])
-				}
-			}
-			runOnCPU(t, chunk.Request, m)
-			clear(lane[:chunk.Inputs]) // only the rest comes back from the GPU
-			cpu.Copy(host.Array(chunk.Out[0].Host), packed(chunk.Out[0]))
 		}
-		if !bytes.Equal(got, want) {
-			t.Fatalf("%s of %+v into %+v differs in chunks of %v", r.Op.Name, r.Args, r.Out, s.size)
-		}
+		runOnCPU(t, chunk.Request, m)
+		clear(lane[:chunk.Inputs]) // only the rest comes back from the GPU
+		cpu.Copy(host.Array(chunk.Out[0].Host), packed(chunk.Out[0]))
+	}
+	if !bytes.Equal(got, want) {
+		t.Fatalf("%s of %+v into %+v differs in chunks of %v", r.Op.Name, r.Args, r.Out, s.size)
 	}
 }

@@ -60,7 +60,11 @@ func define(name string, read func([]ops.Arg) call, params ...ops.Param) *ops.Op
 			if err := checkTypes(params, args); err != nil {
 				return ops.Spec{}, err
 			}
-			return read(args).check(params[0].Name, params[1].Name)
+			spec, err := read(args).check(params[0].Name, params[1].Name)
+			if err == nil {
+				spec.Split = read(args).split(args, spec.Results[0].Rank())
+			}
+			return spec, err
 		},
 		GPU: func(b *ops.Builder, args []ops.Arg, out []ops.View) error { return jobOf(args, out).planGPU(b) },
 		CPU: func(args []ops.Arg, out []ops.View) ops.Task { return jobOf(args, out).onCPU },
@@ -130,4 +134,24 @@ func (c call) check(nameA, nameB string) (ops.Spec, error) {
 			c.activation.Spelled(), slices.Sorted(maps.Keys(activations)))
 	}
 	return ops.Spec{Results: []tensor.Layout{tensor.Dense(a.Type, shape, nil)}, Flops: 2 * shape.Count() * columns(a)}, nil
+}
+
+// split lets the batch, the rows and the columns be cut, but not k, whose sum is rounded once. a and b lead args.
+func (c call) split(args []ops.Arg, rank int) ops.Split {
+	follows := make([][]int, len(args))
+	for i, arg := range args {
+		follows[i] = ops.Broadcasting(arg.Rank(), rank)
+	}
+	batchRank := max(c.a.Rank(), c.b.Rank(), 2) - 2
+	own := [2][]int{{batchRank, ops.Uncut}, {ops.Uncut, rank - 1}}
+	if c.transposed {
+		slices.Reverse(own[1])
+	}
+	for i, axes := range own {
+		follows[i] = []int{ops.Uncut}
+		if args[i].Rank() > 1 {
+			follows[i] = append(ops.Broadcasting(args[i].Rank()-2, batchRank), axes...)
+		}
+	}
+	return ops.Split{Follows: follows}
 }
