@@ -1,18 +1,22 @@
 """Matrix multiplication, for floating-point arrays of one type. `out`, `device` and `variant` are as for `add`.
 
 16-bit types are summed in float32 and rounded once. `precision="tf32"` lets tensor cores round float32 operands to 10
-bits of mantissa.
+bits of mantissa. Under torch's autocast, tensors other than float64 are first cast to its type, except that, as in
+torch, a call with `out` casts nothing.
 """
 
 from typing import Any
 
 from . import _library
+from ._frameworks import autocast
 
 
 def matmul(
     a: Any, b: Any, *, precision: str = "exact", out: Any = None, device: Any = None, variant: str | None = None
 ) -> Any:
     """Return `a @ b`, with vectors, batches and broadcasting as in `torch.matmul`."""
+    if out is None and autocast.may_be_on():
+        a, b = autocast.cast(a, b)
     return _library.call("matmul", out, device, variant, a, b, precision)
 
 
@@ -32,4 +36,6 @@ def linear(
 
     `activation` is None, "relu", "gelu", "gelu_tanh" or "silu". `out=residual` works in place.
     """
+    if out is None and autocast.may_be_on():
+        x, weight, bias, residual = autocast.cast(x, weight, bias, residual)
     return _library.call("linear", out, device, variant, x, weight, bias, activation, residual, precision)
