@@ -102,14 +102,18 @@ def _pi(like):
     return np.arccos(like.dtype.type(-1))
 
 
+def gelu_share(x, approximate):
+    """Return what GELU multiplies x by."""
+    if approximate == "tanh":
+        return 1 / (1 + np.exp(-np.sqrt(8 / _pi(x)) * (x + x * x * x * 44715 / 10**6)))
+    return _normal_distribution(x)
+
+
 def gelu(*addends, approximate="none", peer):
     dtype, addends = promote(*addends, 1.0)
     wide, tensors = _forms(dtype, peer, *addends[:-1])
     x = np.asarray(sum(wide))
-    if approximate == "tanh":
-        share = 1 / (1 + np.exp(-np.sqrt(8 / _pi(x)) * (x + x * x * x * 44715 / 10**6)))
-    else:
-        share = _normal_distribution(x)
+    share = gelu_share(x, approximate)
     # A strided input keeps torch off oneDNN, which unlike torch's own kernels gives NaN for infinity.
     strided = torch.stack([sum(tensors)] * 2, -1)[..., 0]
     return _bounded(dtype, x * share, functional.gelu(strided, approximate=approximate), np.abs(x))

@@ -59,6 +59,10 @@ class Scene:
             self._copies[buffer.ctypes.data] = buffer, self.backend.upload(buffer)
         return self.backend.view(self._copies[buffer.ctypes.data][1], value)
 
+    def put_keywords(self, kwargs):
+        """Of the keywords, only a residual is an array to compute on."""
+        return {name: self.put(value) if name == "residual" else value for name, value in kwargs.items()}
+
     def collect(self, out=None):
         """Return what `out` now holds, and check that no other byte has changed."""
         outs, written = () if out is None else parts(out), {}
@@ -109,7 +113,8 @@ class Case:
 
     def explain(self, *args, out=None, **kwargs):
         scene = Scene(self.backend)
-        return gk.explain(self.op.name, *map(scene.put, args), out=scene.put(out), **self._keywords(kwargs))
+        kwargs = self._keywords(scene.put_keywords(kwargs))
+        return gk.explain(self.op.name, *map(scene.put, args), out=scene.put(out), **kwargs)
 
     def check(self, *args, out=None, guard=GUARD, expected=None, **kwargs):
         """Run on views, check everything, and return the result. `out` is views, or the name of a layout."""
@@ -118,7 +123,7 @@ class Case:
             out = poisoned(expected, out, guard=guard)
         scene = Scene(self.backend)
         target = scene.put(out)
-        result = self.call(*map(scene.put, args), out=target, **kwargs)
+        result = self.call(*map(scene.put, args), out=target, **scene.put_keywords(kwargs))
         got = scene.collect(out)
         if out is None:
             assert all(map(self.backend.made, parts(result))), type(result)
@@ -137,7 +142,7 @@ class Case:
     def refuses(self, error, words, *args, out=None, **kwargs):
         """Check that a call raises, names the operation and each of the words, and writes nothing."""
         scene = Scene(self.backend)
-        args, out = [scene.put(arg) for arg in args], scene.put(out)
+        args, out, kwargs = [scene.put(arg) for arg in args], scene.put(out), scene.put_keywords(kwargs)
         with pytest.raises(error) as raised:
             self.call(*args, out=out, **kwargs)
         for word in (f"{self.op}: ", *words):

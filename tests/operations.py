@@ -11,8 +11,9 @@ from collections.abc import Callable
 import numpy as np
 
 import accuracy
+import product_accuracy
 from layouts import DTYPES, FLOATS, GUARD, holding, random
-from rounding import Expected, compute_type, convert, promote, ulp, wide_type
+from rounding import HALVES, Expected, compute_type, convert, promote, ulp, wide_type
 
 
 def _sum_of(terms, dtype, eps):
@@ -146,6 +147,24 @@ GELU = _against_torch("gelu", ("x",), accuracy.gelu, 8)
 BIAS_GELU = _against_torch("bias_gelu", ("x", "bias"), accuracy.gelu, 9)
 SILU_MUL = _against_torch("silu_mul", ("gate", "up"), accuracy.silu_mul, 5)
 
+INNER = 24  # the length of a product's sums
+MATMUL = Operation(
+    "matmul",
+    ("a", "b"),
+    FLOATS,
+    lambda new, shape, dtype: (new((*shape[:-1], INNER)), new((INNER, *shape[-1:]))),
+    product_accuracy.matmul,
+    2 * INNER,
+    {"naive": FLOATS, "tiled": FLOATS, "register_tiled": FLOATS, "mma": HALVES, "wgmma": HALVES, "few_rows": FLOATS},
+)
+LINEAR = dataclasses.replace(
+    MATMUL,
+    name="linear",
+    arrays=("x", "weight", "bias"),
+    make=lambda new, shape, dtype: (new((*shape[:-1], INNER)), new((*shape[-1:], INNER)), new(shape[-1:])),
+    reference=product_accuracy.linear,
+)
+
 EXACT = (ADD, MUL, SAXPY, ASTYPE, BLUR1D, RGB_TO_GRAY)  # the same bits on every device and variant
 SOFTMAXES = (SOFTMAX, LOG_SOFTMAX)
 ADD_NORMS = (ADD_LAYER_NORM, ADD_RMS_NORM)
@@ -153,6 +172,9 @@ NORMS = (LAYER_NORM, RMS_NORM, *ADD_NORMS)
 ROWS = (*SOFTMAXES, *NORMS)
 ACTIVATIONS = (GELU, BIAS_GELU, SILU_MUL)
 OPERATIONS = (*EXACT, *ROWS, *ACTIVATIONS)
+
+# These stand apart, because which variants serve a call, and with how many launches, depends on its shape.
+PRODUCTS = (MATMUL, LINEAR)
 
 # Operations that share a kernel design share its handling of memory, so most rules need only one of each.
 ONE_RESULT = (*EXACT, SOFTMAX, LAYER_NORM, BIAS_GELU)

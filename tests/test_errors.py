@@ -10,7 +10,20 @@ import gokern as gk
 from backends import BACKENDS, JAX_CPU, NUMPY, PROCESSORS, TORCH, TORCH_CPU, WRITABLE
 from harness import Case, arrays_in, assert_matches, cases, each
 from layouts import DTYPES, empty, random
-from operations import ADD, ASTYPE, BLUR1D, LAYER_NORM, MUL, OPERATIONS, RGB_TO_GRAY, SAXPY, SILU_MUL, SOFTMAX
+from operations import (
+    ADD,
+    ASTYPE,
+    BLUR1D,
+    LAYER_NORM,
+    LINEAR,
+    MUL,
+    OPERATIONS,
+    PRODUCTS,
+    RGB_TO_GRAY,
+    SAXPY,
+    SILU_MUL,
+    SOFTMAX,
+)
 
 NOT_ARRAYS = {
     "none": lambda x: None,
@@ -48,11 +61,11 @@ def poisoned_out(case):
     return empty((3,), case.expected(*case.arguments((3,))).values.dtype)
 
 
-@each("case", cases([NUMPY, TORCH_CPU]))
+@each("case", cases([NUMPY, TORCH_CPU]) + cases([NUMPY, TORCH_CPU], PRODUCTS))
 @each("kind", NOT_ARRAYS)
 def test_what_is_not_an_array_of_a_known_type(case, kind):
     for name, args in each_array_replaced(case, NOT_ARRAYS[kind]):
-        if kind == "none" and case.op is LAYER_NORM and name != "x":
+        if kind == "none" and (case.op, name) in ((LAYER_NORM, "weight"), (LAYER_NORM, "bias"), (LINEAR, "bias")):
             continue
         out = case.backend.put(poisoned_out(case))
         with pytest.raises(TypeError, match=f"{case.op}: {name} "):
@@ -60,7 +73,7 @@ def test_what_is_not_an_array_of_a_known_type(case, kind):
         assert_matches(case.backend.to_numpy(out), poisoned_out(case))
 
 
-@each("case", cases([TORCH_CPU, TORCH]))
+@each("case", cases([TORCH_CPU, TORCH]) + cases([TORCH_CPU, TORCH], PRODUCTS))
 def test_a_tensor_that_needs_a_gradient(case):
     expected = case.expected(*case.arguments((3,)))
     for name, args in each_array_replaced(case, lambda x: torch.nn.Parameter(case.backend.put(x))):
@@ -117,7 +130,7 @@ def test_shapes_that_do_not_broadcast(case):
 
 
 @each("backend", PROCESSORS)
-@each("op, dtype", [(op, dtype) for op in OPERATIONS for dtype in DTYPES if dtype not in op.dtypes])
+@each("op, dtype", [(op, dtype) for op in OPERATIONS + PRODUCTS for dtype in DTYPES if dtype not in op.dtypes])
 def test_a_type_that_the_operation_does_not_take(backend, op, dtype):
     args = [2 if isinstance(arg, float) else arg for arg in op.arguments((3,), dtype)]
     Case(backend, op).refuses(TypeError, [dtype, "floating-point"], *args)

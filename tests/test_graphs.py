@@ -15,7 +15,9 @@ import gokern as gk
 from backends import CUPY, INTERFACE, TORCH
 from harness import Case, assert_matches, cases, each, poisoned
 from layouts import mapped, random
-from operations import ADD, BLUR1D, OPERATIONS
+from operations import ADD, BLUR1D, OPERATIONS, PRODUCTS
+from product_accuracy import exactly
+from products import on_gpu, whole
 
 pytestmark = pytest.mark.gpu("torch")
 
@@ -67,7 +69,7 @@ def fresh_values(round_number):
     return lambda shape, dtype, seed: random(shape, dtype, (round_number, seed))
 
 
-@each("case", cases([TORCH], OPERATIONS, ladder=True) + cases([CUPY]))
+@each("case", cases([TORCH], OPERATIONS, ladder=True) + cases([CUPY]) + cases([TORCH, CUPY], PRODUCTS))
 def test_a_replay_gives_the_new_result(case):
     backend, graph = case.backend, Graph(case.backend)
     args = case.arguments((1025,))
@@ -82,6 +84,20 @@ def test_a_replay_gives_the_new_result(case):
         graph.replay()
         for result in results:
             assert_matches(mapped(backend.to_numpy, result), case.expected(*args))
+
+
+@each("case", [on_gpu("default", "bfloat16"), on_gpu("default", "float32"), on_gpu("mma", "float16")])
+@each("size", [(129, 264, 200), (129, 257, 63), (65, 72, 20_001), (5, 67, 16_392)])
+def test_a_replayed_product_packs_and_sums_its_parts_anew(case, size):
+    graph, placed = Graph(TORCH), [TORCH.put(arg) for arg in case.operands(*size, whole)]
+    case.call(*placed)
+    with graph.capture():
+        result = case.call(*placed)
+    for round_number in 1, 2:
+        args = [whole(tuple(arg.shape), case.dtype, (round_number, seed)) for seed, arg in enumerate(placed)]
+        refill(TORCH, placed, args)
+        graph.replay()
+        assert_matches(TORCH.to_numpy(result), exactly(*args))
 
 
 def test_a_graph_keeps_its_scratch_and_its_numbers():

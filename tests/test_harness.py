@@ -7,7 +7,7 @@ import gokern as gk
 from backends import NUMPY
 from harness import Case, Scene, assert_matches, each
 from layouts import empty
-from operations import OPERATIONS, SAXPY
+from operations import OPERATIONS, PRODUCTS, SAXPY
 
 
 @each("got, want", [(np.nan, 1.0), (1.0, np.nan), (0.0, -0.0), (1.0, 1 + 2**-23), (np.inf, 3e38)])
@@ -29,7 +29,7 @@ def test_a_write_beside_the_output_fails():
         scene.collect(row[:4])
 
 
-@each("op", OPERATIONS)
+@each("op", OPERATIONS + PRODUCTS)
 def test_an_unwritten_output_fails(op, monkeypatch):
     monkeypatch.setattr(gk, op.name, lambda *args, out, **kwargs: out)
     with pytest.raises(AssertionError, match="3 of 3"):

@@ -12,7 +12,7 @@ import gokern as gk
 from backends import BACKENDS, CUPY, INTERFACE, JAX, JAX_CPU, NUMPY, STAGED, TORCH, TORCH_CPU, OnlyDLPack, OnlyInterface
 from harness import Case, arrays_in, assert_matches, cases, each, in_layouts
 from layouts import DTYPES, LAYOUTS, holding, random
-from operations import ADD, ASTYPE, MUL
+from operations import ADD, ASTYPE, MATMUL, MUL
 
 
 class OldDLPack(OnlyDLPack):
@@ -46,7 +46,7 @@ def own_array(values):
     return gk.astype(OnlyDLPack(TORCH.put(values)), values.dtype)
 
 
-@each("case", cases([NUMPY, STAGED]))
+@each("case", cases([NUMPY, STAGED]) + cases([NUMPY, STAGED], [MATMUL]))
 @each("protocol", HOST_PROTOCOLS)
 def test_a_host_protocol_gives_numpy(case, protocol):
     for layout in "dense", "transposed", "reversed":
@@ -56,7 +56,7 @@ def test_a_host_protocol_gives_numpy(case, protocol):
         assert_matches(result, case.expected(*args))
 
 
-@each("case", cases([TORCH]))
+@each("case", cases([TORCH]) + cases([TORCH], [MATMUL]))
 @each("protocol", GPU_PROTOCOLS)
 def test_a_gpu_protocol_gives_an_array_of_ours(case, protocol):
     for layout in "dense", "offset", "transposed":

@@ -12,6 +12,8 @@ from backends import TORCH
 from harness import cases, each
 from layouts import POISON, mapped, parts, random
 from operations import ADD_RMS_NORM, BIAS_GELU, EXACT, SILU_MUL, SOFTMAX
+from product_accuracy import exactly
+from products import VARIANTS, whole
 
 COUNT = 2**31 + 1  # three times a prime
 PERIOD = 10_007  # a prime, so that an index which wraps lands on another value
@@ -92,6 +94,22 @@ def test_right_to_the_last_row(case, room):
     rows = COUNT // width + 1
     args = case.arguments((1, 2 * PERIOD + rows % PERIOD, width), values=periodic)
     assert rows_agree(case, args, mapped(lambda result: TORCH.put(result.copy()), case.check(*args)), rows)
+
+
+def product_agrees(case, width, transposed):
+    rows = COUNT // width + 8
+    short = whole((PERIOD, width), case.dtype)[None, np.arange(2 * PERIOD + rows % PERIOD) % PERIOD]
+    b = whole((width, width), case.dtype, 1).T
+    a = stretched(TORCH.put(short), rows)
+    result = case.call(a.mT.contiguous().mT if transposed else a, TORCH.put(b))
+    return all(bool((got == want).all()) for got, want in pieces(result, TORCH.put(exactly(short, b).values)))
+
+
+@each("case", [case.but(dtype="bfloat16") for case in VARIANTS])
+def test_a_product_right_to_the_last_row(case, room):
+    """Both the first operand and the result are large."""
+    for transposed in False, True:
+        assert product_agrees(case, 8 if case.variant == "few_rows" else 64, transposed)
 
 
 @pytest.mark.gpu("torch")

@@ -15,6 +15,7 @@ from operations import (
     EACH_DESIGN,
     EXACT,
     GELU,
+    MATMUL,
     MUL,
     RGB_TO_GRAY,
     SAXPY,
@@ -59,6 +60,11 @@ def test_every_phase_of_input_against_output(case):
     in_layouts(cases([NUMPY, CUPY], ladder=True) + cases([TORCH_CPU, TORCH, STAGED], EACH_DESIGN), VIEWS),
 )
 def test_a_strided_view_is_as_its_copy(case, layout):
+    check_each_operand(case, (19, 67), layout)
+
+
+@each("case, layout", in_layouts(cases([NUMPY, STAGED, INTERFACE], [MATMUL], ("float16",)), VIEWS + IRREGULAR))
+def test_a_product_of_views_is_as_of_their_copies(case, layout):
     check_each_operand(case, (19, 67), layout)
 
 

@@ -7,12 +7,12 @@ import torch
 from backends import CUPY, INTERFACE, JAX, JAX_CPU, NUMPY, STAGED, TORCH, TORCH_CPU, WRITABLE, OnlyInterface
 from harness import Case, arrays_in, assert_matches, cases, each, in_layouts
 from layouts import buffer_of, empty, offset_of
-from operations import ADD, BLUR1D, MUL, SAXPY
+from operations import ADD, BLUR1D, MATMUL, MUL, PRODUCTS, SAXPY
 
 EVERYWHERE = cases([TORCH], ladder=True) + cases([NUMPY, TORCH_CPU, STAGED, INTERFACE, CUPY])
 
 
-@each("case", EVERYWHERE)
+@each("case", EVERYWHERE + cases([NUMPY, STAGED, TORCH], PRODUCTS))
 def test_out_on_top_of_each_input(case):
     for length in 5, 70_001:
         args = case.arguments((length,))
@@ -20,6 +20,8 @@ def test_out_on_top_of_each_input(case):
         for array in arrays_in(args):
             for shift in 0, 1, -1, 8:
                 start = offset_of(array) + shift * result.itemsize
+                if start + result.nbytes > buffer_of(array).size:
+                    continue  # a product's vector may be shorter than its result
                 case.check(*args, out=np.ndarray(result.shape, result.dtype, buffer_of(array), start))
 
 
@@ -59,7 +61,7 @@ def test_only_a_true_overlap_needs_scratch(case):
     assert case.explain(*args, out=args[-1].T).scratch == args[-1].nbytes
 
 
-@each("case", cases(WRITABLE))
+@each("case", cases(WRITABLE) + cases(WRITABLE, [MATMUL]))
 def test_an_out_of_the_wrong_shape_type_or_strides(case):
     args = case.arguments((4, 6))
     dtype = case.expected(*args).values.dtype
@@ -105,7 +107,7 @@ def test_out_must_be_one_array():
     add.refuses(ValueError, ["out"], x, x, out=(x.copy(), x.copy()))
 
 
-@each("case", cases([TORCH_CPU, TORCH]))
+@each("case", cases([TORCH_CPU, TORCH]) + cases([TORCH_CPU, TORCH], [MATMUL]))
 @each("named_device", [False, True])
 def test_backward_notices_that_a_saved_tensor_was_written(case, named_device):
     args = case.arguments((9,))

@@ -23,6 +23,7 @@ from operations import (
     SILU_MUL,
     SOFTMAX,
 )
+from products import VARIANTS, on_gpu, whole
 from tilings import ACROSS, ROUTES
 
 pytestmark = pytest.mark.sanitize
@@ -101,3 +102,21 @@ def test_a_float32_residual_in_place(case, width):
 def test_activations(case):
     for width, out in (3, "dense"), (65, "offset"), (48, "dense"):
         check_tightly(case, *case.arguments((7, width), guard=0), out=out)
+
+
+@each("case", [*VARIANTS, on_gpu("wgmma", "tf32")])
+def test_products(case):
+    for size in (3, 3, 3), (129, 257, 63), (136, 264, 72), (9, 17, 4104):
+        case.check_exactly(*case.operands(*size, whole, guard=0), guard=0)
+    for size in (129, 257, 63), (136, 264, 72):
+        case.check_exactly(
+            *case.operands(*size, whole, "NN" if case.needs_inner_contiguous else "TN", guard=0), guard=0
+        )
+
+
+@each("case", VARIANTS)
+def test_a_products_epilogue(case):
+    for m, n in (129, 257), (136, 264):
+        x, transposed = case.operands(m, n, 72, whole, guard=0)
+        bias, residual = (holding(whole(shape, case.dtype), guard=0) for shape in ((n,), (len(x), n)))
+        case.linear.check_exactly(x, transposed.T, bias, activation="relu", residual=residual, out=residual)

@@ -10,7 +10,22 @@ import gokern as gk
 from backends import STAGED, TORCH_CPU
 from harness import Case, assert_matches, cases, each, in_layouts
 from layouts import gentle, holding, random
-from operations import ADD, ADD_RMS_NORM, BIAS_GELU, BLUR1D, EXACT, LAYER_NORM, RGB_TO_GRAY, SAXPY, SILU_MUL, SOFTMAX
+from operations import (
+    ADD,
+    ADD_RMS_NORM,
+    BIAS_GELU,
+    BLUR1D,
+    EXACT,
+    LAYER_NORM,
+    LINEAR,
+    MATMUL,
+    RGB_TO_GRAY,
+    SAXPY,
+    SILU_MUL,
+    SOFTMAX,
+)
+from product_accuracy import exactly
+from products import whole
 
 pytestmark = pytest.mark.gpu
 
@@ -81,6 +96,37 @@ def test_rows_longer_than_a_chunk(case):
 
 def test_softmax_down_the_columns():
     check_in_chunks(Case(STAGED, SOFTMAX), gentle((3, 1_000_003), "float32"), dim=0, least=2, out="dense")
+
+
+@each("case", cases([STAGED], [MATMUL], ("float16", "float32")))
+@each(
+    "shapes",
+    [
+        ((1501, 200), (200, 1403)),
+        ((301, 67, 72), (301, 72, 65)),
+        ((3, 1, 501, 72), (2, 72, 1031)),
+        ((1032,), (1032, 5003)),
+        ((2003, 0), (0, 2011)),
+    ],
+)
+def test_a_product_in_blocks(case, shapes):
+    a, b = (holding(whole(shape, case.dtype, seed)) for seed, shape in enumerate(shapes))
+    case.check(a, b, out="dense", expected=exactly(a, b))
+
+
+def test_a_product_too_large_for_the_usual_lanes():
+    a, b = whole((70, 300_007), "float32"), whole((300_007, 67), "float32", 1)
+    case = Case(STAGED, MATMUL)
+    assert case.explain(a, b).chunks == 2
+    assert_matches(case.call(a, b), exactly(a, b))
+
+
+def test_a_layer_in_blocks_and_in_place():
+    shapes = (3, 501, 72), (1403, 72), (1403,), (3, 501, 1403)
+    x, weight, bias, residual = (holding(whole(shape, "float32", seed)) for seed, shape in enumerate(shapes))
+    options = {"activation": "relu", "residual": residual}
+    expected = exactly(x, weight.T, bias, **options)
+    Case(STAGED, LINEAR).check(x, weight, bias, out=residual, expected=expected, **options)
 
 
 def test_no_pixel_is_cut_in_two():

@@ -8,7 +8,8 @@ import gokern as gk
 from backends import CUPY, JAX, TORCH, OnlyDLPack, OnlyInterface
 from harness import arrays_in, assert_matches, cases, each
 from layouts import mapped, random
-from operations import ADD, BLUR1D, EACH_DESIGN
+from operations import ADD, BLUR1D, EACH_DESIGN, MATMUL
+from products import on_gpu, whole
 
 pytestmark = pytest.mark.gpu("torch")
 
@@ -62,7 +63,7 @@ def zeros(backend, like=A):
     return backend.put(np.zeros_like(like))
 
 
-@each("case", cases([TORCH], EACH_DESIGN, ladder=True))
+@each("case", cases([TORCH], EACH_DESIGN, ladder=True) + cases([TORCH], [MATMUL], ("bfloat16", "float32")))
 def test_a_late_producer_on_torchs_current_stream(case, side):
     args = case.arguments((70_001,))
     sources = [TORCH.put(array) for array in arrays_in(args)]
@@ -253,3 +254,19 @@ def test_back_to_back_calls_each_see_the_one_before(case, side):
         for _ in range(50):
             expected = case.expected(expected, *args[1:]).values
         assert_matches(TORCH.to_numpy(x), expected)
+
+
+@each("case", [on_gpu("default", "bfloat16"), on_gpu("default", "float32")])
+@each("m, k", [(5, 2056), (65, 2056), (129, 1025)])
+def test_back_to_back_products_each_see_the_one_before(case, m, k, side):
+    """Their scratch, for parts of k or for packed operands, is one block of memory used again and again."""
+    values = whole((m, k), case.dtype)
+    x, shift = TORCH.put(values), TORCH.put(np.roll(np.eye(k, dtype=case.dtype), 1, 0)).T
+    spare = torch.empty_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        case.call(x, shift, out=spare)
+        Race(4 * 10**7).delay(side)
+        for _ in range(50):
+            x, spare = case.call(x, shift, out=spare), x
+        assert_matches(TORCH.to_numpy(x), np.roll(values, 50, 1))

@@ -13,8 +13,10 @@ from operations import (
     BLUR1D,
     EXACT,
     GELU,
+    MATMUL,
     MUL,
     OPERATIONS,
+    PRODUCTS,
     RGB_TO_GRAY,
     SAXPY,
     SILU_MUL,
@@ -30,7 +32,7 @@ def test_the_tail_is_written_and_nothing_beyond(case):
         case.check(*case.arguments((length,)), out="dense")
 
 
-@each("case", cases(BACKENDS, OPERATIONS, dtypes=None))
+@each("case", cases(BACKENDS, OPERATIONS, dtypes=None) + cases(BACKENDS, [MATMUL], dtypes=None))
 def test_every_type_of_every_kind_of_array(case):
     case.check_both(*case.arguments((5, 257)))
 
@@ -61,7 +63,11 @@ def test_zero_dimensions(case):
     assert case.check_both(*case.arguments(())).shape == ()
 
 
-@each("case", cases(BACKENDS, OPERATIONS) + [case for case in cases([TORCH], ladder=True) if case.variant != "default"])
+@each(
+    "case",
+    cases(BACKENDS, OPERATIONS + PRODUCTS)
+    + [case for case in cases([TORCH], ladder=True) if case.variant != "default"],
+)
 def test_an_empty_result_launches_nothing(case):
     for shape in (0, 7168), (3, 0), (0,):
         args = case.arguments(shape)
