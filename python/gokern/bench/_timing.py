@@ -27,7 +27,7 @@ class Timing(NamedTuple):
 
     device: float
     call: float
-    spread: float  # of `device`: its interquartile range over its median
+    spread: float  # of `device`
     why_wall: str  # empty if events were used
     device_used: int  # the CPU, unless it was seen to use a GPU
     result_bytes: int  # that newly allocated results take up as they rotate
@@ -132,10 +132,16 @@ class Runner:
         if why in ("", _IDLE) and 2 * sum(lap.escaped for lap in self._laps) > len(self._laps):
             why = "the GPU was still busy after the last event, so some of its work is on another stream"
         calls = [(lap.wall if why else lap.events) / self._count for lap in self._laps]
-        low, median, high = statistics.quantiles(calls if why else self._held, n=4, method="inclusive")
+        samples = calls if why else self._held
         rotated = self._result_bytes * max(len(self._results), 1)
         device = CPU if why in (ON_HOST, _IDLE) else self.clock.device
-        return Timing(median, statistics.median(calls), (high - low) / median, why, device, rotated)
+        return Timing(statistics.median(samples), statistics.median(calls), spread(samples), why, device, rotated)
+
+
+def spread(samples: Sequence[float]) -> float:
+    """Return the interquartile range over the median."""
+    low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return (high - low) / median
 
 
 def turns(runners: Sequence[Runner]) -> Iterator[None]:

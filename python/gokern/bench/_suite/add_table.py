@@ -13,13 +13,17 @@ from .._check import check
 from .._contender import Arguments, Contender
 from .._loop import run_benchmark
 from .._tables import align, figure
+from .._timing import spread
 from .harness import Bench, Case, Job, Random, Ratio, Section
 
 _SHAPES = ((2096, 4096), (2048, 2048), (2048, 1024), (1024, 1024), (512, 512), (256, 256))
 _RUNGS = {"float32": ("f32", "f32x4"), "float16": ("f16x2", "f16x8")}
-_WARM_UP, _CALLS, _REPEATS = 10, 1000, 3
+_WARM_UP, _CALLS = 10, 1000
+# Loops that the GPU bounds are long and steady. Those that the host bounds are short and noisy, and get more runs.
+_LEAST_RUNS, _MOST_RUNS, _STEADY = 3, 15, 0.005
 _KEY = "/t: 256 threads a block; /e: 256 elements a block"
-_EVENT_KEY = "Event: a torch.cuda.Event loop; agree: run_benchmark's time over that loop's"
+_EVENT_KEY = "Event: a torch.cuda.Event loop; agree: run_benchmark's median over that loop's, from runs in turns"
+_SPREAD_KEY = "spread: the interquartile range of a loop's runs over their median, for the noisier of the two"
 
 
 def jobs(bench: Bench) -> list[Job]:
@@ -42,9 +46,13 @@ def _table(bench: Bench, title: str, dtype: str, calls: int) -> Section:
                 wrong.append(f"WRONG: {contender.name} at {shape}: {finding.flags['wrong']}")
 
         doubled = [contenders[-1], peer] if peer.name == "torch" else []
-        loops = {c.name: functools.partial(_usual_loop, c, shared, calls) for c in [*contenders[1:], peer]}
-        loops |= {f"{c.name} Event": functools.partial(_event_loop, c, shared, calls) for c in doubled}
-        times = _in_turns(loops)
+        loops = {}
+        for c in [*contenders[1:], peer]:
+            loops[c.name] = functools.partial(_usual_loop, c, shared, calls)
+            if c in doubled:
+                loops[f"{c.name} Event"] = functools.partial(_event_loop, c, shared, calls)
+        runs = _in_turns(loops, [name for c in doubled for name in (c.name, f"{c.name} Event")])
+        times = {name: statistics.median(samples) for name, samples in runs.items()}
         ratio = Ratio(case.title, times["gokern"], peer.name, times[peer.name])
         agreement = {c.name: times[c.name] / times[f"{c.name} Event"] for c in doubled}
         fits = gk.explain("add", *args).bytes <= cache
@@ -53,10 +61,11 @@ def _table(bench: Bench, title: str, dtype: str, calls: int) -> Section:
         cells["speed"] = f"{ratio.value:.2f}x"
         for name, value in agreement.items():
             cells |= {f"{name} Event": figure(times[f"{name} Event"]), f"{name} agree": f"{value:.3f}"}
+            cells[f"{name} spread"] = f"{max(spread(runs[name]), spread(runs[f'{name} Event'])):.1%}"
         lines.append(list(cells.values()))
         ratios.append(ratio)
-        records.append({"shape": shape, "fits_cache": fits, "call_us": times, "agreement": agreement})
-    keys = [_KEY] * bench.on_gpu + [_EVENT_KEY] * bool(doubled)
+        records.append({"shape": shape, "fits_cache": fits, "call_us": times, "runs_us": runs, "agreement": agreement})
+    keys = [_KEY] * bench.on_gpu + [_EVENT_KEY, _SPREAD_KEY] * bool(doubled)
     text = "\n  ".join([title, *align([list(cells), *lines]), *keys, *wrong])
     return Section(text, {"rows": records}, not wrong, ratios)
 
@@ -70,13 +79,16 @@ def _rungs(dtype: str) -> list[Contender]:
     ]
 
 
-def _in_turns(loops: Mapping[str, Callable[[], float]]) -> dict[str, float]:
-    """Return each loop's median, in microseconds."""
+def _in_turns(loops: Mapping[str, Callable[[], float]], compared: list[str]) -> dict[str, list[float]]:
+    """Return each loop's runs, in microseconds. The compared ones go on for as long as any of them is unsteady."""
     samples: dict[str, list[float]] = {name: [] for name in loops}
-    for repeat in range(_REPEATS):
-        for name in list(loops)[::-1] if repeat % 2 else loops:
+    for run in range(_MOST_RUNS):
+        if run >= _LEAST_RUNS and all(spread(samples[name]) < _STEADY for name in compared):
+            break
+        names = list(loops) if run < _LEAST_RUNS else compared
+        for name in names[::-1] if run % 2 else names:
             samples[name].append(loops[name]() * 1e3)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return samples
 
 
 def _usual_loop(contender: Contender, shared: Arguments, calls: int) -> float:
