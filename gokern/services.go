@@ -5,6 +5,7 @@ import (
 	"strings"
 	"time"
 
+	"gokern/gokern/internal/cublas"
 	"gokern/gokern/internal/device"
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/fault"
@@ -116,6 +117,9 @@ func system([]Arg) (any, error) {
 
 // gpuServices take a GPU's ordinal first, and run in its context.
 var gpuServices = map[string]func(gpu *device.GPU, args []Arg) (any, error){
+	"open_cublas": func(gpu *device.GPU, args []Arg) (any, error) { // paths to try
+		return nil, cublas.Open(gpu, items(args[0]))
+	},
 	"allocate": func(gpu *device.GPU, args []Arg) (any, error) { // bytes, stream
 		at, err := gpu.Allocate(args[0].Int, stream(args[1]))
 		return int64(at), err

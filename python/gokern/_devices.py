@@ -17,6 +17,7 @@ ANY_GPU = -2  # "cuda": GPU 0 for host arrays, and no constraint on GPU arrays
 _chosen: int | None = None  # by set_default_device
 _found: int | None = None  # GPU 0 if it is usable, else the CPU
 _opened: dict[int, dict[str, Any]] = {}  # each GPU's NVRTC
+_with_cublas: set[int] = set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +114,13 @@ def open_gpu(device: int) -> dict[str, Any]:
     return _opened[device]
 
 
+def open_cublas(device: int) -> None:
+    """Give an open GPU its cuBLAS, or raise NoDeviceError."""
+    if device not in _with_cublas:
+        _library.ask("open_cublas", device, _library.joined(cublas_candidates()))
+        _with_cublas.add(device)
+
+
 def choose_gpu(device: Any, caller: str) -> int:
     """Return a GPU, ready for use: the one named, else the default device if that is a GPU, else GPU 0."""
     wanted = None if device is None else parse(device, f"{caller}: device")
@@ -130,16 +138,24 @@ def compiler_settings(candidates: list[str]) -> tuple[str, str, int]:
 
 
 def nvrtc_candidates() -> list[str]:
-    """Return the copies of NVRTC, best first. The first may be too new for the driver, so there are more."""
+    return _candidates("nvrtc")
+
+
+def cublas_candidates() -> list[str]:
+    return _candidates("cublas")
+
+
+def _candidates(library: str) -> list[str]:
+    """Return the copies of an NVIDIA library, best first. One may be too new for the driver, so there are more."""
     paths = []
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
-        paths.append(load_nvidia_dynamic_lib("nvrtc").abs_path)
+        paths.append(load_nvidia_dynamic_lib(library).abs_path)
     except (ImportError, OSError, RuntimeError):
         pass
     for folder in sys.path:
-        pattern = os.path.join(glob.escape(folder), "nvidia", "cu*", "lib", "libnvrtc.so.??")
+        pattern = os.path.join(glob.escape(folder), "nvidia", "cu*", "lib", f"lib{library}.so.??")
         paths += sorted(glob.glob(pattern), key=os.path.basename, reverse=True)
     return list(dict.fromkeys(os.path.realpath(path) for path in paths if path))
 
@@ -154,6 +170,7 @@ def _forget() -> None:
     global _found
     _found = None
     _opened.clear()
+    _with_cublas.clear()
 
 
 os.register_at_fork(after_in_child=_forget)

@@ -54,6 +54,8 @@ def dispatch(operation: str, out: Any, device: Any, variant: Any, *args: Any) ->
     core = _library.core()
     if plan_only:
         return submit(core.explain, 0, device.compile) | {"device": device_name(site.device)}
+    if variant and site.device != CPU:
+        _open_library(operation, variant, site.device)
     if not given:
         layouts = [Layout(*need) for need in submit(core.execute)]
         try:
@@ -98,6 +100,15 @@ def _locate(operation: str, named: list[tuple[str, Operand]], device: Any) -> _S
         return _Site(memory, _devices.resolve(wanted), 0 if memory == CPU else leader(arrays).stream)
     except NoDeviceError as error:
         raise NoDeviceError(f"{operation}: {error}") from None
+
+
+def _open_library(operation: str, variant: str, device: int) -> None:
+    """Open cuBLAS for the variant that calls it. Until then, the direct road leaves such calls to this one."""
+    if variant.partition("(")[0] == "cublas" and "cublas" in _arguments.look_up(operation).variants:
+        try:
+            _devices.open_cublas(device)
+        except NoDeviceError as error:
+            raise NoDeviceError(f"{operation}: {error}") from None
 
 
 def _settle_lists(operation: str, values: dict[str, Argument], inputs: list[Operand], site: _Site) -> tuple[Any, ...]:

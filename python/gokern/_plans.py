@@ -38,7 +38,7 @@ class Plan:
     device: str
     variant: str
     knobs: dict[str, int]
-    launches: list[Launch]  #: none on the CPU, or for an empty result
+    launches: list[Launch]  #: of gokern's kernels; none on the CPU, or for an empty result
     chunks: int  #: in which host arrays go through the GPU; `launches` is then the first chunk's
     scratch: int  #: bytes of temporary memory
     bytes: int  #: the least traffic possible

@@ -89,12 +89,17 @@ class Calls(list):
         return self.named("cuLaunchKernelEx")
 
     @property
+    def products(self):
+        """The calls of cuBLAS."""
+        return self.named("multiply")
+
+    @property
     def on_this_thread(self):
         return Calls(call for call in self if call.thread == threading.get_native_id())
 
 
 class Standin(Driver):
-    """The stand-in driver, and the stand-in NVRTC, which gokern is made to find instead of any other."""
+    """The stand-in driver, and the stand-in NVRTC and cuBLAS, which gokern is made to find instead of any other."""
 
     real = False
 
@@ -107,13 +112,19 @@ class Standin(Driver):
         self.real_nvrtc_candidates = _devices.nvrtc_candidates
         self.nvrtc_candidates = [self.nvrtc_path]
         _devices.nvrtc_candidates = lambda: self.nvrtc_candidates
+        self.real_cublas_candidates = _devices.cublas_candidates
+        self.cublas_candidates = [f"{folder}/libcublas.so"]
+        self._cublas = ctypes.CDLL(self.cublas_candidates[0])
+        _devices.cublas_candidates = lambda: self.cublas_candidates
 
     def _setting(self, name):
         name = f"standin_{name}"
-        return c_long.in_dll(self._cuda if hasattr(self._cuda, name) else self._nvrtc, name)
+        return c_long.in_dll(
+            next(each for each in (self._cuda, self._nvrtc, self._cublas) if hasattr(each, name)), name
+        )
 
     def set(self, **settings):
-        """Change settings of state.h or nvrtc.c. gokern reads a GPU's properties only once."""
+        """Change settings of state.h, nvrtc.c or cublas.c. gokern reads a GPU's properties only once."""
         for name, value in settings.items():
             self._setting(name).value = value
 

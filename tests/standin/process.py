@@ -33,7 +33,12 @@ def on_both(test):
 def _build(parent):
     folder = parent / "standin"
     folder.mkdir()
-    for library, sources in {"libcuda.so.1": ["state.c", "calls.c"], "libnvrtc.so": ["nvrtc.c"]}.items():
+    libraries = {
+        "libcuda.so.1": ["state.c", "calls.c"],
+        "libnvrtc.so": ["nvrtc.c"],
+        "libcublas.so": ["cublas.c", folder / "libcuda.so.1"],
+    }
+    for library, sources in libraries.items():
         flags = ["-shared", "-fPIC", "-pthread", "-Wall", f"-Wl,-Bsymbolic,-soname,{library}"]
         subprocess.run(["cc", *flags, "-o", folder / library, *sources], cwd=_HERE, check=True)
     return folder

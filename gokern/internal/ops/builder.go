@@ -29,7 +29,13 @@ type Launch struct {
 	Params *Params
 }
 
-// Builder collects the launches of one variant for one GPU.
+// Step is a piece of work for a GPU. Exactly one field is set.
+type Step struct {
+	Launch *Launch
+	Gemm   *Gemm
+}
+
+// Builder collects the steps of one variant for one GPU.
 type Builder struct {
 	GPU     *driver.Properties
 	Variant Variant
@@ -38,12 +44,12 @@ type Builder struct {
 	Scratch func(tensor.Layout) View
 
 	wanted, used map[string]int64
-	launches     []Launch
+	steps        []Step
 	err          error
 }
 
-// Build runs a planner, and returns its launches and the value of each knob that it has.
-func Build(gpu *driver.Properties, choice Choice, planner func(*Builder) error) ([]Launch, map[string]int64, error) {
+// Build runs a planner, and returns its steps and the value of each knob that it has.
+func Build(gpu *driver.Properties, choice Choice, planner func(*Builder) error) ([]Step, map[string]int64, error) {
 	b := &Builder{GPU: gpu, Variant: choice.Variant, wanted: choice.Knobs, used: map[string]int64{}}
 	if err := planner(b); err != nil {
 		return nil, nil, err
@@ -53,7 +59,7 @@ func Build(gpu *driver.Properties, choice Choice, planner func(*Builder) error) 
 			b.refuse("has no knob %q; for this input it has %v", name, slices.Sorted(maps.Keys(b.used)))
 		}
 	}
-	return b.launches, b.used, b.err
+	return b.steps, b.used, b.err
 }
 
 // Refuse returns the error for an input that the variant cannot serve. The text follows its name.
@@ -110,7 +116,7 @@ func (b *Builder) Launch(k Kernel, g driver.Geometry, params *Params) {
 	}
 	g.Dependent = b.Variant == Default && b.GPU.Arch >= 90
 	source := jit.Instantiate(k.Name, k.Header, k.Prelude, Template(k.Design, k.Args...), params.Size())
-	b.launches = append(b.launches, Launch{source, g, params})
+	b.steps = append(b.steps, Step{Launch: &Launch{source, g, params}})
 }
 
 // Line returns the geometry of a one-dimensional grid in which a block takes perBlock of the items.

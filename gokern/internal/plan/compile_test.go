@@ -29,7 +29,9 @@ func sampleKernels(t *testing.T, gpu *driver.Properties) map[jit.Source]bool {
 			}
 			reached[r.Op.Name+" "+r.Variant] = true
 			for _, step := range p.Steps {
-				kernels[step.Launch.Source] = kernels[step.Launch.Source] || r.Variant == ops.Default
+				if step.Launch != nil {
+					kernels[step.Launch.Source] = kernels[step.Launch.Source] || r.Variant == ops.Default
+				}
 			}
 		}
 	}

@@ -43,7 +43,7 @@ type Request struct {
 
 // Step is one piece of a plan. Exactly one field is set.
 type Step struct {
-	Launch  *ops.Launch
+	ops.Step
 	Task    ops.Task
 	Staging *Staging
 }
@@ -141,12 +141,12 @@ func (p *planner) add(op *ops.Op, choice ops.Choice, args []ops.Arg, out []ops.V
 		p.Steps = append(p.Steps, Step{Task: op.CPU(args, out)})
 		return nil, nil
 	}
-	launches, knobs, err := ops.Build(p.GPU, choice, func(b *ops.Builder) error {
+	steps, knobs, err := ops.Build(p.GPU, choice, func(b *ops.Builder) error {
 		b.Scratch = p.scratch
 		return op.GPU(b, args, out)
 	})
-	for i := range launches {
-		p.Steps = append(p.Steps, Step{Launch: &launches[i]})
+	for _, step := range steps {
+		p.Steps = append(p.Steps, Step{Step: step})
 	}
 	return knobs, err
 }

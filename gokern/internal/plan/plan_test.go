@@ -37,7 +37,7 @@ func TestEveryLaunchIsWithinTheGPUsLimits(t *testing.T) {
 					continue
 				}
 				for _, step := range p.Steps {
-					if !withinLimits(step.Launch, &gpu) {
+					if step.Launch != nil && !withinLimits(step.Launch, &gpu) {
 						t.Errorf("%s on %s: %+v", step.Launch.Source.Name, gpu.Name, step.Launch.Geometry)
 					}
 				}

@@ -2,6 +2,7 @@ package run
 
 import (
 	"gokern/gokern/internal/cpu"
+	"gokern/gokern/internal/cublas"
 	"gokern/gokern/internal/device"
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/fault"
@@ -29,6 +30,12 @@ func (c *Call) Run(p *Prepared, scratch ops.Pointer) error {
 	return c.Device.Between(c.Stream, c.streams, func(context driver.Context) error {
 		for i := range p.Steps {
 			launch := p.Steps[i].Launch
+			if launch == nil {
+				if err := c.multiply(p.Steps[i].Gemm); err != nil {
+					return err
+				}
+				continue
+			}
 			params := launch.Params.Fill(c.params[:], c.memory)
 			if err := context.Launch(functions[i], &launch.Geometry, c.Stream, params); err != nil {
 				return err
@@ -38,7 +45,15 @@ func (c *Call) Run(p *Prepared, scratch ops.Pointer) error {
 	})
 }
 
-// load returns all the plan's kernels, so that none runs unless every one has compiled.
+func (c *Call) multiply(g *ops.Gemm) error {
+	library, err := cublas.Get(c.Device)
+	if err != nil {
+		return err
+	}
+	return library.Run(g, c.memory, c.Stream)
+}
+
+// load returns all the plan's kernels, so that no step runs unless every one can.
 func (c *Call) load(p *Prepared) ([]driver.Function, error) {
 	if loaded := p.functions.Load(); loaded != nil {
 		return *loaded, nil
@@ -46,7 +61,12 @@ func (c *Call) load(p *Prepared) ([]driver.Function, error) {
 	functions := make([]driver.Function, len(p.Steps))
 	for i, step := range p.Steps {
 		var err error
-		if functions[i], err = c.Device.Kernel(step.Launch.Source); err != nil {
+		if step.Gemm != nil {
+			_, err = cublas.Get(c.Device)
+		} else {
+			functions[i], err = c.Device.Kernel(step.Launch.Source)
+		}
+		if err != nil {
 			return nil, err
 		}
 	}

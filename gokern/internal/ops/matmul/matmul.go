@@ -52,7 +52,7 @@ func define(name string, read func([]ops.Arg) call, params ...ops.Param) *ops.Op
 	}
 	return &ops.Op{
 		Name: name, Params: params, InPlace: true,
-		Variants: []ops.Variant{naive, tiled, registerTiled, mma, wgmma, fewRows},
+		Variants: []ops.Variant{naive, tiled, registerTiled, mma, wgmma, fewRows, cublas},
 		Check: func(args []ops.Arg) (ops.Spec, error) {
 			if text := args[precision].Text; text != "exact" && text != "tf32" {
 				return ops.Spec{}, fault.New(fault.Value, `precision is %s, but must be "exact" or "tf32"`, args[precision].Spelled())
@@ -66,7 +66,12 @@ func define(name string, read func([]ops.Arg) call, params ...ops.Param) *ops.Op
 			}
 			return spec, err
 		},
-		GPU: func(b *ops.Builder, args []ops.Arg, out []ops.View) error { return jobOf(args, out).planGPU(b) },
+		GPU: func(b *ops.Builder, args []ops.Arg, out []ops.View) error {
+			if b.Variant == cublas {
+				return jobOf(args, out).planCuBLAS(b)
+			}
+			return jobOf(args, out).planGPU(b)
+		},
 		CPU: func(args []ops.Arg, out []ops.View) ops.Task { return jobOf(args, out).onCPU },
 	}
 }

@@ -1,0 +1,136 @@
+// Package cublas runs a plan's [ops.Gemm] steps with NVIDIA's library, which is opened at run time.
+package cublas
+
+// #cgo LDFLAGS: -ldl
+// #include "cublas.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"strings"
+	"sync"
+	"unsafe"
+
+	"gokern/gokern/internal/device"
+	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/fault"
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
+)
+
+const oldestVersion = 12
+
+// Library is cuBLAS on one GPU.
+//
+// Threads take turns at one handle, for as long as it takes to queue a product. Each call brings its own workspace, so
+// streams share nothing, and a handle made by any earlier call serves a graph capture.
+type Library struct {
+	gpu   *device.GPU
+	mutex sync.Mutex
+	calls *C.gk_cublas
+}
+
+var opened sync.Map // *device.GPU to *Library
+
+// Open gives a GPU the first of the candidates that the driver can run. Its error is of the kind NoDevice and names
+// the cure.
+func Open(gpu *device.GPU, candidates []string) error {
+	system, err := driver.Open()
+	if err != nil {
+		return err
+	}
+	var reasons []string
+	for _, path := range candidates {
+		calls, err := load(path, system.Version/1000)
+		if err == nil {
+			opened.LoadOrStore(gpu, &Library{gpu: gpu, calls: calls})
+			return nil
+		}
+		reasons = append(reasons, err.Error())
+	}
+	if reasons == nil {
+		reasons = []string{"it was not found"}
+	}
+	wheel := "nvidia-cublas"
+	if system.Version < 13000 {
+		wheel += "-cu12"
+	}
+	return fault.New(fault.NoDevice, `variant "cublas" needs cuBLAS, but %s; pip install %s`, strings.Join(reasons, "; "), wheel)
+}
+
+func load(path string, newest int) (*C.gk_cublas, error) {
+	runtime.LockOSThread() // the loader's complaint lives in thread-local memory
+	defer runtime.UnlockOSThread()
+	name := C.CString(path)
+	defer C.free(unsafe.Pointer(name))
+	calls := new(C.gk_cublas)
+	if complaint := C.gk_cublas_open(calls, name); complaint != nil {
+		return nil, errors.New(C.GoString(complaint))
+	}
+	switch version := int(C.gk_cublas_major(calls)); {
+	case version > newest:
+		return nil, fmt.Errorf("cuBLAS %d is newer than the driver, which supports CUDA %d", version, newest)
+	case version < oldestVersion:
+		return nil, fmt.Errorf("cuBLAS %d is too old", version)
+	}
+	return calls, nil
+}
+
+// Get returns the library that has been opened for a GPU.
+func Get(gpu *device.GPU) (*Library, error) {
+	if l, ok := opened.Load(gpu); ok {
+		return l.(*Library), nil
+	}
+	return nil, fault.New(fault.NoDevice, "cuBLAS has not been opened for cuda:%d", gpu.Ordinal)
+}
+
+var types = map[tensor.DType]C.int{
+	tensor.Float16: C.GK_R_16F, tensor.BFloat16: C.GK_R_16BF, tensor.Float32: C.GK_R_32F, tensor.Float64: C.GK_R_64F,
+}
+
+// Run queues a product on a stream.
+func (l *Library) Run(g *ops.Gemm, m ops.Memory, stream driver.Stream) error {
+	matrix := func(x ops.Matrix, transposed bool) C.gk_matrix {
+		op := C.int(C.GK_OP_N)
+		if transposed {
+			op = C.GK_OP_T
+		}
+		return C.gk_matrix{address: C.uintptr_t(uintptr(m.Address(x.View))), _type: types[x.Type], op: op,
+			leading: C.int(x.Leading), stride: C.longlong(x.BatchStride)}
+	}
+	// cuBLAS is column-major, so it sees a row-major matrix transposed, and is asked for outᵀ = b aᵀ.
+	call := C.gk_gemm{
+		a: matrix(g.B, !g.B.ColumnMajor), b: matrix(g.A, g.A.ColumnMajor), c: matrix(g.Out, false),
+		m: C.int(g.N), n: C.int(g.M), k: C.int(g.K), count: C.int(g.Batch), compute: C.GK_COMPUTE_32F,
+		stream:    C.uintptr_t(stream),
+		workspace: C.uintptr_t(uintptr(m.Address(g.Workspace))), workspace_bytes: C.size_t(g.Workspace.Bytes()),
+	}
+	if g.TF32 {
+		call.compute = C.GK_COMPUTE_32F_FAST_TF32
+	} else if g.A.Type == tensor.Float64 {
+		call.compute = C.GK_COMPUTE_64F
+	}
+	return l.gpu.Do(func() error {
+		l.mutex.Lock()
+		defer l.mutex.Unlock()
+		if err := l.check("starting", C.gk_cublas_start(l.calls)); err != nil {
+			return err
+		}
+		return l.check("multiplying", C.gk_cublas_gemm(l.calls, &call))
+	})
+}
+
+func (l *Library) check(doing string, status C.int) error {
+	kind := fault.CUDA
+	switch status {
+	case 0:
+		return nil
+	case C.GK_ALLOC_FAILED:
+		kind = fault.OutOfMemory
+	case C.GK_ARCH_MISMATCH, C.GK_NOT_SUPPORTED:
+		kind = fault.Value
+	}
+	return fault.New(kind, "cuBLAS failed while %s (%s)", doing, C.GoString(C.gk_cublas_status_name(l.calls, status)))
+}
