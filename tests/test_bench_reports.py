@@ -133,7 +133,7 @@ def test_info(capsys):
 
 
 def test_the_suite(tmp_path, capsys):
-    families = {"streaming", "rows", "add", "host", "startup"}
+    families = {"streaming", "rows", "matmul", "add", "host", "startup"}
     assert main(["bench", *families, "--quick", "--json", str(tmp_path / "all")]) == 0
     results = json.loads((tmp_path / "all").read_text())["results"]
     assert {result["family"] for result in results} == families
@@ -182,6 +182,46 @@ def test_torch_serves_the_row_operations(operation, operands, keywords, given_ou
     out = getattr(gk, operation)(*args, **keywords) if given_out else None
     report = bench.against_torch(operation, *args, out=out, **keywords)
     assert all(row.correct and "type" not in row.flags for row in report.rows), report
+
+
+@pytest.mark.parametrize("given_out", [False, True])
+@pytest.mark.parametrize(
+    ("operation", "shapes", "activation", "with_residual"),
+    [
+        ("matmul", [(2, 5, 33), (33, 7)], None, False),
+        ("linear", [(2, 5, 33), (7, 33), (7,)], None, False),
+        ("linear", [(5, 33), (7, 33)], "silu", True),
+        *(("linear", [(2, 5, 33), (7, 33), (7,)], activation, False) for activation in ("relu", "gelu", "gelu_tanh")),
+    ],
+)
+def test_torch_serves_the_products(operation, shapes, activation, with_residual, given_out):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    args = [torch.randn(shape) for shape in shapes]
+    keywords = {"activation": activation} if activation else {}
+    keywords |= {"residual": torch.randn(5, 7)} if with_residual else {}
+    out = getattr(gk, operation)(*args, **keywords) if given_out else None
+    report = bench.against_torch(operation, *args, out=out, **keywords)
+    assert [(row.name, row.correct) for row in report.rows] == [("torch", True), ("gokern", True)], report
+
+
+@pytest.mark.parametrize("users", ["ieee", "tf32"])
+@pytest.mark.parametrize(("precision", "wanted"), [("exact", "ieee"), ("tf32", "tf32")])
+def test_torch_has_tf32_only_when_gokern_does(request, monkeypatch, users, precision, wanted):
+    torch = pytest.importorskip("torch")
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, users
+    request.addfinalizer(lambda: setattr(settings, "fp32_precision", before))
+    monkeypatch.setattr(torch, "matmul", lambda *_, out: settings.fp32_precision)
+    assert _peers.peer("matmul", "torch").fn(torch.ones(1), torch.ones(1), precision=precision) == wanted
+    assert settings.fp32_precision == users
+
+
+def test_a_product_that_lacks_one_term_fails_the_suite(monkeypatch):
+    matmul = gk.matmul
+    short = _peers.Contender("gokern", lambda a, b: matmul(a[..., 1:], b[..., 1:, :]))
+    monkeypatch.setattr(_peers, "ours", lambda *_: short)
+    assert main(["bench", "matmul", "--quick", "--only", "in a batch"]) == 1
 
 
 def test_a_wrong_result_fails_the_suite(monkeypatch, capsys):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import _dtypes
+from . import _matmul_equivalents as products
 from . import _row_equivalents as rows
 
 
@@ -20,6 +21,8 @@ class Equivalents(NamedTuple):
     numpy: str | Callable[..., Any]
     #: Eager torch takes several kernels or passes, so torch.compile can be the stronger peer.
     fuses: bool = False
+    #: torch and CuPy both call cuBLAS, as the variant of that name does.
+    blas: bool = False
 
 
 def _torch_saxpy(torch: Any, alpha: Any, x: Any, y: Any, out: Any = None) -> Any:
@@ -111,4 +114,6 @@ EQUIVALENTS = {
     "gelu": Equivalents(rows.torch_gelu, None, rows.numpy_gelu, fuses=True),
     "bias_gelu": Equivalents(rows.torch_bias_gelu, None, rows.numpy_bias_gelu, fuses=True),
     "silu_mul": Equivalents(rows.torch_silu_mul, None, rows.numpy_silu_mul, fuses=True),
+    "matmul": Equivalents(products.torch_matmul, "matmul", "matmul", blas=True),
+    "linear": Equivalents(products.torch_linear, products.numpy_linear, products.numpy_linear, blas=True),
 }

@@ -15,7 +15,10 @@ from ._compare import Options, race
 from ._contender import Arguments, Contender
 from ._copies import Copier
 from ._equivalents import EQUIVALENTS
+from ._matmul_equivalents import fused_name, torch_fused_linear
 from ._report import Report
+
+_CUBLAS = "cublas"  # a variant, but none of gokern's work
 
 
 def as_cupy(array: Any) -> Any:
@@ -53,7 +56,7 @@ def compiled_peer(operation: str, backend: str | Callable[..., Any] = "inductor"
 
 
 def if_it_runs(make: Callable[[], Contender], name: str, shared: Arguments) -> list[Contender]:
-    """Return a peer that has a compiler of its own, unless that fails here."""
+    """Return a peer that has a compiler or library of its own, unless that fails here."""
     try:
         contender = make()
         args, keywords = contender.bind(Copier(shared).copy())
@@ -69,19 +72,38 @@ def torch_peers(operation: str, shared: Arguments, *, compiled: bool) -> list[Co
     peers = [peer(operation, "torch")]
     if compiled and EQUIVALENTS[operation].fuses:
         peers += if_it_runs(lambda: compiled_peer(operation), "torch.compile", shared)
-    return peers
+    return peers + (_fused_linear(peers[0], shared) if operation == "linear" else [])
+
+
+def _fused_linear(eager: Contender, shared: Arguments) -> list[Contender]:
+    args, keywords = eager.bind(shared)
+    if not args[0].is_cuda or (name := fused_name(*args, **keywords)) is None:
+        return []
+    fn = functools.partial(torch_fused_linear, importlib.import_module("torch"))
+    return if_it_runs(lambda: dataclasses.replace(eager, name=name, fn=fn, takes_out=False), name, shared)
+
+
+def cublas_peers(operation: str, shared: Arguments, **keywords: Any) -> list[Contender]:
+    """Return cuBLAS as gokern calls it, if it serves the call and is installed."""
+    if _CUBLAS not in _serving(operation, shared, keywords):
+        return []
+    return if_it_runs(lambda: ours(operation, _CUBLAS, **keywords), "cuBLAS", shared)
 
 
 def ours(operation: str, variant: str = "default", **keywords: Any) -> Contender:
     if variant == "default":
         return Contender("gokern", getattr(gk, operation), keywords)
-    return Contender(f"gokern {variant}", getattr(gk, operation), keywords | {"variant": variant})
+    name = "cuBLAS (peer)" if variant.startswith(_CUBLAS) else f"gokern {variant}"
+    return Contender(name, getattr(gk, operation), keywords | {"variant": variant})
+
+
+def _serving(operation: str, shared: Arguments, keywords: dict[str, Any]) -> list[str]:
+    return gk.variants(operation, *shared.args, out=shared.out, **shared.keywords, **keywords)
 
 
 def ladder(operation: str, shared: Arguments, **keywords: Any) -> list[Contender]:
-    """Return the variants that serve a call, ending with the default."""
-    names = gk.variants(operation, *shared.args, out=shared.out, **shared.keywords, **keywords)
-    return [ours(operation, name, **keywords) for name in names]
+    """Return gokern's own variants that serve a call, ending with the default."""
+    return [ours(operation, name, **keywords) for name in _serving(operation, shared, keywords) if name != _CUBLAS]
 
 
 def against_torch(
@@ -101,6 +123,7 @@ def against_torch(
 
     All variants that serve the call take part, unless `variant` names one. Bytes and FLOPs come from `explain`.
     Where eager torch takes several kernels or passes, torch.compile takes part too on a GPU, and is slow to start.
+    For matmul and linear, torch may use TF32 exactly if `precision` lets gokern.
     """
     keywords = {} if device is None else {"device": device}
     plan = gk.explain(operation, *args, out=out, variant=variant, **keywords, **kwargs)
@@ -116,7 +139,10 @@ def against_torch(
     contenders = torch_peers(operation, shared, compiled=on_gpu)
     if not on_gpu and plan.device != "cpu":
         contenders = [dataclasses.replace(contenders[0], name="torch on the CPU")]
-    contenders += ladder(operation, shared, **keywords) if variant is None else [ours(operation, variant, **keywords)]
+    if variant is None:
+        contenders += cublas_peers(operation, shared, **keywords) + ladder(operation, shared, **keywords)
+    else:
+        contenders.append(ours(operation, variant, **keywords))
     title = f"{operation} of {', '.join(map(_described, arrays))}"
     return race(contenders, shared, Options(plan.bytes, plan.flops, cache, check, rtol, atol), title)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def _into(out: Any, result: Any) -> Any:
+def into(out: Any, result: Any) -> Any:
     return result if out is None else out.copy_(result)
 
 
@@ -27,11 +27,11 @@ def _torch_norm(norm: Callable[..., Any], x: Any, parameters: tuple[Any, ...], e
 def torch_layer_norm(
     torch: Any, x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, out: Any = None
 ) -> Any:
-    return _into(out, _torch_norm(torch.nn.functional.layer_norm, x, (weight, bias), eps))
+    return into(out, _torch_norm(torch.nn.functional.layer_norm, x, (weight, bias), eps))
 
 
 def torch_rms_norm(torch: Any, x: Any, weight: Any = None, eps: float = 1e-6, out: Any = None) -> Any:
-    return _into(out, _torch_norm(torch.nn.functional.rms_norm, x, (weight,), eps))
+    return into(out, _torch_norm(torch.nn.functional.rms_norm, x, (weight,), eps))
 
 
 def _torch_add_norm(
@@ -39,7 +39,7 @@ def _torch_add_norm(
 ) -> Any:
     norm_out, sum_out = out or (None, None)
     total = torch.add(x, residual, out=sum_out)
-    return _into(norm_out, _torch_norm(norm, total, parameters, eps).to(x.dtype)), total
+    return into(norm_out, _torch_norm(norm, total, parameters, eps).to(x.dtype)), total
 
 
 def torch_add_layer_norm(

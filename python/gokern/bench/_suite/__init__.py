@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TextIO
@@ -10,12 +11,13 @@ from ..._operand import device_name
 from .. import _info
 from .._progress import Progress
 from .._tables import align
-from . import add_table, cases, host, precompile, rows, startup, workbench
+from . import add_table, cases, host, matmul, precompile, rows, startup, workbench
 from .harness import Bench, Job, Section
 
 FAMILIES: dict[str, Callable[[Bench], list[Job]]] = {
     "streaming": cases.streaming,
     "rows": rows.jobs,
+    "matmul": matmul.jobs,
     "add": add_table.jobs,
     "overhead": cases.overhead,
     "host": host.jobs,
@@ -56,7 +58,9 @@ def run(
             precompile.fill_cache([job.compiled for _, job in jobs if job.compiled], device_name(bench.device))
             for family, job in jobs:
                 progress.show(len(done), job.title)
+                began = time.perf_counter()
                 section = _attempt(job)
+                section.data["seconds"] = time.perf_counter() - began
                 progress.clear()
                 print(f"\n{section.text}", flush=True)
                 done.append((family, job.title, section))

@@ -55,6 +55,7 @@ class Random(NamedTuple):
     dtype: str = "float32"
     offset: int = 0  # of a vector into its buffer, in elements
     transposed: bool = False
+    scale: float = 1.0  # the standard deviation of floats
 
     @property
     def buffer_shape(self) -> tuple[int, ...]:
@@ -128,11 +129,11 @@ class Bench:
         shape = wanted.buffer_shape
         if framework == "torch":
             array = wanted.empty_tensor("cuda")
-            array = array.normal_() if array.is_floating_point() else array.random_()
+            array = array.normal_(std=wanted.scale) if array.is_floating_point() else array.random_()
         elif framework == "cupy":
-            array = importlib.import_module("cupy").asarray(host_array(shape, wanted.dtype, seed))
+            array = importlib.import_module("cupy").asarray(host_array(shape, wanted.dtype, seed, wanted.scale))
         else:
-            array = host_array(shape, wanted.dtype, seed)
+            array = host_array(shape, wanted.dtype, seed, wanted.scale)
             array = gk.asarray(array) if self.on_gpu else array
         return wanted.view(array)
 
@@ -140,12 +141,15 @@ class Bench:
         return "torch" in self.frameworks and not self.quick and EQUIVALENTS[case.operation].fuses
 
     def peers(self, case: Case, shared: Arguments) -> list[Contender]:
-        frameworks, peers = self.serving(case.args), []
+        frameworks, forms, peers = self.serving(case.args), EQUIVALENTS[case.operation], []
         if "torch" in frameworks:
             peers += _peers.torch_peers(case.operation, shared, compiled=self._compiles(case))
-        if "cupy" in frameworks and EQUIVALENTS[case.operation].cupy:
+        if "cupy" in frameworks and forms.cupy and not (forms.blas and peers):
             peers += _peers.if_it_runs(lambda: _peers.peer(case.operation, "cupy"), "CuPy", shared)
-        return peers or [_peers.peer(case.operation, "numpy")]
+        peers = peers or [_peers.peer(case.operation, "numpy")]
+        if forms.blas and (case.ladder or "torch" not in frameworks):
+            peers += _peers.cublas_peers(case.operation, shared)
+        return peers
 
     def job(self, case: Case) -> Job:
         def run() -> Section:
@@ -185,8 +189,10 @@ class Bench:
             self.ceilings = _tables.ceilings_line(report)
 
 
-def host_array(shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray[Any, Any]:
+def host_array(shape: tuple[int, ...], dtype: str, seed: int, scale: float = 1.0) -> np.ndarray[Any, Any]:
     random = np.random.default_rng(seed)
     if dtype == "uint8":
         return random.integers(0, 256, shape, np.uint8)
-    return random.standard_normal(shape, np.float32).astype(_dtypes.as_numpy(_dtypes.CODES[dtype]), copy=False)
+    values = random.standard_normal(shape, np.float32)
+    values *= scale
+    return values.astype(_dtypes.as_numpy(_dtypes.CODES[dtype]), copy=False)
