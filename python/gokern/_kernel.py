@@ -41,10 +41,10 @@ class Kernel:
     as in C++, "scale<float>", or taken from the template's Kernel as `scale["float"]`; a template that is called as
     it is gets the first array's element type. `options` are NVRTC's.
 
-    A launch is queued on its arrays' stream. `grid` and `block` are one to three sizes. Each argument is checked against
-    the kernel's signature. A number is converted to its parameter's type. An array must be on the GPU, contiguous,
-    aligned, of the pointer's type, and writable unless that is const. None is a null pointer. A struct is given as
-    bytes, or as a NumPy scalar of its size.
+    A launch is queued on its arrays' stream. `grid` and `block` are one to three sizes. Each argument is checked
+    against the kernel's signature. A number is converted to its parameter's type. An array must be on the GPU,
+    contiguous, aligned, of the pointer's type, and writable unless that is const. None is a null pointer. A struct is
+    given as bytes, or as a NumPy scalar of its size.
     """
 
     __module__ = "gokern"

@@ -89,6 +89,9 @@ func TestIndicesWidenBeyondTwoToThe31(t *testing.T) {
 	const width = (1<<31 + 1) / 3
 	for _, name := range []string{"bias add", "stepped add", "blur of rows", "blur of columns", "shared blur"} {
 		for rows, want := range map[int64]string{2: "u32", 3: "u64"} {
+			if name == "bias add" && want == "u32" {
+				want = "periodic" // which has only short indices
+			}
 			if source := onlySource(t, shapedCalls(rows, width)[name]); !strings.Contains(source.Text, want) {
 				t.Errorf("%s of %d elements does not index with %s:\n%s", name, rows*width, want, source.Text)
 			}

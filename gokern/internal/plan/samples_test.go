@@ -8,6 +8,7 @@ import (
 	"gokern/gokern/internal/ops/blur"
 	"gokern/gokern/internal/ops/elementwise"
 	"gokern/gokern/internal/ops/gray"
+	"gokern/gokern/internal/ops/matmul"
 	"gokern/gokern/internal/ops/rows"
 	"gokern/gokern/internal/tensor"
 )
@@ -74,6 +75,7 @@ func sampleCalls() (calls []Request) {
 		}
 	}
 	sampleRowCalls(add)
+	sampleProducts(add)
 	image := sampleArray(tensor.Uint8, 64, 256, 3)
 	add(gray.RGBToGray, image, ops.Arg{Kind: ops.Text, Text: "bt601"}, none, none, none)
 	add(gray.RGBToGray, image, none, number, number, number)
@@ -107,4 +109,21 @@ func sampleRowCalls(add func(*ops.Op, ...ops.Arg)) {
 	for _, length := range []int64{64, 4096} {
 		add(rows.LogSoftmax, sampleArray(tensor.BFloat16, length, 512), ops.Arg{Kind: ops.Int}, number)
 	}
+}
+
+// sampleProducts reaches each way in and out of the tensor cores, and the epilogues that need the most registers.
+func sampleProducts(add func(*ops.Op, ...ops.Arg)) {
+	text := func(word string) ops.Arg { return ops.Arg{Kind: ops.Text, Text: word} }
+	exact, none := text("exact"), ops.Arg{}
+	for _, t := range []tensor.DType{tensor.BFloat16, tensor.Float32, tensor.Float64} {
+		square := sampleArray(t, 4096, 4096)
+		add(matmul.Matmul, square, square, exact)
+		add(matmul.Linear, sampleArray(t, 4, 4096), square, none, none, none, exact)
+	}
+	x, wide := sampleArray(tensor.BFloat16, 8192, 1024), sampleArray(tensor.Float32, 4096, 4096)
+	weight := sampleArray(tensor.BFloat16, 4096, 1024)
+	add(matmul.Linear, x, weight, sampleArray(x.Type, 4096), text("gelu"), sampleArray(x.Type, 8192, 4096), exact)
+	add(matmul.Linear, x, sampleArray(x.Type, 50257, 1024), none, none, none, exact)
+	add(matmul.Matmul, sampleArray(tensor.Float16, 3, 77, 150), sampleArray(tensor.Float16, 3, 150, 300), exact)
+	add(matmul.Matmul, wide, wide, text("tf32"))
 }

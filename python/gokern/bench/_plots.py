@@ -58,8 +58,8 @@ def bars(report: "Report", ax: Any) -> Any:
     ax.barh(places, times, 0.6, color=[_RED if row.correct is False else _BLUE for row in rows])
     timed = [(row.call_us, place) for place, row in enumerate(rows) if row.clock == "events"]
     if timed:
-        ax.plot(*zip(*timed, strict=True), "|", color="black", markersize=16, label="time per call, in a plain loop")
-        ax.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), fontsize=9, borderaxespad=0)
+        ax.plot(*zip(*timed, strict=True), "|", color="black", markersize=16, label="per call")
+        ax.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), fontsize=9, borderaxespad=0, handletextpad=0)
     ends = [max(row.device_us, row.call_us) for row in rows]
     for place, row in enumerate(rows):
         words = [f"{figure(row.device_us)} µs"] + [f"{figure(row.gb_per_s)} GB/s"] * bool(row.gb_per_s)

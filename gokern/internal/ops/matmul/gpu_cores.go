@@ -10,7 +10,7 @@ import (
 
 const mostFewRows = 8
 
-func block(threads, shared int64) driver.Geometry {
+func blockOf(threads, shared int64) driver.Geometry {
 	return driver.Geometry{Block: [3]int64{threads, 1, 1}, Shared: shared}
 }
 
@@ -52,7 +52,7 @@ func (j job) planRegisterTiled(b *ops.Builder) error {
 			depth%(threads*run/tile) == 0
 	}
 	resident := b.Knob("resident", 256/threads*(1+ops.Bit(t.threadM*t.threadN*compute.Size() <= 128)), 1, 4)
-	j.launchTiles(b, registerTiled, "MatmulRegisterTiled", run, j.order(t.m, t.n, 8), block(threads, shared),
+	j.launchTiles(b, registerTiled, "MatmulRegisterTiled", run, j.order(t.m, t.n, 8), blockOf(threads, shared),
 		t.m, t.n, t.threadM, t.threadN, depth, stages, isWide(j.a, t.m), isWide(j.b, t.n), resident)
 	return nil
 }
@@ -75,7 +75,7 @@ func (j job) planFewRows(b *ops.Builder) error {
 	} else if j.n()%run == 0 && inRuns(transpose(j.b), run) {
 		across, width = 8, run
 	}
-	j.launchTiles(b, fewRows, "MatmulFewRows", 1, j.order(mostFewRows, across*width, 1), block(threads, 0),
+	j.launchTiles(b, fewRows, "MatmulFewRows", 1, j.order(mostFewRows, across*width, 1), blockOf(threads, 0),
 		ops.PowerOfTwo(j.m()), across, width, kRun, isDeep)
 	return nil
 }
@@ -87,7 +87,7 @@ func (j job) planMma(b *ops.Builder) error {
 	}
 	const stages = 3
 	side = b.Knob("tile", side, 64, 128)
-	j.launchTiles(b, mma, "MatmulMma", 2, j.order(side, side, 8), block(128, stages*2*side*panelLine),
+	j.launchTiles(b, mma, "MatmulMma", 2, j.order(side, side, 8), blockOf(128, stages*2*side*panelLine),
 		side, stages, lieOf(j.a) == deep, lieOf(j.b) == deep)
 	return nil
 }

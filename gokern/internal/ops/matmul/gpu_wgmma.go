@@ -116,7 +116,7 @@ func (j job) planWgmma(b *ops.Builder) error {
 		return b.Refuse("cannot fit %d blocks of %d stages on a multiprocessor with the tiling %+v", resident, stages, t)
 	}
 
-	g := block(t.threads(), j.sharedBytes(t, stages))
+	g := blockOf(t.threads(), j.sharedBytes(t, stages))
 	g.Grid, g.TensorMaps = [3]int64{o.count() * t.cluster(), 1, 1}, 2
 	if t.split == 1 {
 		g.Grid[0] = min(o.count(), b.GPU.SMs*resident/t.cluster()) * t.cluster()
