@@ -26,7 +26,7 @@ func lieOf(v ops.View) lie {
 	switch {
 	case inLines(v):
 		return deep
-	case inLines(transpose(v)):
+	case columns(v) > 1 && inLines(transpose(v)):
 		return wide
 	}
 	return unaligned
@@ -64,7 +64,7 @@ func packedLie(v ops.View) lie {
 		return found
 	}
 	across, along := max(rowStride(v), -rowStride(v)), max(columnStride(v), -columnStride(v))
-	if rows(v) > 1 && across != 0 && across < along {
+	if rows(v) > 1 && columns(v) > 1 && across != 0 && across < along {
 		return wide
 	}
 	return deep

@@ -1,0 +1,85 @@
+"""Each shape that the knobs can give the tuned matmul kernels, whichever of them the planner now prefers."""
+
+import pytest
+
+import gokern as gk
+from harness import each
+from products import on_gpu, whole
+
+
+def wgmma(tile_m, tile_n, groups, **others):
+    plain = {"swap": 1, "turns": 1, "cluster_m": 1, "cluster_n": 1, "split": 1, "resident": 1}
+    return {"tile_m": tile_m, "tile_n": tile_n, "groups": groups} | plain | others
+
+
+def with_knobs(variant, dtype, knobs):
+    if variant == "wgmma" and gk.devices()[0].compute_capability[0] != 9:
+        pytest.skip("this GPU has no wgmma")
+    return on_gpu(gk.variant(variant, **knobs), dtype)
+
+
+def knobs(*settings):
+    ids = [",".join(f"{name}={value}" for name, value in each.items() if value != 1) for each in settings]
+    return pytest.mark.parametrize("knobs", settings, ids=ids)
+
+
+pytestmark = pytest.mark.gpu("torch")
+PERSISTENT = [
+    wgmma(64, 16, 1, cluster_m=2),
+    wgmma(64, 96, 1, resident=2),
+    wgmma(128, 224, 2, cluster_m=2, cluster_n=2),
+    wgmma(128, 192, 2, turns=2, cluster_m=2),
+    wgmma(192, 160, 3, cluster_n=2),
+    wgmma(256, 128, 2, swap=2, stages=2),
+]
+SPLIT = [wgmma(64, 8, 1, swap=2, split=8), wgmma(64, 32, 1, split=3), wgmma(128, 256, 2, split=2)]
+
+
+@knobs(*PERSISTENT)
+@each("order", ["NT", "TN"])
+def test_blocks_that_stay_for_several_tiles(knobs, order):
+    case = with_knobs("wgmma", "bfloat16", knobs)
+    case.check_exactly(*case.operands(3400, 3016, 328, whole, order))
+
+
+@knobs(*SPLIT, *PERSISTENT[3:])
+@each("n", [264, 259])
+def test_the_epilogue_after_each_way_out(knobs, n):
+    case = with_knobs("wgmma", "float16", knobs).linear
+    x, weight = case.operands(131, n, 1160, whole)
+    bias, residual = whole((n,), case.dtype, 2), whole((131, n), case.dtype, 3)
+    case.check_exactly(x, weight.T, bias, activation="relu", residual=residual)
+
+
+@knobs(wgmma(256, 128, 2, cluster_n=2), wgmma(64, 64, 1, split=4))
+@each("order", ["NT", "TT"])
+def test_tf32_from_shared_memory_and_from_registers(knobs, order):
+    case = with_knobs("wgmma", "tf32", knobs)
+    case.check_exactly(*case.operands(300, 264, 200, whole, order))
+
+
+@knobs(
+    {"tile_m": 256, "tile_n": 128, "thread_m": 16, "thread_n": 8, "resident": 1},
+    {"tile_m": 128, "tile_n": 256, "thread_m": 8, "thread_n": 16, "resident": 1, "depth": 8},
+    {"tile_m": 128, "tile_n": 128, "thread_m": 8, "thread_n": 8, "resident": 1, "stages": 2},
+)
+@each("order", ["NT", "TN"])
+def test_register_tiles(knobs, order):
+    case = with_knobs("register_tiled", "float32", knobs)
+    case.check_exactly(*case.operands(521, 515, 77, whole, order, aligned=True))
+
+
+@each("dtype", ["bfloat16", "tf32"])
+@each("order", ["NT", "TN"])
+def test_large_mma_tiles(dtype, order):
+    if gk.devices()[0].compute_capability[0] < 8:
+        pytest.skip("this GPU has no mma")
+    case = with_knobs("mma", dtype, {"tile": 128})
+    case.check_exactly(*case.operands(300, 264, 328, whole, order))
+
+
+@pytest.mark.sanitize
+@knobs(*SPLIT[:2], *PERSISTENT[2:4])
+def test_clusters_on_tight_allocations(knobs):
+    case = with_knobs("wgmma", "bfloat16", knobs)
+    case.check_exactly(*case.operands(131, 264, 520, whole, guard=0), guard=0)
