@@ -14,11 +14,11 @@ namespace gk {
 enum Phase { whole, summarising, mapping };
 
 // Resident is how many blocks a multiprocessor should hold, which bounds the registers.
-template <class Job, int Threads, int RowThreads, int Width, int Runs, int Sure, Route How, int Spread, Access Weights,
-          int Cluster, Phase When, int Resident>
+template <class Job, int Threads, int RowThreads, int Width, int Runs, int Sure, Route How, int Spread, int Pack,
+          Access Weights, int Cluster, Phase When, int Resident>
 struct RowsOnChip {
   static constexpr int threads = Threads, resident = Resident;
-  using Tile = RowTile<Job, Threads, RowThreads, Width, Runs, Sure, How, Spread, Weights>;
+  using Tile = RowTile<Job, Threads, RowThreads, Width, Runs, Sure, How, Spread, Pack, Weights>;
   using Formula = typename Job::Formula;
   using Summary = typename Formula::Summary;
   using T = typename Job::Compute;

@@ -92,7 +92,7 @@ def test_multipass(case):
 
 
 @each("case", cases([TORCH], [ADD_RMS_NORM], ("bfloat16",)))
-@each("width", [65, 4096, 12289])
+@each("width", [65, 100, 4096, 12289])
 def test_a_float32_residual_in_place(case, width):
     x, residual = tight((3, width), case.dtype, "offset" if width % 2 else "dense"), tight((3, width), "float32")
     check_tightly(case, x, residual, tight((width,), "float32"), out=(x, residual))

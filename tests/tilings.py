@@ -32,14 +32,13 @@ ROUTES = (
     Route("direct", 524296, read_twice=True),
     Route("staged", 7, "offset"),
     Route("staged", 129),
-    Route("staged", 200),
     Route("staged", 4097),
-    Route("staged", 12289, cluster=2),
+    Route("staged", 12289),
     Route("staged", 30001, "padded", cluster=4),
     Route("staged", 50257, "offset", cluster=8),
     Route("staged", 262145, read_twice=True),
     Route("scattered", 768, "offset"),
-    Route("scattered", 12289, "stepped", cluster=2),
+    Route("scattered", 16385, "stepped", cluster=4),
     Route("scattered", 262145, "transposed", read_twice=True),
 )
 ACROSS = (Route("across", 3), Route("across", 300), Route("across", 1025, read_twice=True))

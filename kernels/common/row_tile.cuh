@@ -16,8 +16,10 @@ enum Route {
 
 // Of a block's Threads, RowThreads share a row. Each holds Runs runs of Width columns, RowThreads runs apart. Its first
 // Sure runs are always inside the row. Which thread holds which column depends on nothing else, not even the route.
-// The rows of one warp are Spread apart, which keeps staged ones on different banks.
-template <class Job, int Threads, int RowThreads, int Width, int Runs, int Sure, Route How, int Spread, Access Weights>
+// The rows of one warp are Spread apart, which keeps staged ones on different banks. Pack runs are held as one, so
+// that single 16-bit columns can share a register.
+template <class Job, int Threads, int RowThreads, int Width, int Runs, int Sure, Route How, int Spread, int Pack,
+          Access Weights>
 struct RowTile {
   using Params = typename Job::Params;
   using X = typename Job::Element;
@@ -34,7 +36,7 @@ struct RowTile {
   typename Job::Row row;
   i64 begin;   // the first column
   int length;  // the columns from there that belong to this tile
-  Held<Value, Width> held[Runs];
+  Held<Value, Pack * Width> held[Runs / Pack];
 
   __device__ RowTile(const Params &p, u64 group) : p(p) {
     slot = How == across ? threadIdx.x % rows : threadIdx.x / RowThreads;
@@ -52,6 +54,8 @@ struct RowTile {
   __device__ int column(int run) const { return (run * RowThreads + thread) * Width; }
   __device__ bool has(int run) const { return run < Sure || column(run) < length; }
 
+  __device__ T value(int run, int i) const { return held[run / Pack][run % Pack * Width + i]; }
+
   template <class Visit> __device__ void for_each_run(Visit visit) const {
 #pragma unroll
     for (int run = 0; run < Runs; ++run)
@@ -60,11 +64,15 @@ struct RowTile {
 
   // One pass over the elements.
   template <class Visit> __device__ void operator()(Visit visit) {
-    for_each_run([&](int run) {
 #pragma unroll
-      for (int i = 0; i < Width; ++i) visit(held[run][i]);
-      if constexpr (Runs > 2) held[run].disguise(u64(p.width) >> 63);
-    });
+    for (int run = 0; run < Runs; ++run) {
+      if (has(run)) {
+#pragma unroll
+        for (int i = 0; i < Width; ++i) visit(value(run, i));
+        if constexpr (Runs > 2 && Pack == 1) held[run].disguise(u64(p.width) >> 63);
+      }
+      if (Pack > 1 && run % Pack == Pack - 1) held[run / Pack].disguise(u64(p.width) >> 63);
+    }
   }
 
   // The columns that this thread's team of Lanes holds.
@@ -102,14 +110,15 @@ struct RowTile {
         residuals[run] = load<access, Width>(address(row.residual, p.step.residual, 1, run), p.step.residual);
     });
 #pragma unroll
-    for (int run = 0; run < Runs; ++run) {
-      if constexpr (adds) {
+    for (int first = 0; first < Runs; first += Pack) {
+      Vec<Value, Pack * Width> values;
 #pragma unroll
-        for (int i = 0; i < Width; ++i) residuals[run].at[i] = Job::add(xs[run].at[i], residuals[run].at[i]);
-        held[run].set(residuals[run]);
-      } else {
-        held[run].set(xs[run]);
+      for (int i = 0; i < Pack * Width; ++i) {
+        int run = first + i / Width;
+        if constexpr (adds) values.at[i] = Job::add(xs[run].at[i % Width], residuals[run].at[i % Width]);
+        else values.at[i] = xs[run].at[i % Width];
       }
+      held[first / Pack].set(values);
     }
     if constexpr (How == staged) __syncthreads();  // the buffers are free again
   }
@@ -165,7 +174,7 @@ struct RowTile {
         auto weight = parameter(row.weight, p.step.weight, run), bias = parameter(row.bias, p.step.bias, run);
 #pragma unroll
         for (int i = 0; i < Width; ++i)
-          results[run - first].at[i] = Job::affine(map(held[run][i]), weight.at[i], bias.at[i]);
+          results[run - first].at[i] = Job::affine(map(value(run, i)), weight.at[i], bias.at[i]);
       }
 #pragma unroll
       for (int run = first; run < first + batch; ++run) {
@@ -183,7 +192,8 @@ struct RowTile {
 
   __device__ void store_sum(int run) const {
     auto to = address(row.sum, p.step.sum, 1, run);
-    if constexpr (Held<Value, Width>::packed)
+    if constexpr (Pack > 1) *to = Value{u16(held[run / 2].data.at[0] >> run % 2 * 16)};
+    else if constexpr (Held<Value, Width>::packed)
       store<access>(to, bit_cast<Vec<Value, Width>>(held[run].data), p.step.sum);
     else store<access>(to, held[run].data, p.step.sum);
   }

@@ -112,10 +112,12 @@ func (j job) route(b *ops.Builder, t tiling, rows ops.Loops) route {
 		// What a block stages must be consecutive: a piece of one row, or whole rows that lie end to end.
 		canStage = canStage && (t.threads == t.rowThreads || (t.parts == 1 && rows.Sequential(i, j.width()*v.Type.Size())))
 	}
+	// With four arrays in flight, short rows that end halfway through a sector are slow to move directly.
+	splitsSectors := present(j.residual) && t.rowThreads < ops.WarpSize && j.width()/t.run%2 != 0
 	switch {
 	case !isAligned:
 		return scattered
-	case canStage && b.Switch("staged", t.run == 1 || (t.rowThreads < ops.WarpSize && j.width()/t.run%2 != 0)):
+	case canStage && b.Switch("staged", t.run == 1 || splitsSectors):
 		return staged
 	}
 	return direct
@@ -144,12 +146,15 @@ func (j job) stagedBytes(t tiling) int64 {
 
 // ahead returns how many elements ahead of itself a block prefetches, or zero.
 func (j job) ahead(b *ops.Builder, t tiling, how route, rows ops.Loops) int64 {
-	tuned := int64(2048)
-	if present(j.residual) { // twice the bytes are in flight already
+	tuned := int64(2048) // much more, and L2 drops lines before they are used
+	switch {
+	case !present(j.residual):
+	case how == staged && j.held().Size() == 2:
+		tuned = 1024
+	case how == direct && t.runs > 4:
 		tuned = 1
-		if how == staged {
-			tuned = 1024
-		}
+	default:
+		tuned = 512
 	}
 	kib := b.Knob("prefetch_kib", tuned, 1, 1<<16) // 1 turns it off
 	for _, i := range []int{1, 3} {
@@ -181,10 +186,14 @@ func (j job) launch(b *ops.Builder, t tiling, how route, rows ops.Loops, phase s
 		fewRows = 1
 	}
 	design, params := j.begin(rows)
-	resident := b.Knob("resident", t.resident(j, how), 1, 32)
+	pack := int64(1)
+	if how == staged && t.run*j.held().Size() == 2 && t.runs%2 == 0 && b.Switch("packed", t.runs > 40) {
+		pack = 2
+	}
+	resident := b.Knob("resident", t.resident(j, how, pack), 1, 32)
 	b.Launch(ops.Kernel{
 		Name: fmt.Sprintf("%s_%s_%s_%s", j.name, phase, how, j.x.Type.Short()), Header: "rows_on_chip.cuh", Design: "RowsOnChip",
-		Args: []any{design, t.threads, t.rowThreads, t.run, t.runs, t.sure, how, spread, weights, t.cluster, phase,
+		Args: []any{design, t.threads, t.rowThreads, t.run, t.runs, t.sure, how, spread, pack, weights, t.cluster, phase,
 			min(resident, b.GPU.ThreadsPerSM/t.threads, 16)},
 	}, geometry, params.Int(t.parts, t.share).Address(summaries).Int(fewRows, j.ahead(b, t, how, rows)))
 }

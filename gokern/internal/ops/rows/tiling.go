@@ -29,7 +29,7 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (til
 		t.run, light, full, most = 1, 16, 32, 64
 	}
 	if t.run == 1 && held.Size() == 2 && !turned {
-		light, full = 48, 48 // a thread's fixed instructions would otherwise outweigh its elements'
+		light, full = 40, 64 // a thread's fixed instructions would otherwise outweigh its elements'
 	}
 	if t.run > 1 && width <= 8*t.run {
 		light = 2 // or a warp's access would be in pieces of 32 bytes
@@ -47,7 +47,12 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (til
 	rowThreads, cluster, mostParts := min(ops.PowerOfTwo(ops.CeilDiv(total, light)), 256), int64(1), int64(maxParts)
 	if turned {
 		rowThreads, most, mostParts = min(rowThreads, maxRowThreads/ops.WarpSize), full, 32
+	} else if t.run == 1 && held.Size() == 2 && total <= 128*full {
+		rowThreads = min(rowThreads, 128)
 	} else if total > rowThreads*full {
+		if t.run == 1 && total <= clusters*128*full {
+			rowThreads = 128 // small blocks wait less for each other
+		}
 		cluster = min(ops.PowerOfTwo(ops.CeilDiv(total, rowThreads*full)), clusters)
 		if total > cluster*rowThreads*full {
 			rowThreads = maxRowThreads
@@ -56,9 +61,6 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (til
 	t.rowThreads = b.Knob("row_threads", rowThreads, 1, maxRowThreads)
 	t.cluster = b.Knob("cluster", cluster, 1, clusters)
 	t.threads = max(t.rowThreads, 128)
-	if t.run == 1 && t.rowThreads >= 4 && t.rowThreads < 16 {
-		t.threads = 256 // enough rows to spread
-	}
 	if turned {
 		t.threads = max(t.threads, ops.WarpSize*t.rowThreads)
 	}
@@ -89,15 +91,15 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (til
 }
 
 // resident returns how many blocks should fit a multiprocessor's registers.
-func (t tiling) resident(j job, how route) int64 {
+func (t tiling) resident(j job, how route, pack int64) int64 {
 	held := j.held()
-	data := t.runs * max(t.run*held.Size()/4, 1)
+	data := t.runs * max(t.run*held.Size()/4, 1) / pack
 	registers := data + 32
 	// A softmax of 64 elements a thread, not in a cluster, is two registers over.
 	if present(j.weight) || present(j.bias) || (t.runs*t.run >= 64 && t.cluster == 1) {
 		registers += 8
 	}
-	if present(j.residual) || how == scattered || how == across {
+	if (present(j.residual) && how != staged) || how == scattered || how == across {
 		registers += data
 	}
 	if held == tensor.Float64 || t.parts > t.cluster {
