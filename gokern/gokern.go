@@ -27,6 +27,7 @@ type (
 	Stream = driver.Stream
 
 	Geometry = driver.Geometry
+	Launch   = driver.Launch
 	Value    = user.Value
 )
 
@@ -35,6 +36,9 @@ const CPU = -1
 
 // ErrorKind returns the index of an error's class in the Python package's table.
 func ErrorKind(err error) int { return int(fault.KindOf(err)) }
+
+// LaunchError returns the error of a launch that the binding has run.
+func LaunchError(status int) error { return driver.LaunchError(status) }
 
 // Panicked returns the error for what recover returned.
 func Panicked(value any) error { return fault.Panicked(value) }

@@ -69,7 +69,7 @@ struct MatmulWgmma {
   __device__ static void load(const Params &p, Shared &s) {
     typename Stream::Place at;
     int begin = boundary(p, rank() % Split), end = boundary(p, rank() % Split + 1);
-    int row = rank() % ClusterM, column = rank() / ClusterM;
+    int row = rank() % ClusterM, column = rank() / ClusterM % ClusterN;
     u16 same_row = (1 | 1 << ClusterM) << row, same_column = 3 << column * ClusterM;
     for (u32 index = blockIdx.x / cluster; index < p.order.count; index += clusters()) {
       Tile tile = locate(p, index);

@@ -2,6 +2,8 @@
 #pragma once
 #include <stdint.h>
 
+#include "../gokern/internal/driver/launch.h"
+
 enum { GK_MAX_RANK = 64, GK_MAX_ARGS = 64, GK_MAX_RESULTS = 2, GK_CPU = -1 };
 
 // As ops.Kind and tensor.DType in Go.
@@ -34,10 +36,13 @@ typedef struct {
   int compile;                                // for gkExplain
   int64_t kernel, grid[3], block[3], shared;  // for gkLaunch
   int args, outs;
-  gk_value values[GK_MAX_ARGS + GK_MAX_RESULTS];  // the arguments, then the outputs
 
   int64_t answer;
   char *reply;  // from malloc
+  int left;     // Go has left `launch` for C to run
+  gk_launch launch;
+
+  gk_value values[GK_MAX_ARGS + GK_MAX_RESULTS];  // the arguments, then the outputs
 } gk_call;
 
 // What Go answers. gkLaunch gives the integer with a bit for each argument that the kernel may write.
@@ -55,3 +60,4 @@ int gkExecute(gk_call *call);
 int gkExplain(gk_call *call);
 int gkLaunch(gk_call *call);
 int gkAsk(gk_call *call);
+int gkLaunchFailed(gk_call *call);  // words the driver's status, given in answer

@@ -116,7 +116,26 @@ func gkExecute(c *C.gk_call) (status C.int) {
 		c.answer = C.int64_t(plan.Scratch)
 		return C.GK_NEEDS_SCRATCH
 	}
-	return reply(c, nil, call.Run(plan, c.scratch))
+	left, err := call.Run(plan, c.scratch, launchOf(c))
+	return finish(c, C.GK_DONE, left, err)
+}
+
+func launchOf(c *C.gk_call) *gokern.Launch { return (*gokern.Launch)(unsafe.Pointer(&c.launch)) }
+
+func finish(c *C.gk_call, status C.int, left bool, err error) C.int {
+	if err != nil {
+		return fail(c, err)
+	}
+	if left {
+		c.left = 1
+	}
+	return status
+}
+
+//export gkLaunchFailed
+func gkLaunchFailed(c *C.gk_call) (status C.int) {
+	defer guard(c, &status)
+	return fail(c, gokern.LaunchError(int(c.answer)))
 }
 
 //export gkExplain
@@ -138,7 +157,7 @@ func gkLaunch(c *C.gk_call) (status C.int) {
 	if err != nil {
 		return fail(c, err)
 	}
-	launch := kernel.Begin(gokern.Stream(c.stream), int(c.args))
+	launch := kernel.Begin(gokern.Stream(c.stream), int(c.args), launchOf(c))
 	var value gokern.Value
 	for i := range c.args {
 		v := &c.values[i]
@@ -149,12 +168,9 @@ func gkLaunch(c *C.gk_call) (status C.int) {
 	for i := range 3 {
 		geometry.Grid[i], geometry.Block[i] = int64(c.grid[i]), int64(c.block[i])
 	}
-	written, err := launch.Run(geometry)
-	if err != nil {
-		return fail(c, err)
-	}
+	written, left, err := launch.Run(&geometry)
 	c.answer = C.int64_t(written)
-	return C.GK_INTEGER
+	return finish(c, C.GK_INTEGER, left, err)
 }
 
 //export gkAsk

@@ -27,7 +27,9 @@ int gk_cross(int (*export)(gk_call *), gk_call *call) {
     return -1;
   }
   PyThreadState *thread = PyEval_SaveThread();
-  int status = export(call);
+  call->left = 0;
+  int status = export(call), failure = call->left ? gk_run_launch(&call->launch) : 0;
+  if (failure) call->answer = failure, status = gkLaunchFailed(call);
   PyEval_RestoreThread(thread);
   return status;
 }

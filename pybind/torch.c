@@ -10,11 +10,12 @@
 // Set by gk_bind_torch.
 static struct {
   const dl_exchange *exchange;
-  PyObject *tensor, *parameter;  // the two types that are taken
-  PyObject *dtypes;              // by GK_ number
-  PyObject *empty;               // ((shape, strides, dtype), device)
-  PyObject *empty_here;          // (shape, strides, dtype) on the current GPU, sooner; or None
-  PyObject *current_gpu;         // (); None if there is only one
+  PyObject *tensor, *parameter;         // the two types that are taken
+  PyObject *dtypes;                     // by GK_ number
+  PyObject *empty;                      // ((shape, strides, dtype), device)
+  PyObject *empty_here;                 // (shape, strides, dtype) on the current GPU, sooner; or None
+  PyObject *current_gpu;                // (); None if there is only one
+  void *const *(*tracing_state)(void);  // or NULL
   PyObject *increment_version, *grad_enabled, *is_tracing;
   PyObject *forward_ad, *level_key;  // a module's dict, and the key of its level, which is -1 when unused
   PyObject *modes, *mode_key;        // likewise, of a flag that is False unless some thread is in a dispatch mode
@@ -36,15 +37,17 @@ static void find_accessors(PyTypeObject *base) {
 // Returns whether this torch has what the direct road needs.
 PyObject *gk_bind_torch(PyObject *module, PyObject *args) {
   PyObject *capsule, *base;
+  unsigned long long tracing_state;
   torch.exchange = NULL;
-  if (!PyArg_ParseTuple(args, "OO!OOO!OOOOOOO!UO!U(nnKnn)", &capsule, &PyType_Type, &base, &torch.tensor,
+  if (!PyArg_ParseTuple(args, "OO!OOO!OOOOOOO!UO!U(nnKnn)K", &capsule, &PyType_Type, &base, &torch.tensor,
                         &torch.parameter, &PyTuple_Type, &torch.dtypes, &torch.empty, &torch.empty_here,
                         &torch.current_gpu, &torch.increment_version, &torch.grad_enabled, &torch.is_tracing,
                         &PyDict_Type, &torch.forward_ad, &torch.level_key, &PyDict_Type, &torch.modes, &torch.mode_key,
                         &torch.impl_word, &torch.keys_word, &torch.negative_key, &torch.counter_word,
-                        &torch.version_half))
+                        &torch.version_half, &tracing_state))
     return NULL;
   Py_INCREF(args);  // keeps them for good
+  torch.tracing_state = (void *const *(*)(void))tracing_state;
   find_accessors((PyTypeObject *)base);
   if (PyCapsule_IsValid(capsule, "dlpack_exchange_api") && torch.requires_grad && torch.is_neg) {
     const dl_exchange *table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
@@ -63,7 +66,7 @@ static int is_false(PyObject *answer) {
 static int recording(void) {
   PyObject *level = PyDict_GetItemWithError(torch.forward_ad, torch.level_key);
   return !level || PyLong_AsLong(level) >= 0 || PyDict_GetItemWithError(torch.modes, torch.mode_key) != Py_False ||
-         !is_false(PyObject_CallNoArgs(torch.is_tracing));
+         (torch.tracing_state ? *torch.tracing_state() != NULL : !is_false(PyObject_CallNoArgs(torch.is_tracing)));
 }
 
 int gk_torch_stream(int device, uintptr_t *stream) {

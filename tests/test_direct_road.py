@@ -13,9 +13,17 @@ devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 
 def test_a_tensors_fields_are_found_in_any_mode():
     found = torch_fields.find()
-    assert found.negative_key and found.counter_word
+    assert found.negative_key and found.counter_word and torch_fields.tracing_state()
     with torch.inference_mode():
         assert torch_fields.find() == found
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_jit_tracing_is_noticed():
+    x = torch.ones(3)
+    gk.add(x, x)  # opens the direct road
+    with pytest.raises(TypeError, match=r"being traced by torch\.jit"):
+        torch.jit.trace(lambda x: gk.add(x, x), x)
 
 
 @devices

@@ -169,6 +169,13 @@ def test_a_template(dtype):
     assert_holds(x, 6 * values)
 
 
+def test_a_struct_aligned_beyond_16_bytes():
+    source = "struct alignas(64) S { float v[16]; }; __global__ void k(float *out, S s) { *out = s.v[0] + s.v[15]; }"
+    out = torch.zeros(1, device="cuda")
+    gk.Kernel(source)(1, 1, (out, np.arange(1, 17, dtype=np.float32).tobytes()))
+    assert out.item() == 17
+
+
 def test_a_struct_by_value():
     record, x = np.array((3, 0.5), np.dtype([("shift", "i1"), ("slope", "f8")], align=True))[()], cuda(np.full(8, 2.0))
     kernel("line")(1, 8, (True, record, x, None))

@@ -397,12 +397,10 @@ static int launch(const launch_config *c, uintptr_t handle, const unsigned char 
 void (*standin_kernel)(const void *params, size_t size);
 
 int cuLaunchKernelEx(const launch_config *config, uintptr_t function, void **separate, void **extra) {
-  void *params = NULL;
+  // The real driver knows each parameter's size. gokern's lie in one buffer, and its list goes on to their end.
+  char *params = separate ? *separate : NULL;
   size_t size = 0;
-  for (; extra && *extra; extra += 2) {
-    if (*extra == (void *)1) params = extra[1];
-    if (*extra == (void *)2) size = *(size_t *)extra[1];
-  }
+  for (; separate && *separate; ++separate) size = (char *)*separate - params;
   int status = launch(config, function, params, size);
   if (!status && standin_kernel) standin_kernel(params, size);
   return status;

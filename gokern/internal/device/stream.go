@@ -62,7 +62,10 @@ func (g *GPU) Delay(stream driver.Stream, duration time.Duration) error {
 		return err
 	}
 	one := driver.Geometry{Grid: [3]int64{1, 1, 1}, Block: [3]int64{1, 1, 1}}
-	return context.Launch(function, &one, stream, binary.LittleEndian.AppendUint64(nil, uint64(max(duration, 0))))
+	var launch driver.Launch
+	binary.LittleEndian.PutUint64(launch.Params(), uint64(max(duration, 0)))
+	launch.Set(context, function, &one, stream, 0, 8)
+	return launch.Run()
 }
 
 // Await waits up to limit for an event, and reports whether it is done. The limit lets Python handle Ctrl-C.

@@ -1,5 +1,5 @@
 // Package driver is the CUDA driver API, bound when [Open] is first called. It alone imports
-// gorgonia.org/cu. Apart from [Context.Launch], calls that need a context belong inside [Context.Do].
+// gorgonia.org/cu. Apart from [Launch.Run], calls that need a context belong inside [Context.Do].
 package driver
 
 // #cgo LDFLAGS: -ldl

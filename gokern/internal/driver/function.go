@@ -1,15 +1,9 @@
 package driver
 
-// #cgo noescape gk_launch
-// #cgo nocallback gk_launch
 // #include "calls.h"
 import "C"
 
-import (
-	"unsafe"
-
-	"gorgonia.org/cu"
-)
+import "gorgonia.org/cu"
 
 // Function is a kernel loaded into a context.
 type Function struct {
@@ -56,46 +50,4 @@ func (m Module) Function(symbol string, sharedLimit int64) (Function, error) {
 func (f Function) Resident(threads, shared int64) (int64, error) {
 	blocks, err := f.cu.MaxActiveBlocksPerMultiProcessor(int(threads), shared)
 	return int64(blocks), wrap("computing a kernel's occupancy", err)
-}
-
-// Geometry is the shape of a launch.
-type Geometry struct {
-	Grid   [3]int64 `json:"grid"`
-	Block  [3]int64 `json:"block"`
-	Shared int64    `json:"shared_memory"` // dynamic, in bytes
-
-	// Dependent lets the kernel start before the one ahead of it has ended (sm_90 and later).
-	// The kernel must then run griddepcontrol.wait before it touches global memory.
-	Dependent bool `json:"dependent"`
-
-	// Cluster is how many consecutive blocks can reach each other's shared memory (sm_90 and later). Zero means one.
-	Cluster int64 `json:"cluster"`
-
-	// TensorMaps is how many descriptions of tensors lead the parameters. Launch encodes them in place.
-	TensorMaps int64 `json:"-"`
-
-	// Cooperative makes all blocks resident together, so that they can wait for each other.
-	Cooperative bool `json:"-"`
-}
-
-// Threads returns the size of a block.
-func (g *Geometry) Threads() int64 { return g.Block[0] * g.Block[1] * g.Block[2] }
-
-// Launch queues f on a stream. params holds the kernel's parameters as C would lay them out.
-// It enters the context itself, so it needs no [Context.Do].
-func (c Context) Launch(f Function, g *Geometry, stream Stream, params []byte) error {
-	geometry := C.gk_geometry{shared: C.uint(g.Shared), cluster: C.uint(g.Cluster), tensor_maps: C.uint(g.TensorMaps)}
-	for i := range 3 {
-		geometry.grid[i], geometry.block[i] = C.uint(g.Grid[i]), C.uint(g.Block[i])
-	}
-	if g.Dependent {
-		geometry.dependent = 1
-	}
-	if g.Cooperative {
-		geometry.cooperative = 1
-	}
-	// Given a void pointer, cgo would search all of the object that holds params for Go pointers, and panic.
-	buffer := (*C.char)(unsafe.Pointer(unsafe.SliceData(params)))
-	return check("launching a kernel",
-		C.gk_launch(handle(c.cu), handle(f.cu), C.uintptr_t(stream), &geometry, buffer, C.size_t(len(params))))
 }

@@ -17,7 +17,7 @@ var mapTypes = map[tensor.DType]int64{tensor.Float16: 6, tensor.BFloat16: 9, ten
 const TensorMapAlignment = 64
 
 // TensorMap appends the 128 bytes of a map. Maps must come first, and be counted in the launch's geometry, since the
-// launch replaces what is written here, a gk_tensor of driver/calls.h, by the driver's encoding.
+// launch replaces what is written here, a tensor of driver/launch.c, by the driver's encoding.
 func (p *Params) TensorMap(m TensorMap) *Params {
 	swizzle := map[int64]int64{64: 2, 128: 3}[m.Box[0]*m.Start.Type.Size()] // CUtensorMapSwizzle
 	p.Address(m.Start).Int(m.Shape[:]...).Int(m.Strides[:]...).Int(m.Box[:]...).Int(mapTypes[m.Start.Type], swizzle)

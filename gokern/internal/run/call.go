@@ -24,7 +24,6 @@ type Call struct {
 	streams []driver.Stream // on which other operands live
 	outs    [2]ops.View     // backs Out
 	key     []uint64
-	params  [ops.MaxParamBytes]byte
 }
 
 var calls = sync.Pool{New: func() any { return new(Call) }}

@@ -11,38 +11,38 @@ import (
 )
 
 // Run carries out the plan of a call that has its outputs. Work on GPU arrays is queued; work on host
-// arrays is complete on return.
-func (c *Call) Run(p *Prepared, scratch ops.Pointer) error {
+// arrays is complete on return. Launches are written in l, and `left` says that the caller has to run the last.
+func (c *Call) Run(p *Prepared, scratch ops.Pointer, l *driver.Launch) (left bool, err error) {
 	if len(p.Steps) == 0 {
-		return nil
+		return false, nil
 	}
 	if err := c.checkOutputs(); err != nil {
-		return err
+		return false, err
 	}
 	c.memory = append(c.memory, scratch)
 	if c.OnHost {
-		return c.runOnHost(p)
+		return false, c.runOnHost(p)
 	}
 	functions, err := c.load(p)
 	if err != nil {
-		return err
+		return false, err
 	}
-	return c.Device.Between(c.Stream, c.streams, func(context driver.Context) error {
-		for i := range p.Steps {
+	err = c.Device.Between(c.Stream, c.streams, func(context driver.Context) (err error) {
+		for i := 0; err == nil && i < len(p.Steps); i++ {
 			launch := p.Steps[i].Launch
 			if launch == nil {
-				if err := c.multiply(p.Steps[i].Gemm); err != nil {
-					return err
-				}
+				err = c.multiply(p.Steps[i].Gemm)
 				continue
 			}
-			params := launch.Params.Fill(c.params[:], c.memory)
-			if err := context.Launch(functions[i], &launch.Geometry, c.Stream, params); err != nil {
-				return err
+			size := len(launch.Params.Fill(l.Params(), c.memory))
+			l.Set(context, functions[i], &launch.Geometry, c.Stream, 0, uint16(size))
+			if left = i == len(p.Steps)-1 && len(c.streams) == 0; !left {
+				err = l.Run()
 			}
 		}
-		return nil
+		return err
 	})
+	return left, err
 }
 
 func (c *Call) multiply(g *ops.Gemm) error {
@@ -147,5 +147,10 @@ func (c *Call) computeChunk(lane *device.Lane, chunk plan.Chunk, laneBytes int64
 	if chunk.Bytes+p.Scratch > laneBytes {
 		return fault.New(fault.Internal, "a chunk needs more scratch than its lane has")
 	}
-	return inner.Run(p, (lane.Device + driver.Address(chunk.Bytes)).Pointer())
+	var last driver.Launch
+	left, err := inner.Run(p, (lane.Device + driver.Address(chunk.Bytes)).Pointer(), &last)
+	if left {
+		err = last.Run()
+	}
+	return err
 }

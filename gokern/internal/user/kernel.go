@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"strings"
-	"sync"
 
 	"gokern/gokern/internal/device"
 	"gokern/gokern/internal/driver"
@@ -19,7 +18,7 @@ type Kernel struct {
 
 	symbol      string
 	cubin       []byte
-	size        int64 // of the parameters
+	starts      []uint16 // of each parameter, and then the end of the last
 	cooperative bool
 }
 
@@ -90,16 +89,13 @@ type Launch struct {
 	count   int
 	written uint64
 	err     error
-	params  [ops.MaxParamBytes]byte
+	space   *driver.Launch
 }
 
-var launches = sync.Pool{New: func() any { return new(Launch) }}
-
 // Begin starts a launch with the given number of arguments, at most 64.
-func (k *Loaded) Begin(stream driver.Stream, args int) *Launch {
-	l := launches.Get().(*Launch)
-	l.kernel, l.stream, l.others, l.count, l.written, l.err = k, stream, l.others[:0], 0, 0, nil
-	clear(l.params[:k.size]) // or padding would hold an earlier launch's bytes
+func (k *Loaded) Begin(stream driver.Stream, args int, space *driver.Launch) Launch {
+	l := Launch{kernel: k, stream: stream, space: space}
+	clear(space.Params()[:k.starts[len(k.Params)]]) // or padding would hold an earlier launch's bytes
 	if args != len(k.Params) {
 		l.err = fault.New(fault.Type, "%d arguments were given, but the kernel is %s", args, k.Signature())
 	}
@@ -112,7 +108,7 @@ func (l *Launch) Add(v *Value) {
 		return
 	}
 	p := &l.kernel.Params[l.count]
-	if err := p.pack(l.params[p.offset:], v); err != nil {
+	if err := p.pack(l.space.Params()[l.kernel.starts[l.count]:], v); err != nil {
 		l.err = fmt.Errorf("args[%d] %w", l.count, err)
 	}
 	if v.Kind == ops.Array && !p.Const {
@@ -124,15 +120,19 @@ func (l *Launch) Add(v *Value) {
 	l.count++
 }
 
-// Run queues the kernel and ends the launch. It returns a bit for each array that the kernel may write.
-func (l *Launch) Run(g driver.Geometry) (written uint64, err error) {
-	defer launches.Put(l)
+// Run queues the kernel, unless `left` says that the caller has to. It returns a bit for each array that may be written.
+func (l *Launch) Run(g *driver.Geometry) (written uint64, left bool, err error) {
 	k := l.kernel
-	if err := cmp.Or(l.err, k.check(&g)); err != nil {
-		return 0, err
+	if err := cmp.Or(l.err, k.check(g)); err != nil {
+		return 0, false, err
 	}
 	g.Cooperative = k.cooperative
-	return l.written, k.gpu.Between(l.stream, l.others, func(context driver.Context) error {
-		return context.Launch(k.Function, &g, l.stream, l.params[:k.size])
+	err = k.gpu.Between(l.stream, l.others, func(context driver.Context) error {
+		l.space.Set(context, k.Function, g, l.stream, k.starts...)
+		if left = len(l.others) == 0; left {
+			return nil
+		}
+		return l.space.Run()
 	})
+	return l.written, left, err
 }

@@ -39,7 +39,7 @@ func Compile(c *jit.Compiler, u jit.Unit, names []string) (*Program, error) {
 	for i, name := range names {
 		k := &Kernel{Name: name, symbol: binary.Symbols[i], cubin: binary.Cubin}
 		k.cooperative = waitsForGrid(binary.PTX, k.symbol)
-		if k.Params, k.size, err = parseSignature(binary.Symbols[len(names)+i]); err != nil {
+		if k.Params, k.starts, err = parseSignature(binary.Symbols[len(names)+i]); err != nil {
 			return nil, fmt.Errorf("%s: %w", name, err)
 		}
 		p.Kernels = append(p.Kernels, k)

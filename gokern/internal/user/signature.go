@@ -19,14 +19,14 @@ type Param struct {
 
 	anySign  bool // plain char
 	indirect bool // points to pointers
-	offset   int64
 }
 
 var codes = regexp.MustCompile(`Ly(\d+)E`)
 
 // parseSignature reads the probe's symbol, whose numbers kernels/user/signature.cuh defines. It also returns
-// the size of the parameters as C lays them out.
-func parseSignature(symbol string) (params []Param, size int64, err error) {
+// where each parameter starts as C lays them out, and where the last ends.
+func parseSignature(symbol string) (params []Param, starts []uint16, err error) {
+	var size int64
 	for _, match := range codes.FindAllStringSubmatch(symbol, -1) {
 		code, _ := strconv.ParseInt(match[1], 10, 64)
 		p := Param{
@@ -40,14 +40,13 @@ func parseSignature(symbol string) (params []Param, size int64, err error) {
 		if p.Pointer {
 			bytes, align = 8, 8
 		}
-		p.offset = ops.CeilDiv(size, align) * align
-		size = p.offset + bytes
-		params = append(params, p)
+		start := ops.CeilDiv(size, align) * align
+		params, starts, size = append(params, p), append(starts, uint16(start)), start+bytes
 	}
 	if size > ops.MaxParamBytes {
 		err = fault.New(fault.Value, "the parameters take %d bytes, but may take at most %d", size, ops.MaxParamBytes)
 	}
-	return params, size, err
+	return params, append(starts, uint16(size)), err
 }
 
 // isNumber reports whether the parameter is one number, rather than a pointer, a vector or a struct.

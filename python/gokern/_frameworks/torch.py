@@ -42,6 +42,7 @@ def _open_direct_road(core: Any, on_gpu: bool) -> None:
             vars(_python_dispatch),
             "_is_in_torch_dispatch_mode",
             torch_fields.find(),
+            torch_fields.tracing_state(),
         )
 
 

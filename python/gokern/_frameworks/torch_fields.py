@@ -1,4 +1,4 @@
-"""Finds where a tensor keeps its negative bit and its version, so that pybind/torch.c can reach them without a call.
+"""Finds a tensor's negative bit and version, and the tracer's state, so that pybind/torch.c can reach them directly.
 
 torch's own calls for them take a fifth of a small operation's time. No layout is assumed: a place is one that holds
 torch's own answers for several tensors. Where there is none, C makes the calls.
@@ -29,6 +29,14 @@ def find() -> Fields:
             found = _negative_bit()
             found = _version(found) if found.negative_key else found
     return found
+
+
+def tracing_state() -> int:
+    """Return the address of the C++ function behind `_is_tracing`, which gives a reference to a pointer, or zero."""
+    with contextlib.suppress(AttributeError, OSError):
+        function = ctypes.CDLL(torch._C.__file__)._ZN5torch3jit6tracer15getTracingStateEv
+        return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return 0
 
 
 def _word(address: int, index: int) -> int:

@@ -1,0 +1,53 @@
+#include "launch.h"
+
+#include <cuda.h>
+#include <string.h>
+
+// What ops.TensorMap writes in the place of a CUtensorMap.
+typedef struct {
+  void *address;
+  cuuint64_t shape[3], strides[2], box[2], type, swizzle;
+} tensor;
+
+static CUresult encode_tensor_map(char *place) {
+  tensor t;
+  _Alignas(128) CUtensorMap map;
+  memcpy(&t, place, sizeof t);
+  cuuint32_t box[] = {t.box[0], t.box[1], 1}, steps[] = {1, 1, 1};
+  CUresult status =
+      cuTensorMapEncodeTiled(&map, t.type, 3, t.address, t.shape, t.strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                             t.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  memcpy(place, &map, sizeof map);
+  return status;
+}
+
+__attribute__((visibility("hidden"))) int gk_run_launch(gk_launch *l) {
+  CUlaunchAttribute attributes[2];
+  CUlaunchConfig config = {l->grid[0],  l->grid[1], l->grid[2],          l->block[0], l->block[1],
+                           l->block[2], l->shared,  (CUstream)l->stream, attributes,  0};
+  if (l->cooperative)
+    attributes[config.numAttrs++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1};
+  else if (l->dependent)
+    attributes[config.numAttrs++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                                        .value.programmaticStreamSerializationAllowed = 1};
+  if (l->cluster > 1)
+    attributes[config.numAttrs++] =
+        (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value.clusterDim = {l->cluster, 1, 1}};
+
+  // One packed buffer will not do: the GPU puts a parameter aligned beyond 16 bytes at another offset than C would.
+  // The driver reads as many pointers as the kernel has parameters. The two after them tell a stand-in the size.
+  char *params = (char *)l->params;
+  void *each[GK_MAX_PARAMS + 2];
+  for (unsigned i = 0; i <= l->count; ++i) each[i] = params + l->starts[i];
+  each[l->count + 1] = NULL;
+
+  CUcontext current = NULL;
+  CUresult status = cuCtxGetCurrent(&current);
+  int foreign = current != (CUcontext)l->context;
+  if (!status && foreign) status = cuCtxPushCurrent((CUcontext)l->context);
+  if (status) return status;
+  for (unsigned i = 0; !status && i < l->tensor_maps; ++i) status = encode_tensor_map(params + i * sizeof(CUtensorMap));
+  if (!status) status = cuLaunchKernelEx(&config, (CUfunction)l->function, l->count ? each : NULL, NULL);
+  if (foreign) cuCtxPopCurrent(&current);
+  return status;
+}
