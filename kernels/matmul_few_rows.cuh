@@ -26,7 +26,7 @@ template <class Job, int Rows, int Across, int Columns, int KRun, bool Deep> str
 
     // A row or column beyond the last repeats it, and is not stored.
     T sums[Rows][Columns] = {};
-#pragma unroll(Rows > 2 ? 2 : 4)
+#pragma unroll((Rows > 2 ? 2 : 4) * (Deep ? 1 : 4))
     for (i64 k = slice * KRun; k < p.job.k; k += slices * KRun) {
       Vec<Element, Deep ? KRun : Columns> bs[Deep ? Columns : 1];
       if constexpr (Deep) {

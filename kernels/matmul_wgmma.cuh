@@ -19,10 +19,10 @@ namespace gk {
 enum Exit { from_registers, by_copy_engine, by_rows };
 
 template <class Job, int Groups, int Slabs, int TileN, bool Turns, int Stages, bool DeepA, bool DeepB, int ClusterM,
-          int ClusterN, int Split, Exit How, int Resident>
+          int ClusterN, int Split, Exit How, int Buffers, int Resident>
 struct MatmulWgmma {
   static constexpr int sharing = Turns ? 1 : Groups, tile_m = 64 * Slabs * sharing;
-  static constexpr int cluster = ClusterM * ClusterN * Split, chunk = TileN % 64 ? 32 : 64;
+  static constexpr int cluster = ClusterM * ClusterN * Split;
 
   // Registers move between whole warpgroups, so where the sums need more than an even share the loader is one too.
   static constexpr bool trades = Groups > 1 && Slabs *TileN >= (Groups == 2 ? 224 : 160);
@@ -34,18 +34,20 @@ struct MatmulWgmma {
   using B = Panel<T, TileN, DeepB>;
   using Sums = f32[Slabs][TileN / 2];
   static constexpr int stage_bytes = A::bytes + B::bytes;
+  using Store = StripStore<T, Buffers>;
   using Stream = Ring<Stages, ClusterM * ClusterN>;
 
   struct Params {
-    TensorMap a, b, out;
+    TensorMap a, b, out, out_rest;  // the last for what chunks leave over of a tile
     typename Job::Params job;
     TileOrder order;            // of clusters
     Walk<Job::rank, 3> layers;  // the batch, as the third coordinate of each map
+    i64 early_a, early_b;       // panels to prefetch
   };
 
   struct Shared {
     u8 stages[Stages][stage_bytes];
-    u8 exits[How == from_registers ? 1024 : Groups * 4 * 2 * StripStore<T, chunk>::bytes];
+    u8 exits[How == from_registers ? 1024 : Groups * 4 * Buffers * Store::bytes];
     Stream ring;
   };
 
@@ -65,6 +67,21 @@ struct MatmulWgmma {
 
   // Part number i of k begins at this panel.
   __device__ static int boundary(const Params &p, u32 i) { return u32(p.job.k + A::depth - 1) / A::depth * i / Split; }
+
+  // Runs while the kernel ahead drains, and memory would otherwise idle. It is safe even if that kernel is writing the
+  // operands: L2 is where writes land too, and nothing is read from it until the wait is over.
+  __device__ static void prefetch(const Params &p) {
+    Tile tile = locate(p, blockIdx.x / cluster);
+    auto layer = p.layers.locate(tile.matrix);
+    int begin = boundary(p, rank() % Split), steps = boundary(p, rank() % Split + 1) - begin;
+#pragma unroll 1
+    for (int i = 0; i < min(steps, int(max(p.early_a, p.early_b))); ++i) {
+      int k = (begin + i) * A::depth;
+      if (i < p.early_a)
+        p.a.template prefetch_panel<A, ClusterN>(tile.top, k, layer.offset[0], rank() / ClusterM % ClusterN);
+      if (i < p.early_b) p.b.template prefetch_panel<B, ClusterM>(tile.left, k, layer.offset[1], rank() % ClusterM);
+    }
+  }
 
   __device__ static void load(const Params &p, Shared &s) {
     typename Stream::Place at;
@@ -110,7 +127,7 @@ struct MatmulWgmma {
 
   __device__ static void consume(const Params &p, Shared &s, int group) {
     typename Stream::Place at;
-    StripStore<T, chunk> exit(s.exits);
+    Store exit(s.exits);
     int steps = boundary(p, rank() % Split + 1) - boundary(p, rank() % Split), row = Turns ? 0 : group * Slabs * 64;
     u32 first = blockIdx.x / cluster;
     if (Turns) at.skip(group * steps);
@@ -147,25 +164,31 @@ struct MatmulWgmma {
     return Strip<Job>(p.job, p.job.matrices(tile.matrix), tile.top + 64 * slab, tile.left + column);
   }
 
-  __device__ static void finish(const Params &p, const Tile &tile, Sums &sums, StripStore<T, chunk> &exit) {
+  __device__ static void finish(const Params &p, const Tile &tile, Sums &sums, Store &exit) {
 #pragma unroll
     for (int i = 0; i < Slabs; ++i) {
-      auto rows = strip(p, tile, i);
       if constexpr (How == from_registers) {
-        rows.template finish_and_put<TileN>(sums[i]);
+        strip(p, tile, i).template finish_and_put<TileN>(sums[i]);
       } else {
-        int top = tile.top + 64 * i;
-        auto out = p.job.matrices(tile.matrix).out;
+        constexpr int chunk = Store::columns, rest = TileN % chunk, whole = TileN - rest;
 #pragma unroll
-        for (int j = 0; j < TileN; j += chunk) {
-          f32 *part = sums[i] + j / 2;
-          int left = tile.left + j;
-          rows.template finish<chunk>(j, part);
-          if constexpr (How == by_copy_engine)
-            exit.send(part, p.out, top, left, p.layers.locate(tile.matrix).offset[2]);
-          else exit.scatter(part, out.data + top * out.row + left, out.row, int(p.job.m) - top, int(p.job.n) - left);
-        }
+        for (int j = 0; j < whole; j += chunk) finish_chunk<chunk>(p, tile, i, j, sums[i] + j / 2, exit, p.out);
+        if constexpr (rest > 0) finish_chunk<rest>(p, tile, i, whole, sums[i] + whole / 2, exit, p.out_rest);
       }
+    }
+  }
+
+  template <int Chunk>
+  __device__ static void finish_chunk(const Params &p, const Tile &tile, int slab, int j, f32 *sums, Store &exit,
+                                      const TensorMap &map) {
+    strip(p, tile, slab).template finish<Chunk>(j, sums);
+    int top = tile.top + 64 * slab, left = tile.left + j;
+    if constexpr (How == by_copy_engine) {
+      exit.template send<Chunk>(sums, map, top, left, p.layers.locate(tile.matrix).offset[2]);
+    } else {
+      auto out = p.job.matrices(tile.matrix).out;
+      exit.template scatter<Chunk>(sums, out.data + top * out.row + left, out.row, int(p.job.m) - top,
+                                   int(p.job.n) - left);
     }
   }
 
@@ -204,14 +227,17 @@ struct MatmulWgmma {
     Shared &s = *reinterpret_cast<Shared *>(aligned_shared());
     if (threadIdx.x == 0) s.ring.init(4 * sharing);
     if (threadIdx.x == 128 * Groups) p.a.prefetch(), p.b.prefetch();
-    if (threadIdx.x == 32 && How == by_copy_engine) p.out.prefetch();
+    if (threadIdx.x == 32 && How == by_copy_engine && TileN >= Store::columns) p.out.prefetch();
+    if (threadIdx.x == 64 && How == by_copy_engine && TileN % Store::columns) p.out_rest.prefetch();
     __syncwarp();
     if constexpr (ClusterM * ClusterN > 1) cluster_sync();
     else __syncthreads();
-    await_previous_kernel();
 
     // The shuffle tells the compiler that a warp agrees, which keeps descriptions in uniform registers.
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
+    if (warp == 1 && elected()) prefetch(p);
+    __syncwarp();
+    await_previous_kernel();
     if (group == Groups) {
       if constexpr (trades) give_registers<Groups == 2 ? 40 : 32>();
       if (warp == 4 * Groups && elected()) load(p, s);

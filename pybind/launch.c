@@ -2,8 +2,11 @@
 // here: numbers, plain torch tensors, and contiguous arrays of CuPy's and our own.
 #include "binding.h"
 
+#include <string.h>
+#include <structmember.h>
+
 // What `kinds` maps a type to. _kernel.py has the same numbers.
-enum { OTHER, CUPY_ARRAY, OWN_ARRAY, INTEGER, REAL };
+enum { OTHER, CUPY_ARRAY, OWN_ARRAY, INTEGER, REAL, NUMPY_INT32, NUMPY_FLOAT32 };
 
 // Set by gk_bind_launch.
 static PyObject *kinds;    // a dict, which Python adds to
@@ -12,7 +15,7 @@ static PyObject *entered;  // () gives the gokern.Streams in use
 static PyObject *streams;  // a list that holds CuPy's get_current_stream once CuPy has been seen
 
 enum { DATA, PTR, DEVICE_ID, DTYPE, CONTIGUOUS, DIRECT, HOLD, BLOCK, SOLE, STREAM_PTR, SHARED_MEM, NAMES };
-static PyObject *names[NAMES];
+static PyObject *names[NAMES], *zero;
 
 // Each attribute's descriptor in the type that it was last read from, which saves a lookup.
 typedef struct {
@@ -26,17 +29,18 @@ PyObject *gk_bind_launch(PyObject *module, PyObject *args) {
                                      "_hold", "block", "sole",      "ptr",   "shared_mem"};
   for (int i = 0; i < NAMES; ++i)
     if (!(names[i] = PyUnicode_InternFromString(words[i]))) return NULL;
+  zero = PyLong_FromLong(0);
   if (!PyArg_ParseTuple(args, "O!O!OO!", &PyDict_Type, &kinds, &PyDict_Type, &dtypes, &entered, &PyList_Type, &streams))
     return NULL;
   Py_INCREF(args);  // keeps them for good
   Py_RETURN_NONE;
 }
 
-// Only a slot or a field of an extension type is kept: nothing in an instance can hide one.
+// Only a field of an extension type is kept: nothing in an instance can hide one.
 static void learn(PyObject *type, int name) {
   reader old = readers[name], found = {Py_NewRef(type), PyObject_GetAttr(type, names[name]), NULL};
   PyTypeObject *kind = found.descriptor ? Py_TYPE(found.descriptor) : NULL;
-  if (kind == &PyMemberDescr_Type || kind == &PyGetSetDescr_Type) found.get = PyType_GetSlot(kind, Py_tp_descr_get);
+  if (kind == &PyGetSetDescr_Type) found.get = PyType_GetSlot(kind, Py_tp_descr_get);
   PyErr_Clear();
   readers[name] = found;
   Py_XDECREF(old.type);
@@ -96,21 +100,43 @@ static int read_cupy(PyObject *array, gk_value *value, int *device) {
   return found;
 }
 
+// Borrows from one of our objects' __slots__. Each name belongs to one class, so its offset is found once.
+static PyObject *slot(PyObject *object, int name) {
+  static Py_ssize_t offsets[NAMES];
+  if (!object) return NULL;
+  for (PyMemberDef *m = offsets[name] ? NULL : PyType_GetSlot(Py_TYPE(object), Py_tp_members); m && m->name; ++m)
+    if (PyUnicode_CompareWithASCIIString(names[name], m->name) == 0) offsets[name] = m->offset;
+  return offsets[name] ? *(PyObject **)((char *)object + offsets[name]) : NULL;
+}
+
 // Takes an Array that has only ever been on the default stream, which needs no bookkeeping.
 static int read_own(PyObject *array, gk_value *value, int *device) {
-  int64_t sole, facts[3];
-  if (!finish(step(step(attribute(array, HOLD), BLOCK), SOLE), &sole) || sole != 0) return 0;
-  PyObject *direct = attribute(array, DIRECT);
-  int found = direct && PyTuple_CheckExact(direct);
-  for (int i = 0; found && i < 3; ++i) found = finish(Py_XNewRef(PyTuple_GetItem(direct, i)), &facts[i]);
-  Py_XDECREF(direct);
-  return found && place(value, device, facts[0], facts[1], facts[2]);
+  PyObject *block = slot(slot(array, HOLD), BLOCK), *direct = slot(array, DIRECT);
+  if (!block || block == Py_None || slot(block, SOLE) != zero || !direct || !PyBytes_CheckExact(direct)) return 0;
+  int64_t facts[3];
+  memcpy(facts, PyBytes_AsString(direct), sizeof facts);
+  return place(value, device, facts[0], facts[1], facts[2]);
 }
 
 static int read_number(PyObject *number, gk_value *value) {
   int found = number && gk_read_plain(number, value);
   Py_XDECREF(number);
   return found;
+}
+
+// NumPy's C interface fixes a scalar's value right after the object's head. These two are the ones that RawKernel
+// needs.
+
+static int read_int32(PyObject *scalar, gk_value *value) {
+  value->kind = GK_INT, value->dtype = GK_INT64, value->number = *(int32_t *)(scalar + 1);
+  return 1;
+}
+
+static int read_float32(PyObject *scalar, gk_value *value) {
+  double number = *(float *)(scalar + 1);
+  memcpy(&value->number, &number, sizeof number);
+  value->kind = GK_FLOAT, value->dtype = GK_FLOAT64;
+  return 1;
 }
 
 static int read_sizes(PyObject *sizes, int64_t *three) {
@@ -157,16 +183,19 @@ static int read_arguments(gk_call *call, PyObject *args, uint64_t *tensors) {
   for (int i = 0; i < call->args; ++i) {
     PyObject *arg = PyTuple_GetItem(args, i);
     gk_value *value = &call->values[i];
-    if (gk_read_plain(arg, value)) {
+    int kind = kind_of(arg, i);
+    if (kind == OTHER && gk_read_plain(arg, value)) {
       if (value->kind == GK_TEXT) return 0;
       continue;
     }
     int found;
-    switch (kind_of(arg, i)) {
+    switch (kind) {
       case CUPY_ARRAY: found = read_cupy(arg, value, &call->device), cupys |= 1ull << i; break;
       case OWN_ARRAY: found = read_own(arg, value, &call->device), owns |= 1ull << i; break;
       case INTEGER: found = read_number(PyNumber_Index(arg), value); break;
       case REAL: found = read_number(PyNumber_Float(arg), value); break;
+      case NUMPY_INT32: found = read_int32(arg, value); break;
+      case NUMPY_FLOAT32: found = read_float32(arg, value); break;
       default: found = gk_take_tensor(arg, value, &call->device), *tensors |= 1ull << i;
     }
     if (!found) return 0;

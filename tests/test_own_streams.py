@@ -91,7 +91,7 @@ def test_random_uses_follow_those_they_conflict_with_and_the_free_follows_all(dr
     rng, streams = random.Random(0), [gk.Stream() for _ in range(3)]
     for size, count in [(12, 25)] * 8 + [(4000, 400)]:  # the last has more uses than a block records
         x, uses = gk.empty(size), []
-        (address, _), out = x._direct[:2], {stream: gk.empty(4) for stream in streams}
+        address, out = x._address, {stream: gk.empty(4) for stream in streams}
         with driver.recording() as calls:
             for _ in range(count):
                 lo, length, stream = rng.randrange(size - 3), rng.randint(1, 4), rng.choice(streams)

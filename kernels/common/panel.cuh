@@ -5,9 +5,9 @@
 
 namespace gk {
 
-// Permutes the 16-byte pieces of each line of Line bytes as the copy engine does, which puts a column on separate
+// Permutes the 16-byte pieces of each line of 128 bytes as the copy engine does, which puts a column on separate
 // banks. The pattern starts at a multiple of 1024 bytes.
-template <int Line = 128> __device__ inline u32 swizzled(u32 offset) { return offset ^ (offset >> 3 & Line - 16); }
+__device__ inline u32 swizzled(u32 offset) { return offset ^ (offset >> 3 & 0x70); }
 
 // Dynamic shared memory from such a multiple on. A launch asks for 1024 bytes more than it uses.
 __device__ inline u8 *aligned_shared() { return dynamic_shared + (-shared_address(dynamic_shared) & 1023); }

@@ -43,7 +43,7 @@ template <class Job> struct Strip {
 
   // Both, straight from the registers.
   template <int Columns> __device__ void finish_and_put(f32 *sums) const {
-    constexpr int batch = Columns % 32 ? 8 : 32;
+    constexpr int batch = Columns % 16 ? 8 : Columns % 32 ? 16 : 32;
 #pragma unroll
     for (int j = 0; j < Columns; j += batch) finish<batch>(j, sums + j / 2), put<batch>(j, sums + j / 2);
   }

@@ -5,22 +5,29 @@
 
 namespace gk {
 
-// Each warp has two buffers of 16 rows by Chunk columns, so it waits for no other, and seldom for its own last store.
-template <class T, int Chunk> struct StripStore {
-  static constexpr int line = Chunk * sizeof(T), bytes = 16 * line;
+// Each warp has Buffers of 16 rows by 64 columns, so it waits for no other, and with two seldom for its own last store.
+// A strip leaves in chunks of that many columns, and a last one of any multiple of 16, which is not swizzled.
+template <class T, int Buffers> struct StripStore {
+  static constexpr int columns = 64, bytes = 16 * columns * sizeof(T);
   u8 *buffers;
   u32 turn = 0;
 
-  __device__ explicit StripStore(u8 *all) : buffers(all + threadIdx.x / 32 * 2 * bytes) {}
+  __device__ explicit StripStore(u8 *all) : buffers(all + threadIdx.x / 32 * Buffers * bytes) {}
 
-  __device__ u8 *write(const f32 *sums) {
-    u8 *buffer = buffers + (turn ^= bytes);
+  template <int Chunk> __device__ static u32 offset(u32 row, u32 column) {
+    u32 plain = (row * Chunk + column) * sizeof(T);
+    return Chunk == columns ? swizzled(plain) : plain;
+  }
+
+  template <int Chunk> __device__ u8 *write(const f32 *sums) {
+    __syncwarp();
+    u8 *buffer = buffers + (turn ^= (Buffers - 1) * bytes);
     u32 lane = threadIdx.x % 32;
 #pragma unroll
     for (int j = 0; j < Chunk; j += 16) {
       const f32 *s = sums + j / 2;
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       shared_address(buffer) + swizzled<line>(lane % 16 * line + (j + lane / 16 * 8) * sizeof(T))),
+                       shared_address(buffer) + offset<Chunk>(lane % 16, j + lane / 16 * 8)),
                    "r"(narrow_pair<T>(s[0], s[1])), "r"(narrow_pair<T>(s[2], s[3])), "r"(narrow_pair<T>(s[4], s[5])),
                    "r"(narrow_pair<T>(s[6], s[7]))
                    : "memory");
@@ -29,27 +36,26 @@ template <class T, int Chunk> struct StripStore {
   }
 
   // By the copy engine, which goes on while the warp starts its next tile. Call drain before the block ends.
-  __device__ void send(const f32 *sums, const TensorMap &map, int top, int left, int z) {
-    await_stores<1>(), __syncwarp();
-    u8 *buffer = write(sums);
+  template <int Chunk> __device__ void send(const f32 *sums, const TensorMap &map, int top, int left, int z) {
+    await_stores<Buffers - 1>();
+    u8 *buffer = write<Chunk>(sums);
     publish_shared(), __syncwarp();
     if (elected()) map.store(buffer, left, top, z), commit_stores();
   }
 
   __device__ void drain() { await_stores(); }
 
-  // By the warp, 32 neighbours at a time: for rows that the copy engine cannot reach. `rows` by `columns` are inside.
-  __device__ void scatter(const f32 *sums, T *to, i64 pitch, int rows, int columns) {
-    const u8 *buffer = write(sums);
+  // By the warp, 32 neighbours at a time: for rows that the copy engine cannot reach. `rows` by `width` are inside.
+  template <int Chunk> __device__ void scatter(const f32 *sums, T *to, i64 pitch, int rows, int width) {
+    const u8 *buffer = write<Chunk>(sums);
     __syncwarp();
     int lane = threadIdx.x % 32;
 #pragma unroll
     for (int j = 0; j < Chunk; j += 32) {
       T values[16];
 #pragma unroll
-      for (int i = 0; i < 16; ++i)
-        values[i] = *reinterpret_cast<const T *>(buffer + swizzled<line>(i * line + (j + lane) * sizeof(T)));
-      int live = j + lane < columns ? rows : 0;
+      for (int i = 0; i < 16; ++i) values[i] = *reinterpret_cast<const T *>(buffer + offset<Chunk>(i, j + lane));
+      int live = j + lane < min(width, Chunk) ? rows : 0;
       T *next = to + lane + j;
 #pragma unroll
       for (int i = 0; i < 16; ++i, next += pitch) {

@@ -29,23 +29,36 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
+  __device__ void prefetch(int x, int y, int z) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(this), "r"(x), "r"(y), "r"(z));
+  }
+
   __device__ void store(const void *from, int x, int y, int z) const {
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(this), "r"(x),
                  "r"(y), "r"(z), "r"(shared_address(from))
                  : "memory");
   }
 
-  // Loads share number `share` of a Panel that Sharers blocks all need. A box is that fraction of the panel if it is
-  // deep, and otherwise of each square.
-  template <class P, int Sharers>
-  __device__ void load_panel(u8 *panel, int row, int k, int z, Barrier &landed, int share, u16 blocks) const {
+  // Visits the boxes of share number `share` of a Panel that Sharers blocks all need, with their offsets in it. A box
+  // is that fraction of the panel if it is deep, and otherwise of each square.
+  template <class P, int Sharers, class Visit>
+  __device__ static void for_each_box(int row, int k, int share, Visit visit) {
     int line = share * ((P::deep ? P::rows : P::depth) / Sharers);
 #pragma unroll
-    for (int i = 0; i < (P::deep ? 1 : P::squares); ++i) {
-      int x = P::deep ? k : row + i * P::depth, y = (P::deep ? row : k) + line;
-      if constexpr (Sharers == 1) load(panel + i * P::square, x, y, z, landed);
-      else broadcast(panel + i * P::square + line * 128, x, y, z, landed, blocks);
-    }
+    for (int i = 0; i < (P::deep ? 1 : P::squares); ++i)
+      visit(P::deep ? k : row + i * P::depth, (P::deep ? row : k) + line, i * P::square + line * 128);
+  }
+
+  template <class P, int Sharers>
+  __device__ void load_panel(u8 *panel, int row, int k, int z, Barrier &landed, int share, u16 blocks) const {
+    for_each_box<P, Sharers>(row, k, share, [&](int x, int y, int offset) {
+      if constexpr (Sharers == 1) load(panel + offset, x, y, z, landed);
+      else broadcast(panel + offset, x, y, z, landed, blocks);
+    });
+  }
+
+  template <class P, int Sharers> __device__ void prefetch_panel(int row, int k, int z, int share) const {
+    for_each_box<P, Sharers>(row, k, share, [&](int x, int y, int) { prefetch(x, y, z); });
   }
 };
 

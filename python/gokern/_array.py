@@ -1,6 +1,7 @@
 """gokern's own array, and its exchange with other frameworks."""
 
 import math
+import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,7 +46,7 @@ class Array:
     _hold: _Hold
     _address: int
     _layout: Layout
-    _direct: tuple[int, int, int] | None  # all that pybind/launch.c needs of a contiguous, writable one
+    _direct: bytes | None  # all that pybind/launch.c needs of a contiguous, writable one
 
     def __init__(self) -> None:
         raise TypeError("an Array comes from gokern.empty, gokern.asarray or an operation")
@@ -190,7 +191,7 @@ def _assemble(hold: _Hold, block: Block, address: int, layout: Layout) -> Array:
     array = object.__new__(Array)
     array._hold, array._address, array._layout = hold, address, layout
     direct = not hold.unwritable and layout.steps() == Layout.row_major(layout.dtype, layout.shape).steps()
-    array._direct = (address, layout.dtype, block.device) if direct else None
+    array._direct = struct.pack("Qqq", address, layout.dtype, block.device) if direct else None
     return array
 
 

@@ -17,10 +17,11 @@ from ._operand import CPU, Operand, device_name
 from ._programs import Program
 
 # What pybind/launch.c reads without Python, by the numbers that it uses.
-_CUPY_ARRAY, _OWN_ARRAY, _INTEGER, _REAL = range(1, 5)
-_KINDS: dict[type, int] = {Array: _OWN_ARRAY, bool: _INTEGER}
-_KINDS |= dict.fromkeys((np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64), _INTEGER)
-_KINDS |= dict.fromkeys((np.float16, np.float32, np.float64), _REAL)
+_OTHER, _CUPY_ARRAY, _OWN_ARRAY, _INTEGER, _REAL, _NUMPY_INT32, _NUMPY_FLOAT32 = range(7)
+_KINDS: dict[type, int] = {Array: _OWN_ARRAY, bool: _INTEGER, np.int32: _NUMPY_INT32, np.float32: _NUMPY_FLOAT32}
+_KINDS |= dict.fromkeys((int, float, type(None)), _OTHER)  # listed so that C need not look for them each time
+_KINDS |= dict.fromkeys((np.int8, np.int16, np.int64, np.uint8, np.uint16, np.uint32, np.uint64), _INTEGER)
+_KINDS |= dict.fromkeys((np.float16, np.float64), _REAL)
 _CODES: dict[Any, int] = {}
 _CUPY_STREAM: list[Any] = []
 
@@ -208,7 +209,9 @@ def _value(arg: Any, kernel: str, name: str) -> Any:
     if isinstance(arg, numbers.Real):
         return float(arg)
     operand = describe(arg, kernel, name)
-    cupy = sys.modules.get("cupy")
+    cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
+    if torch is not None and type(arg) is torch.Tensor:
+        _KINDS[torch.Tensor] = _OTHER
     if cupy is not None and type(arg) is cupy.ndarray and not operand.swapped:
         _CUPY_STREAM[:] = [cupy.cuda.get_current_stream]
         _KINDS[cupy.ndarray], _CODES[arg.dtype] = _CUPY_ARRAY, operand.dtype

@@ -303,7 +303,8 @@ int cuTensorMapEncodeTiled(void *map, int type, unsigned rank, uintptr_t address
                            int swizzle) {
   ENTER(IN_CONTEXT);
   REQUIRE((uintptr_t)map % 64 == 0 && address % 16 == 0 && rank - 1 < 5 && !interleave, INVALID_VALUE);
-  REQUIRE(box[0] * (type == 6 || type == 9 ? 2 : 4) == 16u << swizzle, INVALID_VALUE);
+  unsigned line = box[0] * (type == 6 || type == 9 ? 2 : 4);
+  REQUIRE(line % 16 == 0 && (!swizzle || line <= 16u << swizzle), INVALID_VALUE);
   for (unsigned i = 0; i < rank; ++i) {
     REQUIRE(shape[i] - 1 < 1ull << 32 && box[i] - 1 < 256 && steps[i] == 1, INVALID_VALUE);
     REQUIRE(i == 0 || (strides[i - 1] % 16 == 0 && strides[i - 1] < 1ull << 40), INVALID_VALUE);

@@ -6,7 +6,7 @@
 // What ops.TensorMap writes in the place of a CUtensorMap.
 typedef struct {
   void *address;
-  cuuint64_t shape[3], strides[2], box[2], type, swizzle;
+  cuuint64_t shape[3], strides[2], box[2], type, swizzle, promotion;
 } tensor;
 
 static CUresult encode_tensor_map(char *place) {
@@ -16,7 +16,7 @@ static CUresult encode_tensor_map(char *place) {
   cuuint32_t box[] = {t.box[0], t.box[1], 1}, steps[] = {1, 1, 1};
   CUresult status =
       cuTensorMapEncodeTiled(&map, t.type, 3, t.address, t.shape, t.strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                             t.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                             t.swizzle, t.promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   memcpy(place, &map, sizeof map);
   return status;
 }

@@ -4,10 +4,11 @@ import "gokern/gokern/internal/tensor"
 
 // TensorMap describes a tensor of three axes to Hopper's copy engine, innermost first. The inner axis is dense.
 type TensorMap struct {
-	Start   View     // whose address and type are the tensor's; aligned to 16 bytes
-	Shape   [3]int64 // each at most 2^32
-	Strides [2]int64 // of the outer axes: multiples of 16 bytes, below 2^40
-	Box     [2]int64 // the inner of 64 or 128 bytes, by which it is swizzled
+	Start     View     // whose address and type are the tensor's; aligned to 16 bytes
+	Shape     [3]int64 // each at most 2^32
+	Strides   [2]int64 // of the outer axes: multiples of 16 bytes, below 2^40
+	Box       [2]int64 // the inner a multiple of 16 bytes up to 128, at which it is swizzled
+	Promotion int64
 }
 
 // The values of CUtensorMapDataType. The tensor cores would truncate float32, so the copy engine rounds it to TF32.
@@ -19,8 +20,8 @@ const TensorMapAlignment = 64
 // TensorMap appends the 128 bytes of a map. Maps must come first, and be counted in the launch's geometry, since the
 // launch replaces what is written here, a tensor of driver/launch.c, by the driver's encoding.
 func (p *Params) TensorMap(m TensorMap) *Params {
-	swizzle := map[int64]int64{64: 2, 128: 3}[m.Box[0]*m.Start.Type.Size()] // CUtensorMapSwizzle
-	p.Address(m.Start).Int(m.Shape[:]...).Int(m.Strides[:]...).Int(m.Box[:]...).Int(mapTypes[m.Start.Type], swizzle)
+	swizzle := 3 * Bit(m.Box[0]*m.Start.Type.Size() == 128) // CUtensorMapSwizzle
+	p.Address(m.Start).Int(m.Shape[:]...).Int(m.Strides[:]...).Int(m.Box[:]...).Int(mapTypes[m.Start.Type], swizzle, m.Promotion)
 	return p.Pad(128)
 }
 

@@ -14,8 +14,7 @@ func blockOf(threads, shared int64) driver.Geometry {
 	return driver.Geometry{Block: [3]int64{threads, 1, 1}, Shared: shared}
 }
 
-// fills returns the share of the GPU's time in which tiles of a size do useful work, with so many at once on each
-// multiprocessor.
+// fills returns the share of the GPU's time in which tiles of a size do useful work.
 func (j job) fills(gpu *driver.Properties, tileM, tileN int64) float64 {
 	o := j.order(tileM, tileN, 1)
 	return float64(o.matrices*j.m()*j.n()) / float64(ops.CeilDiv(o.count(), gpu.SMs)*gpu.SMs) / float64(tileM*tileN)
@@ -27,7 +26,7 @@ func (j job) planRegisterTiled(b *ops.Builder) error {
 		speed                  float64 // when the GPU is full
 	}
 	compute := j.out.Type.Compute()
-	tilings := []tiling{{64, 64, 4, 4, 0.55}, {128, 128, 8, 8, 0.9}, {256, 128, 16, 8, 1}}
+	tilings := []tiling{{64, 64, 4, 4, 0.6}, {128, 128, 8, 8, 0.96}, {128, 256, 8, 16, 1}}
 	if compute == tensor.Float64 || compute != j.out.Type || b.GPU.Arch < 80 {
 		tilings = tilings[:2] // doubles, and loads that pass through registers, leave no room for more sums
 	}
@@ -39,7 +38,7 @@ func (j job) planRegisterTiled(b *ops.Builder) error {
 	}
 	t.m, t.n = b.Knob("tile_m", t.m, 64, 256), b.Knob("tile_n", t.n, 64, 256)
 	t.threadM, t.threadN = b.Knob("thread_m", t.threadM, 4, 16), b.Knob("thread_n", t.threadN, 4, 16)
-	depth, stages := b.Knob("depth", 64/compute.Size(), 8, 32), b.Knob("stages", 3, 1, 6)
+	depth, stages := b.Knob("depth", 16-8*ops.Bit(t.threadM*t.threadN > 64 || compute == tensor.Float64), 8, 32), b.Knob("stages", 3, 1, 6)
 
 	run, threads := ops.Alignment/compute.Size(), t.m/t.threadM*(t.n/t.threadN)
 	shared := stages * depth * (t.m + t.n + 2*run) * compute.Size()
@@ -51,7 +50,8 @@ func (j job) planRegisterTiled(b *ops.Builder) error {
 		return b.GPU.Arch >= 80 && compute == v.Type && inRuns(transpose(v), run) && threads*run%tile == 0 &&
 			depth%(threads*run/tile) == 0
 	}
-	resident := b.Knob("resident", 256/threads*(1+ops.Bit(t.threadM*t.threadN*compute.Size() <= 128)), 1, 4)
+	light := j.out.Type == tensor.Float32 && b.GPU.Arch == 90 && j.activation == "" && !present(j.residual)
+	resident := b.Knob("resident", 256/threads*(1+ops.Bit(t.threadM*t.threadN*compute.Size() <= 128 || (t.threadM*t.threadN == 64 && light))), 1, 4)
 	j.launchTiles(b, registerTiled, "MatmulRegisterTiled", run, j.order(t.m, t.n, 8), blockOf(threads, shared),
 		t.m, t.n, t.threadM, t.threadN, depth, stages, isWide(j.a, t.m), isWide(j.b, t.n), resident)
 	return nil

@@ -25,8 +25,8 @@ const (
 	byRows        exit = "by_rows"
 )
 
-// tileWidths are those for which kernels/common/wgmma.cuh has an instruction.
-var tileWidths = []int64{8, 16, 32, 64, 96, 128, 160, 192, 224, 256}
+// chunk is how many columns leave through shared memory at a time.
+const chunk = 64
 
 func (t tiling) cluster() int64 { return t.clusterM * t.clusterN * t.split }
 
@@ -59,7 +59,7 @@ func (j job) steps() int64 { return ops.CeilDiv(j.k()*j.size(), panelLine) }
 
 // fits reports whether the kernel can be built with a tiling.
 func (j job) fits(t tiling) bool {
-	return slices.Contains(tileWidths, t.n) && (t.turns || t.slabs()*64*t.groups == t.m) &&
+	return (t.n == 8 || t.n%16 == 0) && (t.turns || t.slabs()*64*t.groups == t.m) &&
 		t.slabs()*t.n <= []int64{1: 384, 2: 384, 3: 192}[t.groups] && (!t.turns || t.groups == 2) &&
 		(t.clusterM == 1 || t.n >= 16) && (!j.tf32 || lieOf(j.b) == deep) &&
 		(t.split == 1 || (t.split <= j.steps() && t.split == t.cluster() && !t.turns))
@@ -67,15 +67,13 @@ func (j job) fits(t tiling) bool {
 
 func (j job) exit(t tiling) exit {
 	switch {
-	case j.size() > 2 || t.split > 1 || t.n < 32 || columnStride(j.out) != j.size():
+	case j.size() > 2 || t.split > 1 || t.n < 16 || columnStride(j.out) != j.size():
 		return fromRegisters
 	case inLines(j.out) && j.n()*j.size()%ops.Alignment == 0:
 		return byCopyEngine
 	}
 	return byRows
 }
-
-func (t tiling) chunk() int64 { return 64 - t.n%64 }
 
 func (j job) stageBytes(t tiling) int64 {
 	width, depth := t.n, panelLine/j.size()
@@ -86,10 +84,10 @@ func (j job) stageBytes(t tiling) int64 {
 }
 
 // sharedBytes returns the size of the kernel's Shared, and room to align it.
-func (j job) sharedBytes(t tiling, stages int64) int64 {
+func (j job) sharedBytes(t tiling, stages, buffers int64) int64 {
 	exits := int64(1024)
 	if j.exit(t) != fromRegisters {
-		exits = t.groups * 4 * 2 * 16 * t.chunk() * j.size()
+		exits = t.groups * 4 * buffers * 16 * chunk * j.size()
 	}
 	return stages*(j.stageBytes(t)+16) + exits + 1024
 }
@@ -110,13 +108,16 @@ func (j job) planWgmma(b *ops.Builder) error {
 
 	resident := b.Knob("resident", j.resident(b.GPU, t), 1, 4)
 	room := (b.GPU.SharedPerBlock+1024)/resident - 1024 // each block also costs 1 KiB of the driver's
-	stages := b.Knob("stages", min((room-j.sharedBytes(t, 0))/(j.stageBytes(t)+16), 16), 1, 32)
-	if stages < 2 || j.sharedBytes(t, stages) > room || (resident > 1 && t.threads()%128 == 0) ||
+	stagesWith := func(buffers int64) int64 { return (room - j.sharedBytes(t, 0, buffers)) / (j.stageBytes(t) + 16) }
+	buffers := b.Knob("buffers", 2-ops.Bit(stagesWith(2) < min(stagesWith(1), 4)), 1, 2)
+	stages := b.Knob("stages", min(stagesWith(buffers), 16), 1, 32)
+	early, promotion := b.Knob("early", 1, 1, 64)-1, b.Knob("promotion", 4, 1, 4)-1
+	if stages < 2 || j.sharedBytes(t, stages, buffers) > room || (resident > 1 && t.threads()%128 == 0) ||
 		(t.split > 1 && t.m*t.n*4 > stages*j.stageBytes(t)) {
 		return b.Refuse("cannot fit %d blocks of %d stages on a multiprocessor with the tiling %+v", resident, stages, t)
 	}
 
-	g := blockOf(t.threads(), j.sharedBytes(t, stages))
+	g := blockOf(t.threads(), j.sharedBytes(t, stages, buffers))
 	g.Grid, g.TensorMaps = [3]int64{o.count() * t.cluster(), 1, 1}, 2
 	if t.split == 1 {
 		g.Grid[0] = min(o.count(), b.GPU.SMs*resident/t.cluster()) * t.cluster()
@@ -125,16 +126,18 @@ func (j job) planWgmma(b *ops.Builder) error {
 		g.Cluster = t.cluster()
 	}
 	if j.exit(t) == byCopyEngine {
-		g.TensorMaps++
+		g.TensorMaps += 1 + ops.Bit(t.n%chunk != 0)
 	}
 	b.Launch(j.kernel(wgmma, "MatmulWgmma", 2, t.groups, t.slabs(), t.n, t.turns, stages, lieOf(j.a) == deep, lieOf(j.b) == deep,
-		t.clusterM, t.clusterN, t.split, j.exit(t), resident), g, j.wgmmaParams(t, o))
+		t.clusterM, t.clusterN, t.split, j.exit(t), buffers, resident), g, j.wgmmaParams(t, o, early, promotion))
 	return nil
 }
 
-func (j job) wgmmaParams(t tiling, o order) *ops.Params {
-	p := new(ops.Params).TensorMap(operandMap(j.a, t.m, t.clusterN)).TensorMap(operandMap(j.b, t.n, t.clusterM))
-	p.TensorMap(mapOf(j.out, t.chunk(), 16)) // left as it is unless the copy engine stores
+func (j job) wgmmaParams(t tiling, o order, early, promotion int64) *ops.Params {
+	ma, mb := operandMap(j.a, t.m, t.clusterN), operandMap(j.b, t.n, t.clusterM)
+	ma.Promotion, mb.Promotion = promotion, promotion
+	p := new(ops.Params).TensorMap(ma).TensorMap(mb)
+	p.TensorMap(mapOf(j.out, chunk, 16)).TensorMap(mapOf(j.out, t.n%chunk, 16)) // encoded only if they are used
 	j.appendTo(p, o)
 
 	// The batch's own loops, with each stride counted in its map's layers.
@@ -149,7 +152,7 @@ func (j job) wgmmaParams(t tiling, o order) *ops.Params {
 		}
 		layers.Views, layers.Strides = append(layers.Views, all.Views[i]), append(layers.Strides, strides)
 	}
-	return p.Walk(layers).Pad(ops.TensorMapAlignment)
+	return p.Walk(layers).Int(early*ops.Bit(o.columns <= 2 || o.rows > 2), early*ops.Bit(o.rows <= 2 || o.columns > 2)).Pad(ops.TensorMapAlignment)
 }
 
 // operandMap returns the map for panels of so many rows, of which each of several blocks loads a share.

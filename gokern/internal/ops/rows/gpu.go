@@ -186,8 +186,9 @@ func (j job) launch(b *ops.Builder, t tiling, how route, rows ops.Loops, phase s
 		fewRows = 1
 	}
 	design, params := j.begin(rows)
-	pack := int64(1)
-	if how == staged && t.run*j.held().Size() == 2 && t.runs%2 == 0 && b.Switch("packed", t.runs > 40) {
+	// Packing costs instructions, and pays where too few blocks would otherwise fit to hide each other's waits.
+	pack, crowded := int64(1), !present(j.residual) && t.runs > 32 && (t.threads > 128 || t.cluster > 1)
+	if how == staged && t.run*j.held().Size() == 2 && t.runs%2 == 0 && b.Switch("packed", crowded) {
 		pack = 2
 	}
 	resident := b.Knob("resident", t.resident(j, how, pack), 1, 32)

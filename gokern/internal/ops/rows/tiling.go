@@ -54,12 +54,11 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (til
 			rowThreads = 128 // small blocks wait less for each other
 		}
 		cluster = min(ops.PowerOfTwo(ops.CeilDiv(total, rowThreads*full)), clusters)
-		if total > cluster*rowThreads*full {
-			rowThreads = maxRowThreads
-		}
+	}
+	if t.cluster = b.Knob("cluster", cluster, 1, clusters); !turned && total > t.cluster*rowThreads*full {
+		rowThreads = maxRowThreads
 	}
 	t.rowThreads = b.Knob("row_threads", rowThreads, 1, maxRowThreads)
-	t.cluster = b.Knob("cluster", cluster, 1, clusters)
 	t.threads = max(t.rowThreads, 128)
 	if turned {
 		t.threads = max(t.threads, ops.WarpSize*t.rowThreads)
