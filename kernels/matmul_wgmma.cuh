@@ -38,11 +38,11 @@ struct MatmulWgmma {
   using Stream = Ring<Stages, ClusterM * ClusterN>;
 
   struct Params {
-    TensorMap a, b, out, out_rest;  // the last for what chunks leave over of a tile
+    OperandMaps a, b;
+    TensorMap out, out_rest;  // the last for what chunks leave over of a tile
     typename Job::Params job;
     TileOrder order;            // of clusters
     Walk<Job::rank, 3> layers;  // the batch, as the third coordinate of each map
-    i64 early_a, early_b;       // panels to prefetch
   };
 
   struct Shared {
@@ -68,21 +68,6 @@ struct MatmulWgmma {
   // Part number i of k begins at this panel.
   __device__ static int boundary(const Params &p, u32 i) { return u32(p.job.k + A::depth - 1) / A::depth * i / Split; }
 
-  // Runs while the kernel ahead drains, and memory would otherwise idle. It is safe even if that kernel is writing the
-  // operands: L2 is where writes land too, and nothing is read from it until the wait is over.
-  __device__ static void prefetch(const Params &p) {
-    Tile tile = locate(p, blockIdx.x / cluster);
-    auto layer = p.layers.locate(tile.matrix);
-    int begin = boundary(p, rank() % Split), steps = boundary(p, rank() % Split + 1) - begin;
-#pragma unroll 1
-    for (int i = 0; i < min(steps, int(max(p.early_a, p.early_b))); ++i) {
-      int k = (begin + i) * A::depth;
-      if (i < p.early_a)
-        p.a.template prefetch_panel<A, ClusterN>(tile.top, k, layer.offset[0], rank() / ClusterM % ClusterN);
-      if (i < p.early_b) p.b.template prefetch_panel<B, ClusterM>(tile.left, k, layer.offset[1], rank() % ClusterM);
-    }
-  }
-
   __device__ static void load(const Params &p, Shared &s) {
     typename Stream::Place at;
     int begin = boundary(p, rank() % Split), end = boundary(p, rank() % Split + 1);
@@ -91,11 +76,12 @@ struct MatmulWgmma {
     for (u32 index = blockIdx.x / cluster; index < p.order.count; index += clusters()) {
       Tile tile = locate(p, index);
       auto layer = p.layers.locate(tile.matrix);
+      PanelLoader<A, ClusterN> a(p.a, tile.top, p.job.m, layer.offset[0], column, same_row);
+      PanelLoader<B, ClusterM> b(p.b, tile.left, p.job.n, layer.offset[1], row, same_column);
+#pragma unroll 1
       for (int k = begin * A::depth; k < end * A::depth; k += A::depth, at.advance()) {
-        Barrier &landed = s.ring.claim(at, stage_bytes);
-        u8 *stage = s.stages[at.stage];
-        p.a.template load_panel<A, ClusterN>(stage, tile.top, k, layer.offset[0], landed, column, same_row);
-        p.b.template load_panel<B, ClusterM>(stage + A::bytes, tile.left, k, layer.offset[1], landed, row, same_column);
+        Barrier &landed = s.ring.claim(at, a.bytes + b.bytes);
+        a.load(s.stages[at.stage], k, landed), b.load(s.stages[at.stage] + A::bytes, k, landed);
       }
     }
   }
@@ -226,18 +212,17 @@ struct MatmulWgmma {
   __device__ static void run(const Params &p) {
     Shared &s = *reinterpret_cast<Shared *>(aligned_shared());
     if (threadIdx.x == 0) s.ring.init(4 * sharing);
-    if (threadIdx.x == 128 * Groups) p.a.prefetch(), p.b.prefetch();
+    if (threadIdx.x == 128 * Groups) (p.job.m < tile_m / ClusterN && DeepA ? p.a.edge : p.a.whole).prefetch();
+    if (threadIdx.x == 96) (p.job.n < TileN / ClusterM && DeepB ? p.b.edge : p.b.whole).prefetch();
     if (threadIdx.x == 32 && How == by_copy_engine && TileN >= Store::columns) p.out.prefetch();
     if (threadIdx.x == 64 && How == by_copy_engine && TileN % Store::columns) p.out_rest.prefetch();
     __syncwarp();
     if constexpr (ClusterM * ClusterN > 1) cluster_sync();
     else __syncthreads();
+    await_previous_kernel();
 
     // The shuffle tells the compiler that a warp agrees, which keeps descriptions in uniform registers.
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), group = warp / 4;
-    if (warp == 1 && elected()) prefetch(p);
-    __syncwarp();
-    await_previous_kernel();
     if (group == Groups) {
       if constexpr (trades) give_registers<Groups == 2 ? 40 : 32>();
       if (warp == 4 * Groups && elected()) load(p, s);

@@ -43,9 +43,12 @@ struct RowsOnChip {
   template <int Count> __device__ static Summary merge(const Tile &tile, const Summary *all, int count, int stride) {
     constexpr int sharing = Count > 0 && Count < lanes ? Count : lanes;
     auto each = [&](auto visit) {
-      if constexpr (Count > 0 && Count <= lanes) return visit(all[tile.thread % sharing * stride]);
+      if constexpr (Count > 0 && Count <= lanes) {
+        visit(all[tile.thread % sharing * stride]);
+      } else {
 #pragma unroll 1
-      for (int i = tile.thread % lanes; i < count; i += lanes) visit(all[i * stride]);
+        for (int i = tile.thread % lanes; i < count; i += lanes) visit(all[i * stride]);
+      }
     };
     return Formula::merge(LaneTeam<sharing>(), each, bit_cast<T>(tile.p.number));
   }

@@ -26,6 +26,8 @@ struct RowTile {
   using Value = typename Job::Value;
   using T = typename Job::Compute;
   static constexpr bool adds = present<typename Job::Residual>;
+  // A float16 sum that waited would be kept in both its forms. Sure > 0 only where the row is held whole.
+  static constexpr bool sum_leaves_early = adds && How == staged && same<Value, f16> && Sure > 0;
   static constexpr int rows = Threads / RowThreads, columns = RowThreads * Runs * Width;
   static constexpr Access access = How == direct ? aligned : How == staged ? on_chip : gathered;
 
@@ -121,6 +123,9 @@ struct RowTile {
       held[first / Pack].set(values);
     }
     if constexpr (How == staged) __syncthreads();  // the buffers are free again
+    if constexpr (sum_leaves_early) {
+      if (live()) for_each_run([&](int run) { store_sum(run); });
+    }
   }
 
   template <class P> __device__ Vec<T, Width> parameter(const P *array, i64 step, int run) const {
@@ -180,7 +185,7 @@ struct RowTile {
       for (int run = first; run < first + batch; ++run) {
         if (run >= Runs || !has(run) || !live()) continue;
         store<access>(address(row.out, p.step.out, 0, run), results[run - first], p.step.out);
-        if constexpr (adds) store_sum(run);
+        if constexpr (adds && !sum_leaves_early) store_sum(run);
       }
     }
     if constexpr (How == staged) {

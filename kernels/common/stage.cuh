@@ -21,7 +21,7 @@ template <class T> struct Pieces {
 
   __device__ Pieces(const T *global, int count) : count(count) {
     head = min(int(-reinterpret_cast<u64>(global) % 16 / sizeof(T)), count);
-    tail = head + (u32(count - head) & -width);
+    tail = head + u32(count - head) / width * width;
   }
 
   __device__ u32 bytes() const { return (tail - head) * sizeof(T); }

@@ -29,36 +29,44 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
-  __device__ void prefetch(int x, int y, int z) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(this), "r"(x), "r"(y), "r"(z));
-  }
-
   __device__ void store(const void *from, int x, int y, int z) const {
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(this), "r"(x),
                  "r"(y), "r"(z), "r"(shared_address(from))
                  : "memory");
   }
+};
 
-  // Visits the boxes of share number `share` of a Panel that Sharers blocks all need, with their offsets in it. A box
-  // is that fraction of the panel if it is deep, and otherwise of each square.
-  template <class P, int Sharers, class Visit>
-  __device__ static void for_each_box(int row, int k, int share, Visit visit) {
-    int line = share * ((P::deep ? P::rows : P::depth) / Sharers);
+// The maps of an operand. A box is a block's share of a deep Panel, or else of each square of one.
+struct OperandMaps {
+  TensorMap whole, edge;  // the edge's box ends at the last row
+};
+
+// Loads share number `share` of Panels that Sharers blocks all need, from `row` on in an operand of `rows`.
+//
+// The copy engine takes several times as long to fill a row with zeros as to load one. So rows beyond the operand are
+// left as they were, which spoils only sums that lie beyond the result.
+template <class P, int Sharers> struct PanelLoader {
+  static constexpr int lines = (P::deep ? P::rows : P::depth) / Sharers;
+  const TensorMap *map;
+  int row, line, z, boxes;
+  u32 bytes;  // that land in each block
+  u16 blocks;
+
+  __device__ PanelLoader(const OperandMaps &maps, int row, int rows, int z, int share, u16 blocks)
+      : row(row), line(share * lines), z(z), blocks(blocks) {
+    int inside = min(max(rows - row, 0), P::rows);
+    map = P::deep && inside < line + lines ? &maps.edge : &maps.whole;
+    boxes = P::deep ? inside > line : (inside + P::depth - 1) / P::depth;
+    bytes = P::deep ? inside * 128 : boxes * P::square;
+  }
+
+  __device__ void load(u8 *panel, int k, Barrier &landed) const {
 #pragma unroll
-    for (int i = 0; i < (P::deep ? 1 : P::squares); ++i)
-      visit(P::deep ? k : row + i * P::depth, (P::deep ? row : k) + line, i * P::square + line * 128);
-  }
-
-  template <class P, int Sharers>
-  __device__ void load_panel(u8 *panel, int row, int k, int z, Barrier &landed, int share, u16 blocks) const {
-    for_each_box<P, Sharers>(row, k, share, [&](int x, int y, int offset) {
-      if constexpr (Sharers == 1) load(panel + offset, x, y, z, landed);
-      else broadcast(panel + offset, x, y, z, landed, blocks);
-    });
-  }
-
-  template <class P, int Sharers> __device__ void prefetch_panel(int row, int k, int z, int share) const {
-    for_each_box<P, Sharers>(row, k, share, [&](int x, int y, int) { prefetch(x, y, z); });
+    for (int i = 0; i < (P::deep ? 1 : P::squares) && i < boxes; ++i) {
+      int x = P::deep ? k : row + i * P::depth, y = (P::deep ? row : k) + line;
+      if constexpr (Sharers == 1) map->load(panel + i * P::square, x, y, z, landed);
+      else map->broadcast(panel + i * P::square + line * 128, x, y, z, landed, blocks);
+    }
   }
 };
 

@@ -13,6 +13,7 @@ static CUresult encode_tensor_map(char *place) {
   tensor t;
   _Alignas(128) CUtensorMap map;
   memcpy(&t, place, sizeof t);
+  if (!t.box[0] || !t.box[1]) return CUDA_SUCCESS;
   cuuint32_t box[] = {t.box[0], t.box[1], 1}, steps[] = {1, 1, 1};
   CUresult status =
       cuTensorMapEncodeTiled(&map, t.type, 3, t.address, t.shape, t.strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -3,12 +3,13 @@ package ops
 import "gokern/gokern/internal/tensor"
 
 // TensorMap describes a tensor of three axes to Hopper's copy engine, innermost first. The inner axis is dense.
+// A map with an empty box is not encoded, and must not be used.
 type TensorMap struct {
 	Start     View     // whose address and type are the tensor's; aligned to 16 bytes
 	Shape     [3]int64 // each at most 2^32
 	Strides   [2]int64 // of the outer axes: multiples of 16 bytes, below 2^40
 	Box       [2]int64 // the inner a multiple of 16 bytes up to 128, at which it is swizzled
-	Promotion int64
+	Promotion int64    // CUtensorMapL2promotion
 }
 
 // The values of CUtensorMapDataType. The tensor cores would truncate float32, so the copy engine rounds it to TF32.

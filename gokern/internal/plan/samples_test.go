@@ -119,6 +119,7 @@ func sampleProducts(add func(*ops.Op, ...ops.Arg)) {
 		square := sampleArray(t, 4096, 4096)
 		add(matmul.Matmul, square, square, exact)
 		add(matmul.Linear, sampleArray(t, 4, 4096), square, none, none, none, exact)
+		add(matmul.Matmul, sampleArray(t, 4096), square, exact)
 	}
 	x, wide := sampleArray(tensor.BFloat16, 8192, 1024), sampleArray(tensor.Float32, 4096, 4096)
 	weight := sampleArray(tensor.BFloat16, 4096, 1024)

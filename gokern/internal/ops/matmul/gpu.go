@@ -103,12 +103,18 @@ func inRuns(v ops.View, run int64) bool {
 		v.Without(v.Rank()-1).StridesDivide(bytes)
 }
 
+// inAlignedRuns reports whether the result and its addends can all be reached in whole runs.
+func (j job) inAlignedRuns(run int64) bool {
+	return j.n()%run == 0 && inRuns(j.out, run) && (!present(j.bias) || inRuns(j.bias, run)) &&
+		(!present(j.residual) || inRuns(j.residual, run))
+}
+
 // design returns the MatmulJob of kernels/common/matmul_job.cuh, for a kernel that holds sums in runs of that length.
 func (j job) design(run int64) string {
-	aligned, addends := j.n()%run == 0 && inRuns(j.out, run), []string{"absent", "absent"}
+	addends := []string{"absent", "absent"}
 	for i, v := range []ops.View{j.bias, j.residual} {
 		if present(v) {
-			aligned, addends[i] = aligned && inRuns(v, run), "by_element"
+			addends[i] = "by_element"
 		}
 	}
 	if present(j.bias) && (rowStride(j.bias) == 0 || j.m() == 1) {
@@ -118,7 +124,7 @@ func (j job) design(run int64) string {
 	if j.activation != "" {
 		activation = ops.Template(activations[j.activation], j.out.Type)
 	}
-	return ops.Template("MatmulJob", j.out.Type, activation, addends[0], addends[1], aligned && run > 1, j.batchLoops().KernelRank())
+	return ops.Template("MatmulJob", j.out.Type, activation, addends[0], addends[1], run > 1 && j.inAlignedRuns(run), j.batchLoops().KernelRank())
 }
 
 // order is a TileOrder.

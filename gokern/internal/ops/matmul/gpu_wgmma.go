@@ -3,6 +3,7 @@ package matmul
 import (
 	"slices"
 
+	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
 )
 
@@ -14,6 +15,7 @@ type tiling struct {
 	turns              bool  // each takes a tile of its own
 	clusterM, clusterN int64
 	split              int64
+	resident           int64 // blocks that fit a multiprocessor
 }
 
 // exit is how sums reach the result, as in the kernel.
@@ -92,6 +94,21 @@ func (j job) sharedBytes(t tiling, stages, buffers int64) int64 {
 	return stages*(j.stageBytes(t)+16) + exits + 1024
 }
 
+// room returns a block's share of shared memory. Each also costs 1 KiB of the driver's.
+func (t tiling) room(gpu *driver.Properties) int64 {
+	return (gpu.SharedPerBlock+1024)/t.resident - 1024
+}
+
+// ring returns each warp's buffers for the result, and the stages that fit beside them. A fourth stage is worth more
+// than a second buffer.
+func (j job) ring(gpu *driver.Properties, t tiling) (buffers, stages int64) {
+	beside := func(buffers int64) int64 {
+		return (t.room(gpu) - j.sharedBytes(t, 0, buffers)) / (j.stageBytes(t) + 16)
+	}
+	buffers = 2 - ops.Bit(beside(2) < min(beside(1), 4))
+	return buffers, min(beside(buffers), 16)
+}
+
 func (j job) planWgmma(b *ops.Builder) error {
 	t := j.chooseTiling(b.GPU)
 	t.swap, t.turns = b.Switch("swap", t.swap), b.Switch("turns", t.turns)
@@ -106,38 +123,34 @@ func (j job) planWgmma(b *ops.Builder) error {
 		return b.Refuse("needs %d tiles for this input, and has at most %d", o.count(), mostCoordinate)
 	}
 
-	resident := b.Knob("resident", j.resident(b.GPU, t), 1, 4)
-	room := (b.GPU.SharedPerBlock+1024)/resident - 1024 // each block also costs 1 KiB of the driver's
-	stagesWith := func(buffers int64) int64 { return (room - j.sharedBytes(t, 0, buffers)) / (j.stageBytes(t) + 16) }
-	buffers := b.Knob("buffers", 2-ops.Bit(stagesWith(2) < min(stagesWith(1), 4)), 1, 2)
-	stages := b.Knob("stages", min(stagesWith(buffers), 16), 1, 32)
-	early, promotion := b.Knob("early", 1, 1, 64)-1, b.Knob("promotion", 4, 1, 4)-1
-	if stages < 2 || j.sharedBytes(t, stages, buffers) > room || (resident > 1 && t.threads()%128 == 0) ||
+	t.resident = b.Knob("resident", t.resident, 1, 4)
+	buffers, stages := j.ring(b.GPU, t)
+	buffers, stages = b.Knob("buffers", buffers, 1, 2), b.Knob("stages", stages, 1, 32)
+	promotion := b.Knob("promotion", 3, 1, 4) - 1
+	if stages < 2 || j.sharedBytes(t, stages, buffers) > t.room(b.GPU) || (t.resident > 1 && t.threads()%128 == 0) ||
 		(t.split > 1 && t.m*t.n*4 > stages*j.stageBytes(t)) {
-		return b.Refuse("cannot fit %d blocks of %d stages on a multiprocessor with the tiling %+v", resident, stages, t)
+		return b.Refuse("cannot fit %d stages with the tiling %+v", stages, t)
 	}
 
 	g := blockOf(t.threads(), j.sharedBytes(t, stages, buffers))
-	g.Grid, g.TensorMaps = [3]int64{o.count() * t.cluster(), 1, 1}, 2
+	g.Grid, g.TensorMaps = [3]int64{o.count() * t.cluster(), 1, 1}, 6
 	if t.split == 1 {
-		g.Grid[0] = min(o.count(), b.GPU.SMs*resident/t.cluster()) * t.cluster()
+		g.Grid[0] = min(o.count(), b.GPU.SMs*t.resident/t.cluster()) * t.cluster()
 	}
 	if t.cluster() > 1 {
 		g.Cluster = t.cluster()
 	}
-	if j.exit(t) == byCopyEngine {
-		g.TensorMaps += 1 + ops.Bit(t.n%chunk != 0)
-	}
 	b.Launch(j.kernel(wgmma, "MatmulWgmma", 2, t.groups, t.slabs(), t.n, t.turns, stages, lieOf(j.a) == deep, lieOf(j.b) == deep,
-		t.clusterM, t.clusterN, t.split, j.exit(t), buffers, resident), g, j.wgmmaParams(t, o, early, promotion))
+		t.clusterM, t.clusterN, t.split, j.exit(t), buffers, t.resident), g, j.wgmmaParams(t, o, promotion))
 	return nil
 }
 
-func (j job) wgmmaParams(t tiling, o order, early, promotion int64) *ops.Params {
-	ma, mb := operandMap(j.a, t.m, t.clusterN), operandMap(j.b, t.n, t.clusterM)
-	ma.Promotion, mb.Promotion = promotion, promotion
-	p := new(ops.Params).TensorMap(ma).TensorMap(mb)
-	p.TensorMap(mapOf(j.out, chunk, 16)).TensorMap(mapOf(j.out, t.n%chunk, 16)) // encoded only if they are used
+func (j job) wgmmaParams(t tiling, o order, promotion int64) *ops.Params {
+	p := new(ops.Params)
+	appendOperand(p, j.a, t.m, t.clusterN, promotion)
+	appendOperand(p, j.b, t.n, t.clusterM, promotion)
+	stored := 16 * ops.Bit(j.exit(t) == byCopyEngine)
+	p.TensorMap(mapOf(j.out, chunk*ops.Bit(t.n >= chunk), stored)).TensorMap(mapOf(j.out, t.n%chunk, stored))
 	j.appendTo(p, o)
 
 	// The batch's own loops, with each stride counted in its map's layers.
@@ -152,16 +165,18 @@ func (j job) wgmmaParams(t tiling, o order, early, promotion int64) *ops.Params 
 		}
 		layers.Views, layers.Strides = append(layers.Views, all.Views[i]), append(layers.Strides, strides)
 	}
-	return p.Walk(layers).Int(early*ops.Bit(o.columns <= 2 || o.rows > 2), early*ops.Bit(o.rows <= 2 || o.columns > 2)).Pad(ops.TensorMapAlignment)
+	return p.Walk(layers).Pad(ops.TensorMapAlignment)
 }
 
-// operandMap returns the map for panels of so many rows, of which each of several blocks loads a share.
-func operandMap(v ops.View, panelRows, sharers int64) ops.TensorMap {
-	depth := panelLine / v.Type.Size()
-	if lieOf(v) == deep {
-		return mapOf(v, depth, panelRows/sharers)
+// appendOperand appends the OperandMaps for panels of so many rows, of which each of several blocks loads a share.
+func appendOperand(p *ops.Params, v ops.View, panelRows, sharers, promotion int64) {
+	depth, share := panelLine/v.Type.Size(), panelRows/sharers
+	whole, edge := mapOf(v, depth, share*ops.Bit(rows(v) >= share)), mapOf(v, depth, rows(v)%share)
+	if lieOf(v) == wide {
+		whole, edge = mapOf(transpose(v), depth, depth/sharers), mapOf(v, 0, 0)
 	}
-	return mapOf(transpose(v), depth, depth/sharers)
+	whole.Promotion, edge.Promotion = promotion, promotion
+	p.TensorMap(whole).TensorMap(edge)
 }
 
 func mapOf(v ops.View, boxColumns, boxRows int64) ops.TensorMap {

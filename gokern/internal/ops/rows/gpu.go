@@ -188,6 +188,7 @@ func (j job) launch(b *ops.Builder, t tiling, how route, rows ops.Loops, phase s
 	design, params := j.begin(rows)
 	// Packing costs instructions, and pays where too few blocks would otherwise fit to hide each other's waits.
 	pack, crowded := int64(1), !present(j.residual) && t.runs > 32 && (t.threads > 128 || t.cluster > 1)
+	crowded = crowded || (j.held() == tensor.Float16 && present(j.residual) && t.runs > 52) // it would spill
 	if how == staged && t.run*j.held().Size() == 2 && t.runs%2 == 0 && b.Switch("packed", crowded) {
 		pack = 2
 	}

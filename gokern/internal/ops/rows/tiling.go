@@ -72,7 +72,7 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (til
 
 	share := ops.CeilDiv(total, t.cluster)
 	if t.runs = ops.CeilDiv(share, t.rowThreads); t.runs > most {
-		t.cluster, t.runs, t.threads = 1, full, max(t.rowThreads, ops.WarpSize)
+		t.cluster, t.runs, t.threads = 1, min(full, 32), max(t.rowThreads, ops.WarpSize)
 		if turned {
 			t.threads = min(ops.WarpSize*t.rowThreads, ops.MaxThreads)
 		}
@@ -98,7 +98,9 @@ func (t tiling) resident(j job, how route, pack int64) int64 {
 	if present(j.weight) || present(j.bias) || (t.runs*t.run >= 64 && t.cluster == 1) {
 		registers += 8
 	}
-	if (present(j.residual) && how != staged) || how == scattered || how == across {
+	if present(j.residual) && how == staged {
+		registers += 24 * pack // shared memory is near, so few loads need be in flight
+	} else if present(j.residual) || how == scattered || how == across {
 		registers += data
 	}
 	if held == tensor.Float64 || t.parts > t.cluster {
