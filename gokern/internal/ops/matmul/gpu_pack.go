@@ -32,6 +32,14 @@ func lieOf(v ops.View) lie {
 	return unaligned
 }
 
+// pitch returns the bytes between an aligned operand's lines.
+func pitch(v ops.View) int64 {
+	if lieOf(v) == wide {
+		return columnStride(v)
+	}
+	return rowStride(v)
+}
+
 // inLines reports whether the copy engine can take a view's rows as they are.
 func inLines(v ops.View) bool {
 	if !inRuns(v, ops.Alignment/v.Type.Size()) || (rows(v) > 1 && (rowStride(v) <= 0 || rowStride(v) > mostStride)) {

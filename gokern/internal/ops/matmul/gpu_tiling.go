@@ -20,7 +20,7 @@ func (j job) chooseTiling(gpu *driver.Properties) tiling {
 	best, least := j.streaming(gpu), math.Inf(1)
 	if j.n() > mostSwapped {
 		for t := range j.candidates() {
-			if cost := j.nanoseconds(gpu, t); cost < least {
+			if cost := j.cost(gpu, t); cost < least {
 				best, least = t, cost
 			}
 		}
@@ -73,30 +73,44 @@ func (j job) candidates() iter.Seq[tiling] {
 	}
 }
 
-// nanoseconds estimates a tiling's time. The constants are fitted to timings of every candidate on shapes of all kinds,
-// on an H100. A step is one stage's products, and takes as long as the slowest of what it needs.
-func (j job) nanoseconds(gpu *driver.Properties, t tiling) float64 {
-	slowest := func(times ...float64) (total float64) {
-		for _, time := range times {
-			total += math.Pow(time, 6) // a near tie costs more than either
-		}
-		return math.Pow(total, 1.0/6)
-	}
-	flag := func(b bool) float64 { return float64(ops.Bit(b)) }
+// cost ranks tilings by an estimate of their nanoseconds, less what all of them share. Its constants are fitted to make
+// the right choice among timings of every candidate, on shapes of all kinds, on an H100.
+func (j job) cost(gpu *driver.Properties, t tiling) float64 {
 	places := gpu.SMs
 	if t.cluster() > 2 {
 		places = places * 10 / 11 // a cluster lies within one group of multiprocessors, which leaves some over
 	}
 	clusters := j.order(t.m*t.clusterM, t.n*t.clusterN, 1).count()
 	waves := float64(ops.CeilDiv(clusters, places/t.cluster()))
-	active, m, n := float64(clusters*t.cluster())/waves, float64(t.m), float64(t.n)
+	busy, m, n := float64(clusters*t.cluster())/waves, float64(t.m), float64(t.n)
 	_, stages := j.ring(gpu, t)
 
-	lines := float64(min(t.m, j.m()))/float64(t.clusterN) + n
-	tensorCores, sharedMemory := 0.544*m*n/32, 0.422*(2*m+n*(1+m/64))
-	step := slowest(tensorCores, sharedMemory, 0.009*lines*active, 957/float64(stages-1))
-	epilogue := 0.04 * m * n * (1 + 2*flag(j.activation != "" && j.activation != "relu") + flag(j.exit(t) != byCopyEngine))
-	busy := waves*float64(ops.CeilDiv(j.steps(), t.split))*step + (waves-1)*epilogue*flag(!t.turns)
-	memory := float64(j.a.Bytes()+j.b.Bytes()+j.out.Bytes()) / 2900
-	return slowest(busy, memory) + 0.42*epilogue + flag(t.split > 1)*(973+0.219*m*n) + 1240*flag(t.cluster() > t.split)
+	// A step is one stage's products. Sharing b saves less than its bytes would suggest.
+	lines := straddling(j.a)*float64(min(t.m, j.m()))/float64(t.clusterN) + straddling(j.b)*n*(1-0.16*flag(t.clusterM > 1))
+	tensorCores, sharedMemory, l2 := 0.532*m*n/32, 0.597*(2*m+n*(1+m/64)), 0.00759*lines*busy
+	step := slowest(tensorCores, sharedMemory, l2, 128, 1270/float64(stages-1))
+
+	// An epilogue is hidden if the groups take turns, except for the last.
+	slow := 0.052 * (2*flag(j.activation != "" && j.activation != "relu") + flag(j.exit(t) == byRows))
+	epilogues := m * n * ((waves-1)*(0.052+slow)*flag(!t.turns) + 0.094 + slow/2)
+	if t.turns && waves > 2 { // the ring then has no pause in which to catch up
+		step *= 1 + 0.03*flag(t.cluster() == 1) + 0.03*flag(slow > 0 && t.n%chunk != 0)
+	}
+	return waves*float64(ops.CeilDiv(j.steps(), t.split))*step + epilogues +
+		flag(t.split > 1)*(2000+0.172*m*n) + flag(t.cluster() > t.split)*1200
 }
+
+// straddling returns what an operand's lines cost to load if they do not start on L2's lines, or even its sectors.
+func straddling(v ops.View) float64 {
+	return 1 + 0.86*flag(pitch(v)%panelLine != 0) + 0.5*flag(pitch(v)%32 != 0)
+}
+
+// slowest is a maximum in which a near tie costs more than either.
+func slowest(times ...float64) (total float64) {
+	for _, time := range times {
+		total += math.Pow(time, 8)
+	}
+	return math.Pow(total, 1.0/8)
+}
+
+func flag(b bool) float64 { return float64(ops.Bit(b)) }

@@ -126,7 +126,6 @@ func (j job) planWgmma(b *ops.Builder) error {
 	t.resident = b.Knob("resident", t.resident, 1, 4)
 	buffers, stages := j.ring(b.GPU, t)
 	buffers, stages = b.Knob("buffers", buffers, 1, 2), b.Knob("stages", stages, 1, 32)
-	promotion := b.Knob("promotion", 3, 1, 4) - 1
 	if stages < 2 || j.sharedBytes(t, stages, buffers) > t.room(b.GPU) || (t.resident > 1 && t.threads()%128 == 0) ||
 		(t.split > 1 && t.m*t.n*4 > stages*j.stageBytes(t)) {
 		return b.Refuse("cannot fit %d stages with the tiling %+v", stages, t)
@@ -141,14 +140,14 @@ func (j job) planWgmma(b *ops.Builder) error {
 		g.Cluster = t.cluster()
 	}
 	b.Launch(j.kernel(wgmma, "MatmulWgmma", 2, t.groups, t.slabs(), t.n, t.turns, stages, lieOf(j.a) == deep, lieOf(j.b) == deep,
-		t.clusterM, t.clusterN, t.split, j.exit(t), buffers, t.resident), g, j.wgmmaParams(t, o, promotion))
+		t.clusterM, t.clusterN, t.split, j.exit(t), buffers, t.resident), g, j.wgmmaParams(t, o))
 	return nil
 }
 
-func (j job) wgmmaParams(t tiling, o order, promotion int64) *ops.Params {
+func (j job) wgmmaParams(t tiling, o order) *ops.Params {
 	p := new(ops.Params)
-	appendOperand(p, j.a, t.m, t.clusterN, promotion)
-	appendOperand(p, j.b, t.n, t.clusterM, promotion)
+	appendOperand(p, j.a, t.m, t.clusterN)
+	appendOperand(p, j.b, t.n, t.clusterM)
 	stored := 16 * ops.Bit(j.exit(t) == byCopyEngine)
 	p.TensorMap(mapOf(j.out, chunk*ops.Bit(t.n >= chunk), stored)).TensorMap(mapOf(j.out, t.n%chunk, stored))
 	j.appendTo(p, o)
@@ -169,26 +168,26 @@ func (j job) wgmmaParams(t tiling, o order, promotion int64) *ops.Params {
 }
 
 // appendOperand appends the OperandMaps for panels of so many rows, of which each of several blocks loads a share.
-func appendOperand(p *ops.Params, v ops.View, panelRows, sharers, promotion int64) {
+func appendOperand(p *ops.Params, v ops.View, panelRows, sharers int64) {
 	depth, share := panelLine/v.Type.Size(), panelRows/sharers
 	whole, edge := mapOf(v, depth, share*ops.Bit(rows(v) >= share)), mapOf(v, depth, rows(v)%share)
 	if lieOf(v) == wide {
 		whole, edge = mapOf(transpose(v), depth, depth/sharers), mapOf(v, 0, 0)
 	}
-	whole.Promotion, edge.Promotion = promotion, promotion
+	whole.Pairs, edge.Pairs = pitch(v)%(2*panelLine) == 0, pitch(v)%(2*panelLine) == 0
 	p.TensorMap(whole).TensorMap(edge)
 }
 
 func mapOf(v ops.View, boxColumns, boxRows int64) ops.TensorMap {
-	pitch := rowStride(v)
+	line := rowStride(v)
 	if rows(v) == 1 {
-		pitch = ops.CeilDiv(columns(v)*v.Type.Size(), ops.Alignment) * ops.Alignment
+		line = ops.CeilDiv(columns(v)*v.Type.Size(), ops.Alignment) * ops.Alignment
 	}
 	unit, layers := layersOf(v)
 	if layers == 1 {
-		unit = min(pitch*rows(v), mostStride)
+		unit = min(line*rows(v), mostStride)
 	}
 	return ops.TensorMap{
-		Start: v, Shape: [3]int64{columns(v), rows(v), layers}, Strides: [2]int64{pitch, unit}, Box: [2]int64{boxColumns, boxRows},
+		Start: v, Shape: [3]int64{columns(v), rows(v), layers}, Strides: [2]int64{line, unit}, Box: [2]int64{boxColumns, boxRows},
 	}
 }
