@@ -80,6 +80,18 @@ def test_a_launch_takes_keywords_as_a_function_does(driver):
 
 
 @isolated
+def test_a_subclass_can_wrap_the_launch(driver):
+    class Flat(gk.Kernel):
+        def __call__(self, *args):
+            super().__call__(2, 32, args)
+
+    driver.nvrtc_candidates = driver.real_nvrtc_candidates()
+    with driver.recording() as calls:
+        Flat("__global__ void k(float *) {}")(gk.empty(4))
+    assert len(calls.launches) == 1
+
+
+@isolated
 def test_structs_are_aligned(driver):
     before = '#include "common/types.cuh"\nstruct S { char a; double b; };'
     kernel = kernel_of(driver, "char, S, gk::bf16, float4, float2", before=before)

@@ -77,7 +77,8 @@ class Kernel:
         _alive.add(self)
         self._core = _library.core()
         self._core.bind_launch(_KINDS, _CODES, _streams.entered.get, _CUPY_STREAM)
-        self.__call__ = self._core.launcher(name, self._numbers, self._launch_generally)  # type: ignore[method-assign]
+        launch = self._core.launcher(name, self._numbers, self._launch_generally)
+        vars(Kernel)["__call__"].__set__(self, launch)  # assignment would miss the slot if a subclass overrides it
         if self._instances is None:
             self._built = self._build(program.home)
 
