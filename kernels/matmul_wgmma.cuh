@@ -126,13 +126,15 @@ struct MatmulWgmma {
 
       Sums sums;
       u32 last = 0;
+      int step = 0;
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step, last = at.stage, at.advance()) {
+      do {  // a path round the loop would make the assembler serialise the products
         s.ring.await(at);
         multiply(sums, s.stages[at.stage], row, step > 0);
         await_products<1>();
         if (step > 0) s.ring.release(last);
-      }
+        last = at.stage, at.advance();
+      } while (++step < steps);
       if (Turns && index + clusters() < p.order.count) pass_threads(2 - group, 256);
       await_products<0>();
       s.ring.release(last);

@@ -84,7 +84,12 @@ template <class T, class Activation, Addend Bias, Addend Residual, bool Aligned,
     }
 
     template <int N> __device__ void put(int j, const Vec<Compute, N> &values) const {
-      if constexpr (!Aligned) {
+      if constexpr (!Aligned && is_half<T> && N == 2) {
+        // If the assembler pairs the conversions itself, it moves them above the wait for wgmma, and then serialises
+        // that.
+        u32 pair = narrow_pair<T>(values.at[0], values.at[1]);
+        store_if(j < live, out.at(0, j), T{u16(pair)}), store_if(j + 1 < live, out.at(0, j + 1), T{u16(pair >> 16)});
+      } else if constexpr (!Aligned) {
 #pragma unroll
         for (int i = 0; i < N; ++i) store_if(j + i < live, out.at(0, j + i), convert<T>(values.at[i]));
       } else if (j < live) {

@@ -156,6 +156,9 @@ class Kernel:
                 array.framework.written(args[i])
 
 
+Kernel._launch_generally.__qualname__ = "Kernel.__call__"  # which Python names when the arguments do not fit
+
+
 def define(program: Program, name: str, module: list[str]) -> Kernel:
     """Return one of a program's kernels."""
     kernel = object.__new__(Kernel)

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"testing"
 
 	"gokern/gokern/internal/driver"
@@ -69,6 +70,9 @@ func TestEveryKernelCompiles(t *testing.T) {
 				}
 				if found := localMemory.FindStringSubmatch(log); found == nil || (tuned && found[1]+found[2] != "00") {
 					t.Errorf("uses local memory:\n%s%s", source.Text, log)
+				}
+				if strings.Contains(log, "Potential Performance Loss") {
+					t.Errorf("has its wgmma serialised:\n%s%s", source.Text, log)
 				}
 				keepCubin(t, fmt.Sprintf("sm_%d_%s_*.cubin", gpu.Arch, source.Name), cubin, source.Text+log)
 			}

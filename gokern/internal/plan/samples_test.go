@@ -126,5 +126,8 @@ func sampleProducts(add func(*ops.Op, ...ops.Arg)) {
 	add(matmul.Linear, x, weight, sampleArray(x.Type, 4096), text("gelu"), sampleArray(x.Type, 8192, 4096), exact)
 	add(matmul.Linear, x, sampleArray(x.Type, 50257, 1024), none, none, none, exact)
 	add(matmul.Matmul, sampleArray(tensor.Float16, 3, 77, 150), sampleArray(tensor.Float16, 3, 150, 300), exact)
+	for _, rows := range []int64{16, 32} {
+		add(matmul.Linear, sampleArray(x.Type, rows, 1024), sampleArray(x.Type, 14336, 1024), none, none, none, exact)
+	}
 	add(matmul.Matmul, wide, wide, text("tf32"))
 }

@@ -54,7 +54,7 @@ func (j job) candidates() iter.Seq[tiling] {
 	if lieOf(j.b) == wide {
 		grain = 64 // anything else would straddle lines
 	}
-	if present(j.residual) || !j.inAlignedRuns(2) || j.tf32 {
+	if present(j.residual) || !j.inAlignedRuns(2) || j.exit(tiling{n: chunk}) != byCopyEngine {
 		mostSums = 256
 	}
 	return func(yield func(tiling) bool) {
@@ -63,7 +63,7 @@ func (j job) candidates() iter.Seq[tiling] {
 				for _, cluster := range [][3]int64{{1, 1, 1}, {1, 2, 1}, {2, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 1, 4}, {1, 1, 6}} {
 					t := tiling{m: f.m, n: n, groups: f.groups, turns: f.turns, clusterM: cluster[0], clusterN: cluster[1], split: cluster[2], resident: 1}
 					splits := t.split == 1 || (t.m <= 128 && (n == 64 || n == 128))
-					roomy := t.slabs()*n <= mostSums && (f.groups < 3 || mostSums > 256)
+					roomy := t.slabs()*n <= mostSums && (f.groups < 3 || mostSums > 256) && (n != 192 || j.exit(t) != byRows)
 					if j.fits(t) && splits && roomy && (t.m > 64 || t.cluster() == t.split) && !yield(t) {
 						return
 					}
