@@ -54,7 +54,9 @@ var services = map[string]func(args []Arg) (any, error){
 	"operations": func([]Arg) (any, error) {
 		var names []string
 		for _, op := range plan.Ops {
-			names = append(names, op.Name)
+			if !op.Internal {
+				names = append(names, op.Name)
+			}
 		}
 		return names, nil
 	},

@@ -4,7 +4,7 @@
 
 #include "../gokern/internal/driver/launch.h"
 
-enum { GK_MAX_RANK = 64, GK_MAX_ARGS = 64, GK_MAX_RESULTS = 2, GK_CPU = -1 };
+enum { GK_MAX_RANK = 64, GK_MAX_ARGS = 64, GK_MAX_RESULTS = 3, GK_CPU = -1 };
 
 // As ops.Kind and tensor.DType in Go.
 enum { GK_NONE, GK_ARRAY, GK_INT, GK_FLOAT, GK_TEXT };

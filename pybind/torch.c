@@ -203,11 +203,10 @@ PyObject *gk_call_torch(PyObject *name, PyObject *out, PyObject *variant, PyObje
 
   if (status == GK_DONE && out != Py_None) answer = gk_mark_written(out) < 0 ? NULL : Py_NewRef(out);
   else if (status == GK_DONE && call.outs == 1) answer = Py_NewRef(results[0]);
-  else if (status == GK_DONE) answer = PyTuple_Pack(2, results[0], results[1]);
+  else if (status == GK_DONE) answer = PyTuple_Pack(call.outs, results[0], results[1], results[2]);
   else if (status == GK_FAILED && call.answer == GK_NO_DEVICE) free(call.reply);  // the general road opens GPUs
   else if (status == GK_FAILED) gk_raise(&call);
-  Py_XDECREF(results[0]);
-  Py_XDECREF(results[1]);
+  for (int i = 0; i < GK_MAX_RESULTS; ++i) Py_XDECREF(results[i]);
   Py_XDECREF(scratch);
   return answer;
 }

@@ -21,6 +21,9 @@ type Op struct {
 	// InPlace says that a result may be, element for element, the memory of an input.
 	InPlace bool
 
+	// Internal marks a backward pass. It is not listed, and runs where its arrays are.
+	Internal bool
+
 	// Check validates the arguments and describes the results.
 	Check func(args []Arg) (Spec, error)
 

@@ -24,6 +24,8 @@ var Ops = []*ops.Op{
 	elementwise.Gelu, elementwise.BiasGelu, elementwise.SiluMul,
 	rows.Softmax, rows.LogSoftmax, rows.LayerNorm, rows.RMSNorm, rows.AddLayerNorm, rows.AddRMSNorm,
 	matmul.Matmul, matmul.Linear,
+	rows.SoftmaxBackward, rows.LogSoftmaxBackward, rows.LayerNormBackward, rows.RMSNormBackward,
+	elementwise.ActivationBackward, elementwise.SiluMulBackward,
 }
 
 // Request is all that a plan depends on. The Buffer of each view is its place in Args and then Out.
@@ -92,6 +94,9 @@ func choose(r Request) (ops.Choice, error) {
 	choice, err := r.Op.Choose(r.Variant)
 	if r.GPU == nil && r.Op.CPU == nil {
 		err = fault.New(fault.NoDevice, `is CUDA source and needs a GPU, but this call runs on the CPU; pass GPU arrays or device="cuda"`)
+	}
+	if r.Op.Internal && r.GPU != nil && r.OnHost {
+		err = fault.New(fault.Value, "runs where its arrays are, but these are host arrays and the device is a GPU")
 	}
 	if err == nil && r.GPU == nil && (choice.Variant != ops.Default || len(choice.Knobs) > 0) {
 		err = fault.New(fault.Value, `variant %q needs a GPU, but this call runs on the CPU, which has only "default"`, r.Variant)

@@ -22,7 +22,7 @@ type Call struct {
 
 	memory  ops.Memory
 	streams []driver.Stream // on which other operands live
-	outs    [2]ops.View     // backs Out
+	outs    [3]ops.View     // backs Out
 	key     []uint64
 }
 

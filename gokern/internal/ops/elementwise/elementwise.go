@@ -150,11 +150,5 @@ func (a arithmetic) gpu(b *ops.Builder, args []ops.Arg, out []ops.View) error {
 }
 
 func (a arithmetic) task(args []ops.Arg, out []ops.View) ops.Task {
-	return func(m ops.Memory) error {
-		in := make([]cpu.Array, len(args))
-		for i, arg := range args {
-			in[i] = m.Array(arg.View)
-		}
-		return a.cpu(m.Array(out[0]), in)
-	}
+	return func(m ops.Memory) error { return a.cpu(m.Array(out[0]), arrays(m, args)) }
 }

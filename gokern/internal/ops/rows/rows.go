@@ -38,6 +38,7 @@ type definition struct {
 var roles = map[string]ops.Role{
 	"x": ops.ArrayOnly, "residual": ops.ArrayOnly, "weight": ops.ArrayOrNone, "bias": ops.ArrayOrNone,
 	"dim": ops.Setting, "scale": ops.Number, "eps": ops.Number,
+	"grad": ops.ArrayOnly, "y": ops.ArrayOnly, "grad_sum": ops.ArrayOrNone, "weight_grad": ops.Setting,
 }
 
 func (d definition) op(ladder ...ops.Variant) *ops.Op {
