@@ -14,6 +14,8 @@ type Block[T vec.Float] struct {
 	// Whole says that the block spans its rows. Finish then comes straight after Measure, and finds
 	// the scratch as Measure left it.
 	Whole bool
+	// First says that the block starts its rows.
+	First bool
 
 	porter
 	compute tensor.DType

@@ -148,6 +148,7 @@ type rowWorker[T vec.Float, S any] struct {
 // visit moves to a block and returns room for its rows' statistics.
 func (w *rowWorker[T, S]) visit(number int64) []S {
 	w.locate(number, &w.block.Tile)
+	w.block.First = number%w.blocks == 0
 	return w.stats[:w.block.Rows]
 }
 

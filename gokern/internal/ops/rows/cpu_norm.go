@@ -1,8 +1,6 @@
 package rows
 
 import (
-	"math"
-
 	"gokern/gokern/internal/cpu"
 	"gokern/gokern/internal/cpu/vec"
 	"gokern/gokern/internal/tensor"
@@ -33,49 +31,24 @@ type cpuNorm[T vec.Float] struct {
 	centre bool
 }
 
-// rowMoments describes count values by the sum of their squared distances from origin + offset. That
-// point is zero for the RMS norm, and otherwise their mean, kept in two parts because rounding a
-// large mean would swamp the distances.
-type rowMoments struct{ count, origin, offset, squares float64 }
-
 func (k *cpuNorm[T]) Measure(b *cpu.Block[T], stats []rowMoments) {
 	if k.residual.Data != nil {
 		b.Store(cpuSum, func(sum []T) { vec.Add(sum, b.Load(cpuX), b.Load(cpuResidual)) })
 	}
-	x, count := k.input(b), float64(b.Cols)
+	x := k.input(b)
 	for row := range stats {
-		values := b.Row(x, row)
-		sum, squares := vec.Moments(values, 0)
-		if !k.centre {
-			stats[row] = rowMoments{count: count, squares: squares}
-			continue
-		}
-		origin := sum / count
-		sum, squares = vec.Moments(values, origin)
-		offset := sum / count
-		stats[row] = rowMoments{count, origin, offset, max(squares-sum*offset, 0)}
+		stats[row] = momentsOf(b.Row(x, row), k.centre)
 	}
 }
 
-// Merge is the pairwise update of Chan, Golub and LeVeque.
-func (*cpuNorm[T]) Merge(left, right rowMoments) rowMoments {
-	count := left.count + right.count
-	gap := (right.origin - left.origin) + (right.offset - left.offset)
-	step := gap * (right.count / count)
-	return rowMoments{count, left.origin, left.offset + step, left.squares + right.squares + gap*step*left.count}
-}
+func (*cpuNorm[T]) Merge(left, right rowMoments) rowMoments { return left.merged(right) }
 
 func (k *cpuNorm[T]) Finish(b *cpu.Block[T], stats []rowMoments) {
 	x := k.input(b)
 	b.Store(cpuOut, func(out []T) {
 		for row, s := range stats {
-			factor := 1 / math.Sqrt(s.squares/s.count+k.eps)
-			// Without a mean the last term must be -0, which changes nothing even if factor is infinite.
-			offset := math.Copysign(0, -1)
-			if k.centre {
-				offset = -s.offset * factor
-			}
-			vec.Affine(b.Row(out, row), b.Row(x, row), s.origin, factor, offset)
+			n := s.normaliser(k.eps, k.centre)
+			vec.Affine(b.Row(out, row), b.Row(x, row), n.origin, n.factor, n.offset)
 		}
 		switch weighted, biased := k.weight.Data != nil, k.bias.Data != nil; {
 		case weighted && biased:

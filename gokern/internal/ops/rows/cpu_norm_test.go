@@ -11,7 +11,8 @@ import (
 // normCase holds the arrays of [normArrays], with their memory.
 type normCase struct{ out, sum, x, residual, weight, bias cputest.Array }
 
-func standardised(row []float64, eps float64, centre bool) []float64 {
+// standardise normalises row, and returns what it was divided by.
+func standardise(row []float64, eps float64, centre bool) float64 {
 	n := float64(len(row))
 	for pass := 0; centre && pass < 2; pass++ { // the second removes the rounding of the first mean
 		mean := compensatedSum(row, func(x float64) float64 { return x }) / n
@@ -23,7 +24,7 @@ func standardised(row []float64, eps float64, centre bool) []float64 {
 	for i := range row {
 		row[i] /= deviation
 	}
-	return row
+	return deviation
 }
 
 func (c normCase) check(t *testing.T, centre bool) {
@@ -36,7 +37,10 @@ func (c normCase) check(t *testing.T, centre bool) {
 			input.Set(index, cputest.Float(c.x.Get(index).Float()+c.residual.Get(index).Float()).To(c.sum.Type))
 		}
 	}
-	plain := byRows(input, input.Rank()-1, func(row []float64) []float64 { return standardised(row, eps, centre) })
+	plain := byRows(input, input.Rank()-1, func(row []float64) []float64 {
+		standardise(row, eps, centre)
+		return row
+	})
 	err := normCPU(normArrays{c.out.Array, c.sum.Array, c.x.Array, c.residual.Array, c.weight.Array, c.bias.Array}, eps, centre)
 	if c.residual.Data != nil {
 		c.sum.Check(t, err, input.Get)

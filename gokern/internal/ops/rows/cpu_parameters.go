@@ -1,0 +1,128 @@
+package rows
+
+import (
+	"sync"
+	"unsafe"
+
+	"gokern/gokern/internal/cpu"
+	"gokern/gokern/internal/cpu/vec"
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
+)
+
+// The gradients of a norm's parameters are sums down the columns, in float64. A part is a strip of columns in a group
+// of rows. The parts depend on the shape alone and are added in order, so the cores that take them change no bit.
+const (
+	stripWidth     = 1024
+	mostParts      = 128 // that are held at once
+	leastGroupRows = 64
+	partTile       = 4096    // the elements that are converted at once
+	partGrain      = 1 << 16 // the least number of elements worth a goroutine
+)
+
+// sumParameterGrads sets weightGrad and biasGrad.
+func (p *normGrad) sumParameterGrads() error {
+	width := p.x.Shape[p.x.Rank()-1]
+	for lo := int64(0); lo < width; lo += mostParts * stripWidth {
+		if err := p.sumPanel(lo, min(mostParts*stripWidth, width-lo), p.x.Count()/width); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// sumPanel is sumParameterGrads for width columns from first on.
+func (p *normGrad) sumPanel(first, width, rows int64) error {
+	strips := ops.CeilDiv(width, stripWidth)
+	height := max(ops.CeilDiv(rows, mostParts/strips), leastGroupRows)
+	groups := ops.CeilDiv(rows, height)
+	sums := make([]float64, groups*2*width) // for each group, weight's and then bias's
+	grain := partGrain / (min(height, rows) * min(width, stripWidth))
+	err := cpu.Parallel(groups*strips, grain, func(lo, hi int64) {
+		s := summers.Get().(*summer)
+		defer summers.Put(s)
+		for part := lo; part < hi; part++ {
+			group, col := part/strips, part%strips*stripWidth
+			own, cols := sums[group*2*width+col:], min(stripWidth, width-col)
+			s.sum(p, own[:cols], own[width:][:cols], first+col, group*height, min((group+1)*height, rows))
+		}
+	})
+	total := sums[:2*width]
+	for group := int64(1); group < groups; group++ {
+		vec.Add(total, total, sums[group*2*width:])
+	}
+	for i, result := range []cpu.Array{p.weightGrad, p.biasGrad} {
+		if err == nil && result.Data != nil {
+			layout := tensor.Dense(tensor.Float64, tensor.Shape{width}, nil)
+			err = cpu.Convert(result.Slice(0, first, first+width),
+				cpu.Array{Data: unsafe.Pointer(&total[int64(i)*width]), Layout: layout})
+		}
+	}
+	return err
+}
+
+// summer is one goroutine's buffers.
+type summer struct {
+	cpu.Porter[float64]
+	grad, x          [partTile]float64
+	weighted, summed [stripWidth]float64 // neighbouring parts' own sums may share a cache line
+}
+
+var summers = sync.Pool{New: func() any { return new(summer) }}
+
+// sum sets weightGrad and biasGrad to the sums over the rows [lo, hi) of their columns, which start at col.
+func (s *summer) sum(p *normGrad, weightGrad, biasGrad []float64, col, lo, hi int64) {
+	cols := int64(len(weightGrad))
+	weighted, summed := s.weighted[:cols], s.summed[:cols]
+	clear(weighted)
+	clear(summed)
+	for lo < hi {
+		gradRows, xRows := rowsFrom(p.grad, lo), rowsFrom(p.x, lo)
+		rows := min(hi-lo, partTile/cols, gradRows.Rows, xRows.Rows)
+		grad := s.Read(s.grad[:], gradRows.Part(0, col, rows, cols))
+		if p.weightGrad.Data != nil {
+			x := s.Load(s.x[:], xRows.Part(0, col, rows, cols))
+			for row := range rows {
+				values := x[row*cols:][:cols]
+				n := p.normaliserOf(lo+row, values)
+				vec.Affine(values, values, n.origin, n.factor, n.offset)
+				vec.FMA(weighted, grad[row*cols:], values, weighted)
+			}
+		}
+		if p.biasGrad.Data != nil {
+			for row := range rows {
+				vec.Add(summed, summed, grad[row*cols:])
+			}
+		}
+		lo += rows
+	}
+	copy(weightGrad, weighted)
+	copy(biasGrad, summed)
+}
+
+// normaliserOf returns a row's normaliser. If none were kept, values are the whole row.
+func (p *normGrad) normaliserOf(row int64, values []float64) normaliser {
+	if p.kept != nil {
+		return p.kept[row]
+	}
+	return momentsOf(values, p.centre).normaliser(p.eps, p.centre)
+}
+
+// rowsFrom returns a's rows from the given one on, in row-major order, for as long as they are evenly spaced.
+func rowsFrom(a cpu.Array, row int64) cpu.Matrix {
+	last := a.Rank() - 1
+	m := cpu.Matrix{Span: cpu.Span{Col: a.Strides[last]}, Type: a.Type, Rows: 1, Cols: a.Shape[last]}
+	offset, even := int64(0), true
+	for axis, rest := last-1, row; axis >= 0; axis-- {
+		size, stride := a.Shape[axis], a.Strides[axis]
+		offset, rest = offset+rest%size*stride, rest/size
+		if m.Rows == 1 {
+			m.Row = stride
+		}
+		if even = even && (size == 1 || stride == m.Row*m.Rows); even {
+			m.Rows *= size
+		}
+	}
+	m.Data, m.Rows = unsafe.Add(a.Data, offset), m.Rows-row%m.Rows
+	return m
+}
