@@ -11,28 +11,28 @@ template <class Stored, class T> __device__ inline T gated(T x, T y) {
   else return x / (T(1) + exp(-y));
 }
 
+// From log2 of the normal tail beyond |x|, by a weighted minimax fit on [0, 13]. The tail's relative error is 5e-5 up
+// to 3 and 2e-4 up to 5. The polynomial goes on falling, so larger values need no clamp.
+__device__ inline f32 approximate_normal_cdf(f32 x) {
+  f32 a = fabsf(x), p = -8.69168275e-07f;
+  p = p * a + 3.84299456e-05f, p = p * a - 7.15515402e-04f, p = p * a + 7.53395492e-03f, p = p * a - 0.051725097f;
+  p = p * a - 0.460888922f, p = p * a - 1.15026093f, p = p * a - 1.00006354f;
+  f32 tail = approximate_exp2(p);
+  return x > 0 ? 1.0f - tail : tail;
+}
+
 template <class Stored> struct Gelu {
   template <class T> __device__ static T apply(T x) {
-    if constexpr (is_half<Stored>) {
-      // log2 of the normal tail beyond a, by a weighted minimax fit on [0, 13]. The tail's relative error is 5e-5 up
-      // to 3 and 2e-4 up to 5. The polynomial goes on falling, so larger values need no clamp.
-      f32 a = fabsf(x), p = -8.69168275e-07f;
-      p = p * a + 3.84299456e-05f, p = p * a - 7.15515402e-04f, p = p * a + 7.53395492e-03f, p = p * a - 0.051725097f;
-      p = p * a - 0.460888922f, p = p * a - 1.15026093f, p = p * a - 1.00006354f;
-      f32 tail = approximate_exp2(p);
-      return x * (x > 0 ? 1.0f - tail : tail);
-    } else {
-      return x * T(0.5) * (T(1) + erf(x * T(0.70710678118654752440)));
-    }
+    if constexpr (is_half<Stored>) return x * approximate_normal_cdf(x);
+    else return x * T(0.5) * (T(1) + erf(x * T(0.70710678118654752440)));
   }
 };
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the negative tail.
 template <class Stored> struct GeluTanh {
-  template <class T> __device__ static T apply(T x) {
-    constexpr f64 linear = 1.59576912160573071176;  // 2 * sqrt(2 / pi)
-    return gated<Stored>(x, x * (T(linear) + T(linear * 0.044715) * x * x));
-  }
+  static constexpr f64 linear = 1.59576912160573071176;  // 2 * sqrt(2 / pi)
+  static constexpr f64 cubic = linear * 0.044715;
+  template <class T> __device__ static T apply(T x) { return gated<Stored>(x, x * (T(linear) + T(cubic) * x * x)); }
 };
 
 template <class Stored> struct Relu {

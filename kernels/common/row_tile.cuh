@@ -18,9 +18,10 @@ enum Route {
 // Sure runs are always inside the row. Which thread holds which column depends on nothing else, not even the route.
 // The rows of one warp are Spread apart, which keeps staged ones on different banks. Pack runs are held as one, so
 // that single 16-bit columns can share a register.
-template <class Job, int Threads, int RowThreads, int Width, int Runs, int Sure, Route How, int Spread, int Pack,
+template <class TheJob, int Threads, int RowThreads, int Width, int Runs, int Sure, Route How, int Spread, int Pack,
           Access Weights>
 struct RowTile {
+  using Job = TheJob;
   using Params = typename Job::Params;
   using X = typename Job::Element;
   using Value = typename Job::Value;
@@ -28,6 +29,8 @@ struct RowTile {
   static constexpr bool adds = present<typename Job::Residual>;
   // A float16 sum that waited would be kept in both its forms. Sure > 0 only where the row is held whole.
   static constexpr bool sum_leaves_early = adds && How == staged && same<Value, f16> && Sure > 0;
+  static constexpr int threads = Threads, row_threads = RowThreads, run_width = Width, runs = Runs;
+  static constexpr Route route = How;
   static constexpr int rows = Threads / RowThreads, columns = RowThreads * Runs * Width;
   static constexpr Access access = How == direct ? aligned : How == staged ? on_chip : gathered;
 
@@ -91,14 +94,20 @@ struct RowTile {
   __device__ static u8 *buffer(int which) { return dynamic_shared + which * (rows * columns * sizeof(X) + 16); }
   template <class P> __device__ P *block_start(P *array) const { return array + begin - staged_before(); }
 
-  template <class P> __device__ P *address(P *array, i64 step, int which, int run) const {
-    if constexpr (How == staged) return staged_at(buffer(which), block_start(array)) + staged_before() + column(run);
-    else if constexpr (How == direct) return array + begin + column(0) + run * RowThreads * Width;
+  template <Access As, class P> __device__ P *column_of(P *array, i64 step, int run) const {
+    if constexpr (As == aligned) return array + begin + column(0) + run * RowThreads * Width;
     else return array + (begin + column(run)) * step;
   }
 
+  template <class P> __device__ P *address(P *array, i64 step, int which, int run) const {
+    if constexpr (How == staged) return staged_at(buffer(which), block_start(array)) + staged_before() + column(run);
+    else return column_of<access>(array, step, run);
+  }
+
+  __device__ void bound(i64 from, i64 end) { begin = from, length = min(max(end - from, i64(0)), i64(columns)); }
+
   __device__ void fetch(i64 from, i64 end) {
-    begin = from, length = min(max(end - from, i64(0)), i64(columns));
+    bound(from, end);
     if constexpr (How == staged) {
       stage_in<Threads, 0>(buffer(0), block_start(row.x), live_rows * length);
       if constexpr (adds) stage_in<Threads, 1>(buffer(1), block_start(row.residual), live_rows * length);
@@ -132,9 +141,7 @@ struct RowTile {
     Vec<T, Width> values = {};
     if constexpr (present<P>) {
       Held<P, Width> found;
-      found.set(load<Weights, Width>(Weights == aligned ? array + begin + column(0) + run * RowThreads * Width
-                                                        : array + (begin + column(run)) * step,
-                                     step));
+      found.set(load<Weights, Width>(column_of<Weights>(array, step, run), step));
 #pragma unroll
       for (int i = 0; i < Width; ++i) values.at[i] = found[i];
     }
@@ -154,16 +161,17 @@ struct RowTile {
 
   // Asks L2 for what a later block will read, `ahead` elements on in rows that lie end to end. Blocks that hold few
   // bytes, or that wait for each other, do not keep enough loads in flight by themselves.
-  __device__ void prefetch_later_rows(i64 from, i64 end, i64 ahead) const {
+  template <class... More> __device__ void prefetch_later_rows(i64 from, i64 end, i64 ahead, More... more) const {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x != 0) return;
     i64 first = index * p.width + from + ahead, count = live_rows * (end - from);
-    if (count <= 0 || first + count + 16 > i64(p.rows.runs) * p.width) return;
+    if (count <= 0 || first < 0 || first + count + 16 > i64(p.rows.runs) * p.width) return;
     auto fetch = [&](auto *array) {
       prefetch_to_l2(reinterpret_cast<u64>(array + first) & ~15ull, u32(count * sizeof(*array) + 15) & ~15u);
     };
     fetch(p.first.x);
     if constexpr (adds) fetch(p.first.residual);
+    (fetch(more), ...);
 #endif
   }
 

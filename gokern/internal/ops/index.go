@@ -1,6 +1,7 @@
 package ops
 
 import (
+	"cmp"
 	"math"
 	"math/bits"
 
@@ -77,6 +78,7 @@ type Loops struct {
 	tensor.Walk
 	Views []View
 	Run   int64
+	first int64 // if not zero, the loops end after so many runs
 }
 
 // NewLoops returns loops that take one element at a time. The views have one shape, and keep is an axis
@@ -86,11 +88,19 @@ func NewLoops(keep int, views ...View) Loops {
 	for i, v := range views {
 		layouts[i] = v.Layout
 	}
-	return Loops{tensor.WalkKeeping(keep, layouts...), views, 1}
+	return Loops{tensor.WalkKeeping(keep, layouts...), views, 1, 0}
 }
 
 // Runs returns the number of runs in all.
-func (l Loops) Runs() int64 { return l.Shape.Count() / l.Width() * CeilDiv(l.Width(), l.Run) }
+func (l Loops) Runs() int64 {
+	return cmp.Or(l.first, l.Shape.Count()/l.Width()*CeilDiv(l.Width(), l.Run))
+}
+
+// First returns the loops cut short after some of their runs.
+func (l Loops) First(runs int64) Loops {
+	l.first = runs
+	return l
+}
 
 // Dense reports whether the loops visit a view's elements one after another in memory.
 func (l Loops) Dense(view int) bool { return l.Sequential(view, l.Views[view].Type.Size()) }

@@ -45,7 +45,8 @@ var (
 		},
 		Check: func(args []ops.Arg) (ops.Spec, error) { return checkBackward(args, 2, "gate", "up") },
 		GPU: func(b *ops.Builder, args []ops.Arg, out []ops.View) error {
-			return b.Refuse("has no GPU plan")
+			backwardMap("silu_mul_backward", "SiluMulSlopes<%s>", out[0]).planPair(b, out[0], out[1], args)
+			return nil
 		},
 		CPU: func(args []ops.Arg, out []ops.View) ops.Task {
 			return func(m ops.Memory) error { return siluMulBackwardCPU(m.Array(out[0]), m.Array(out[1]), arrays(m, args)) }

@@ -111,6 +111,30 @@ func (m Map) planStrided(b *ops.Builder, loops ops.Loops, in []ops.Arg) {
 	m.launch(b, kernel, t, loops.Runs(), loops.Views[0], params.Walk(loops).Divisor(band))
 }
 
+// planPair is [Map.Plan] for a formula with two results of one type and shape.
+func (m Map) planPair(b *ops.Builder, first, second ops.View, in []ops.Arg) {
+	views := []ops.View{first, second}
+	for _, arg := range in {
+		views = append(views, arg.With(arg.BroadcastTo(first.Shape)))
+	}
+	loops := ops.NewLoops(-1, views...)
+	loops.Run = ops.Alignment / first.Type.Size()
+	for loops.Reach(0) != ops.Aligned || loops.Reach(1) != ops.Aligned {
+		loops.Run /= 2
+	}
+	access := make([]ops.Access, len(in))
+	for i := range in {
+		access[i] = loops.Reach(2 + i)
+	}
+	threads := b.Threads(512)
+	params, inputs := m.operands(first, in, access)
+	b.Launch(ops.Kernel{
+		Name: fmt.Sprintf("%s_pair_%sx%d", m.Name, first.Type.Short(), loops.Run), Header: "elementwise_pair.cuh",
+		Prelude: m.Prelude, Design: "ElementwisePair",
+		Args: append([]any{m.Formula, m.Compute, first.Type, threads, loops.Run, loops.KernelRank(), ops.Index(loops.Runs())}, inputs...),
+	}, ops.Line(loops.Runs(), threads, threads), params.Address(second).Walk(loops))
+}
+
 // bandRows is the height of the tiles in elementwise_strided.cuh.
 const bandRows = 32
 

@@ -90,17 +90,14 @@ func (d definition) summed(args []ops.Arg) (parameters []ops.Arg) {
 	return parameters
 }
 
-// backwardJob is a checked backward call. x is softmax's y. An array that it lacks has an Invalid type.
+// backwardJob is a checked backward call, in which softmax's y is x.
 type backwardJob struct {
-	definition
-	out, x, grad, gradSum, weight ops.View
-	weightGrad, biasGrad          ops.View
-	axis                          int
-	number                        ops.Arg
+	job
+	weightGrad, biasGrad ops.View
 }
 
 func (d definition) backwardJob(args []ops.Arg, out []ops.View) backwardJob {
-	j := backwardJob{definition: d, out: out[0], grad: args[0].View, x: args[1].View, number: args[len(args)-1]}
+	j := backwardJob{job: job{definition: d, out: out[0], grad: args[0].View, x: args[1].View, number: args[len(args)-1]}}
 	j.gradSum, j.weight = d.arg(args, "grad_sum").View, d.arg(args, "weight").View
 	j.axis, _ = d.axis(args)
 	if d.arg(args, "weight_grad").Int != 0 {

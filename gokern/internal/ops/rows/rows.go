@@ -114,6 +114,7 @@ func (d definition) check(args []ops.Arg) (ops.Spec, error) {
 type job struct {
 	definition
 	out, x, sum, residual, weight, bias ops.View
+	grad, gradSum, statistics           ops.View // of a backward pass
 	axis                                int
 	number                              ops.Arg
 }

@@ -21,8 +21,14 @@ const (
 	maxParts      = 256
 )
 
-// newTiling chooses for a width. turned means that neighbouring threads are on neighbouring rows.
-func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (tiling, error) {
+// tile spells a RowTile or one of its kin.
+func (t tiling) tile(name, job string, more ...any) string {
+	return ops.Template(name, append([]any{job, t.threads, t.rowThreads, t.run, t.runs, t.sure}, more...)...)
+}
+
+// newTiling chooses for a width, of which a thread holds so many arrays' columns. turned means that neighbouring threads
+// are on neighbouring rows.
+func newTiling(b *ops.Builder, width int64, held tensor.DType, arrays int64, turned bool) (tiling, error) {
 	// Runs a thread: where there is a choice, before another block is called in, and the most that registers hold.
 	t, light, full, most := tiling{run: ops.Alignment / held.Size()}, int64(4), int64(8), int64(16)
 	if turned || width%t.run != 0 {
@@ -38,6 +44,10 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, turned bool) (til
 		light, full, most = 8, 16, 32
 	} else if held == tensor.Float64 {
 		most = full // its exponential needs many registers
+	}
+	if arrays > 1 {
+		full, most = full/ops.PowerOfTwo(arrays), most/ops.PowerOfTwo(arrays)
+		light = min(light, full)
 	}
 	total, clusters := width/t.run, int64(1)
 	if b.GPU.Arch >= 90 && !turned {
@@ -94,6 +104,9 @@ func (t tiling) resident(j job, how route, pack int64) int64 {
 	held := j.held()
 	data := t.runs * max(t.run*held.Size()/4, 1) / pack
 	registers := data + 32
+	if present(j.grad) {
+		registers += (j.heldRows()-1)*data + 8
+	}
 	// A softmax of 64 elements a thread, not in a cluster, is two registers over.
 	if present(j.weight) || present(j.bias) || (t.runs*t.run >= 64 && t.cluster == 1) {
 		registers += 8
