@@ -75,6 +75,7 @@ func sampleCalls() (calls []Request) {
 		}
 	}
 	sampleRowCalls(add)
+	sampleBackwardCalls(add)
 	sampleProducts(add)
 	image := sampleArray(tensor.Uint8, 64, 256, 3)
 	add(gray.RGBToGray, image, ops.Arg{Kind: ops.Text, Text: "bt601"}, none, none, none)
@@ -108,6 +109,28 @@ func sampleRowCalls(add func(*ops.Op, ...ops.Arg)) {
 	add(rows.RMSNorm, sampleArray(tensor.BFloat16, 2, 1<<22+1), ops.Arg{}, number)
 	for _, length := range []int64{64, 4096} {
 		add(rows.LogSoftmax, sampleArray(tensor.BFloat16, length, 512), ops.Arg{Kind: ops.Int}, number)
+	}
+}
+
+// sampleBackwardCalls reaches each route, and both ways of summing the parameters' gradients.
+func sampleBackwardCalls(add func(*ops.Op, ...ops.Arg)) {
+	number, last, yes := ops.Constant(1), ops.Arg{Kind: ops.Int, Int: -1}, ops.Arg{Kind: ops.Int, Int: 1}
+	for _, t := range []tensor.DType{tensor.BFloat16, tensor.Float32, tensor.Float16, tensor.Float64} {
+		x, w := sampleArray(t, 4096, 4096), sampleArray(t, 4096)
+		add(rows.SoftmaxBackward, x, x, last, number)
+		add(rows.LayerNormBackward, x, x, ops.Arg{}, w, w, yes, number)
+		add(elementwise.ActivationBackward, x, x, w, ops.Arg{Kind: ops.Text, Text: "gelu"})
+		add(elementwise.SiluMulBackward, x, x, x)
+	}
+	for _, width := range []int64{65, 8192, 50257, 1 << 20} {
+		x, w := sampleArray(tensor.BFloat16, 2048, width), sampleArray(tensor.BFloat16, width)
+		add(rows.LogSoftmaxBackward, x, x, last, number)
+		add(rows.RMSNormBackward, x, x, x, w, yes, number)
+	}
+	x := sampleArray(tensor.BFloat16, 64, 512)
+	add(rows.SoftmaxBackward, x, x, ops.Arg{Kind: ops.Int}, number)
+	for _, activation := range []string{"relu", "gelu_tanh", "silu"} {
+		add(elementwise.ActivationBackward, x, x, number, ops.Arg{Kind: ops.Text, Text: activation})
 	}
 }
 
