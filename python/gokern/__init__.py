@@ -21,6 +21,7 @@ from ._streams import Event, Stream, synchronize
 
 if TYPE_CHECKING:
     from . import bench
+    from . import torch as torch  # not in __all__, where it would import PyTorch and take its name
 
 __version__ = "0.1.0"
 
@@ -73,8 +74,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "bench":
-        return importlib.import_module(".bench", __name__)
+    if name in ("bench", "torch"):
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -38,10 +38,10 @@ def look_up(operation: str) -> Operation:
 def read(operation: str, args: tuple[Any, ...]) -> dict[str, Argument]:
     """Return the arguments by name. Go checks what is left: their kinds, types and shapes."""
     params = look_up(operation).params
-    return {name: _read(arg, operation, name, role) for (name, role), arg in zip(params, args, strict=True)}
+    return {name: read_one(arg, operation, name, role) for (name, role), arg in zip(params, args, strict=True)}
 
 
-def _read(arg: Any, operation: str, name: str, role: int) -> Argument:
+def read_one(arg: Any, operation: str, name: str, role: int) -> Argument:
     if role == _SETTING:
         if arg is None or isinstance(arg, str):
             return None if arg is None else str(arg)

@@ -9,6 +9,7 @@ import warnings
 from typing import Any
 
 from . import _library, _profiling
+from ._dynamo import opaque
 from ._errors import NoDeviceError
 from ._operand import CPU, device_name
 
@@ -33,6 +34,7 @@ class GPU:
     peak_bytes_per_second: int
 
 
+@opaque
 def devices() -> list[GPU]:
     """Return the GPUs that the driver sees: none if there is no driver. No context is created."""
     facts = ("multiprocessors", "memory_bytes", "l2_bytes", "peak_bytes_per_second")
@@ -42,6 +44,7 @@ def devices() -> list[GPU]:
     ]
 
 
+@opaque
 def is_available() -> bool:
     """Return whether GPU 0 is usable: there is a driver, and an NVRTC that suits both."""
     try:
@@ -51,6 +54,7 @@ def is_available() -> bool:
     return True
 
 
+@opaque
 def set_default_device(device: Any) -> None:
     """Set where host arrays are computed: "cpu", "cuda" or "cuda:1". None restores the automatic choice.
 
@@ -60,6 +64,7 @@ def set_default_device(device: Any) -> None:
     _chosen = None if device is None else resolve(parse(device))
 
 
+@opaque
 def default_device() -> str:
     """Return where host arrays are computed when a call names no device."""
     return device_name(resolve(None))

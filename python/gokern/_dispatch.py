@@ -3,10 +3,14 @@
 It finds where the call runs, lets Go plan it, allocates what Go asks for, and lets Go run it.
 """
 
+import functools
+import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from . import _arguments, _devices, _dtypes, _events, _library, _streams
 from ._arguments import Argument, Listed
+from ._dynamo import hidden
 from ._errors import NoDeviceError, OutOfMemoryError
 from ._frameworks import describe_output, hold, leader
 from ._frameworks.host import NUMPY
@@ -29,8 +33,39 @@ class _Site(NamedTuple):
     stream: int
 
 
+@hidden
 def dispatch(operation: str, out: Any, device: Any, variant: Any, *args: Any) -> Any:
     """Run an operation. C calls this for whatever its direct road leaves."""
+    torch: Any = sys.modules.get("torch")
+    tensor_type = getattr(torch, "Tensor", ())
+    for arg in args:
+        if isinstance(arg, tensor_type):
+            if isinstance(device, PlanOnly):
+                with torch.no_grad():
+                    return _run(operation, out, device, variant, args)
+            if _torch_must_know()(args):
+                result = _divert()(operation, out, device, variant, args)
+                if result is not NotImplemented:
+                    return result
+            break
+    return _run(operation, out, device, variant, args)
+
+
+@functools.cache
+def _torch_must_know() -> Callable[..., bool]:
+    from ._frameworks.torch import must_know
+
+    return must_know
+
+
+@functools.cache
+def _divert() -> Callable[..., Any]:
+    from .torch._calls import divert
+
+    return divert
+
+
+def _run(operation: str, out: Any, device: Any, variant: Any, args: tuple[Any, ...]) -> Any:
     plan_only = isinstance(device, PlanOnly)
     if variant is not None and not isinstance(variant, str):
         raise TypeError(f"{operation}: variant is {variant!r}, but must be a name or come from gokern.variant")

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from . import _library
+from ._dynamo import opaque
 
 # Numbers come first, so that the letters in 1e5f are not taken for a name.
 _TOKENS = re.compile(r"\.?\d(?:[eEpP][+-]|[\w.])*|(?:\w*::)+\w+|(?P<name>[A-Za-z_]\w*)\b(?!\s*(?:\(|::))|\w+", re.ASCII)
@@ -35,6 +36,7 @@ class Elementwise:
             )
         self._operations: dict[tuple[str, ...], str] = {}  # by the order in which the operands come
 
+    @opaque
     def __call__(self, /, *, out: Any = None, device: Any = None, variant: str | None = None, **operands: Any) -> Any:
         names = tuple(operands)
         operation = self._operations.get(names)
@@ -50,6 +52,7 @@ class Elementwise:
         return f"gokern.elementwise({self.expression!r})"
 
 
+@opaque
 def elementwise(expression: str) -> Elementwise:
     """Turn a C expression into one fused GPU kernel: `elementwise("a * x + tanhf(y)")(a=2.0, x=x, y=y)`.
 

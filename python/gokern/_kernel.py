@@ -11,6 +11,7 @@ import numpy as np
 
 from . import _devices, _dtypes, _library, _streams, _views
 from ._array import Array
+from ._dynamo import opaque
 from ._errors import CompileError, NoDeviceError
 from ._frameworks import describe, hold, leader
 from ._operand import CPU, Operand, device_name
@@ -51,6 +52,7 @@ class Kernel:
     __module__ = "gokern"
     __slots__ = ("__call__", "__dict__", "__weakref__")  # a C function in a slot spares each launch a Python frame
 
+    @opaque
     def __init__(self, source: str, name: str | None = None, options: Sequence[str] = ()) -> None:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"Kernel: name is {name!r}, but must be a string")
@@ -98,6 +100,7 @@ class Kernel:
             self._built = self._build(_devices.choose_gpu(None, self.name))
         return self._built
 
+    @opaque
     def __getitem__(self, arguments: Any) -> "Kernel":
         """Return the instance of a template for arguments such as "float", or `"float", 256`."""
         if self._instances is None:
@@ -131,6 +134,7 @@ class Kernel:
 
         def __call__(self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0) -> None: ...
 
+    @opaque
     def _launch_generally(self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0) -> None:
         name = self.name
         if not isinstance(args, tuple | list):

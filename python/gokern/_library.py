@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from . import _errors, _profiling
+from . import _dynamo, _errors, _profiling
 
 _NAME = "gokern._core"
 
@@ -27,6 +27,7 @@ def core() -> Any:
     if _module is None:
         from ._dispatch import dispatch
 
+        _dynamo.hide()
         with _lock:
             if _module is None:
                 module = _load()
@@ -55,6 +56,7 @@ def _load() -> Any:
     return importlib.util.module_from_spec(spec)
 
 
+@_dynamo.hidden
 def _first_call(*args: Any) -> Any:
     core()
     return call(*args)
@@ -63,6 +65,20 @@ def _first_call(*args: Any) -> Any:
 # call(name, out, device, variant, *arguments) runs an operation. Once the library is loaded it is the C
 # function itself, so look it up on this module each time.
 call: Callable[..., Any] = _first_call
+
+
+def caller() -> Callable[..., Any]:
+    """Return `call`. The public functions go through this, because torch.compile traces its twin instead."""
+    return call
+
+
+def _caller_under_dynamo() -> Callable[..., Any]:
+    from .torch._calls import under_dynamo
+
+    return under_dynamo
+
+
+vars(caller)["_torchdynamo_inline"] = _caller_under_dynamo
 
 
 def ask(service: str, *args: int | str) -> Any:

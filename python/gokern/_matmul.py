@@ -7,8 +7,8 @@ torch, a call with `out` casts nothing.
 
 from typing import Any
 
-from . import _library
 from ._frameworks import autocast
+from ._library import caller
 
 
 def matmul(
@@ -17,7 +17,7 @@ def matmul(
     """Return `a @ b`, with vectors, batches and broadcasting as in `torch.matmul`."""
     if out is None and autocast.may_be_on():
         a, b = autocast.cast(a, b)
-    return _library.call("matmul", out, device, variant, a, b, precision)
+    return caller()("matmul", out, device, variant, a, b, precision)
 
 
 def linear(
@@ -38,4 +38,4 @@ def linear(
     """
     if out is None and autocast.may_be_on():
         x, weight, bias, residual = autocast.cast(x, weight, bias, residual)
-    return _library.call("linear", out, device, variant, x, weight, bias, activation, residual, precision)
+    return caller()("linear", out, device, variant, x, weight, bias, activation, residual, precision)

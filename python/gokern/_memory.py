@@ -7,6 +7,7 @@ import numpy as np
 from . import _devices, _dtypes, _events, _library, _streams, _views
 from ._array import ARRAYS, Array, wrap
 from ._blocks import KINDS, Block
+from ._dynamo import opaque
 from ._errors import OutOfMemoryError
 from ._frameworks import describe, describe_output, hold, leader
 from ._frameworks.host import NUMPY
@@ -15,6 +16,7 @@ from ._operand import CPU, Layout, Operand, device_name
 _MOST_BYTES, _MOST_AXES = 2**56, 64
 
 
+@opaque
 def empty(shape: Any, dtype: Any = "float32", *, memory: str = "device", device: Any = None) -> Array:
     """Return a new row-major Array whose elements are not set.
 
@@ -32,6 +34,7 @@ def empty(shape: Any, dtype: Any = "float32", *, memory: str = "device", device:
     return _allocate(layout, memory, _devices.choose_gpu(device, "empty"))
 
 
+@opaque
 def asarray(x: Any, *, memory: str = "device", device: Any = None) -> Array:
     """Return any array or nested list as an Array in the given memory.
 
@@ -52,6 +55,7 @@ def asarray(x: Any, *, memory: str = "device", device: Any = None) -> Array:
     return result
 
 
+@opaque
 def asnumpy(x: Any) -> np.ndarray[Any, Any]:
     """Return any array's values as a NumPy array, once the work queued on it has ended.
 
@@ -66,6 +70,7 @@ def asnumpy(x: Any) -> np.ndarray[Any, Any]:
     return array
 
 
+@opaque
 def copy(dst: Any, src: Any) -> Any:
     """Copy between any two arrays of one shape and type, and return `dst`.
 

@@ -8,6 +8,7 @@ import gokern
 
 from . import _arguments, _library
 from ._dispatch import PlanOnly
+from ._dynamo import opaque
 
 
 class Variant(str):
@@ -72,6 +73,7 @@ def _plan(operation: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, comp
     return getattr(gokern, operation)(*args, **kwargs | {"device": PlanOnly(kwargs.get("device"), compile)})
 
 
+@opaque
 def explain(operation: str, /, *args: Any, **kwargs: Any) -> Plan:
     """Return the plan of `gokern.<operation>(*args, **kwargs)`. Its kernels are compiled, but nothing is run."""
     _operation(operation)
@@ -84,6 +86,7 @@ def explain(operation: str, /, *args: Any, **kwargs: Any) -> Plan:
     return Plan(operation, **found)
 
 
+@opaque
 def variants(operation: str, /, *args: Any, **kwargs: Any) -> list[str]:
     """Return an operation's variants, from the plainest to "default".
 

@@ -6,21 +6,21 @@ float32 beside a 16-bit `x`.
 
 from typing import Any
 
-from . import _library
+from ._library import caller
 
 
 def softmax(
     x: Any, dim: int = -1, *, scale: float = 1.0, out: Any = None, device: Any = None, variant: str | None = None
 ) -> Any:
     """Return the softmax of `scale * x` along `dim`. Variants: "multipass"."""
-    return _library.call("softmax", out, device, variant, x, dim, scale)
+    return caller()("softmax", out, device, variant, x, dim, scale)
 
 
 def log_softmax(
     x: Any, dim: int = -1, *, scale: float = 1.0, out: Any = None, device: Any = None, variant: str | None = None
 ) -> Any:
     """Return the logarithm of the softmax of `scale * x` along `dim`. Variants: "multipass"."""
-    return _library.call("log_softmax", out, device, variant, x, dim, scale)
+    return caller()("log_softmax", out, device, variant, x, dim, scale)
 
 
 def layer_norm(
@@ -34,14 +34,14 @@ def layer_norm(
     variant: str | None = None,
 ) -> Any:
     """Return `(x - mean) / sqrt(variance + eps) * weight + bias` over the last axis. Variants: "multipass"."""
-    return _library.call("layer_norm", out, device, variant, x, weight, bias, eps)
+    return caller()("layer_norm", out, device, variant, x, weight, bias, eps)
 
 
 def rms_norm(
     x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None, device: Any = None, variant: str | None = None
 ) -> Any:
     """Return `x * weight / sqrt(mean(x**2) + eps)` over the last axis."""
-    return _library.call("rms_norm", out, device, variant, x, weight, eps)
+    return caller()("rms_norm", out, device, variant, x, weight, eps)
 
 
 def add_layer_norm(
@@ -59,7 +59,7 @@ def add_layer_norm(
 
     The norm has `x`'s type. `out=(x, residual)` works in place.
     """
-    return _library.call("add_layer_norm", out, device, variant, x, residual, weight, bias, eps)
+    return caller()("add_layer_norm", out, device, variant, x, residual, weight, bias, eps)
 
 
 def add_rms_norm(
@@ -76,4 +76,4 @@ def add_rms_norm(
 
     The norm has `x`'s type. `out=(x, residual)` works in place.
     """
-    return _library.call("add_rms_norm", out, device, variant, x, residual, weight, eps)
+    return caller()("add_rms_norm", out, device, variant, x, residual, weight, eps)

@@ -15,7 +15,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from . import _arguments, _dtypes, _library
+from . import _arguments, _dtypes
+from ._library import caller
 
 
 def add(a: Any, b: Any, *, out: Any = None, device: Any = None, variant: str | None = None) -> Any:
@@ -23,12 +24,12 @@ def add(a: Any, b: Any, *, out: Any = None, device: Any = None, variant: str | N
 
     Variants: "f32", "f32x4", "f16x2" and "f16x8", which take that many elements of that type a thread.
     """
-    return _library.call("add", out, device, variant, a, b)
+    return caller()("add", out, device, variant, a, b)
 
 
 def mul(a: Any, b: Any, *, out: Any = None, device: Any = None, variant: str | None = None) -> Any:
     """Return `a * b`. Operands broadcast and promote as in torch, and either may be a number."""
-    return _library.call("mul", out, device, variant, a, b)
+    return caller()("mul", out, device, variant, a, b)
 
 
 def saxpy(alpha: Any, x: Any, y: Any, *, out: Any = None, device: Any = None, variant: str | None = None) -> Any:
@@ -36,7 +37,7 @@ def saxpy(alpha: Any, x: Any, y: Any, *, out: Any = None, device: Any = None, va
 
     Variants: "naive" and "grid_stride".
     """
-    return _library.call("saxpy", out, device, variant, alpha, x, y)
+    return caller()("saxpy", out, device, variant, alpha, x, y)
 
 
 def astype(x: Any, dtype: Any, *, out: Any = None, device: Any = None, variant: str | None = None) -> Any:
@@ -45,7 +46,7 @@ def astype(x: Any, dtype: Any, *, out: Any = None, device: Any = None, variant: 
     To a float type, values are rounded once, to nearest even. Float to integer rounds likewise and
     saturates, and NaN gives 0. Integer to integer wraps.
     """
-    return _library.call("astype", out, device, variant, x, _dtypes.name_of(dtype))
+    return caller()("astype", out, device, variant, x, _dtypes.name_of(dtype))
 
 
 def blur1d(x: Any, dim: int = -1, *, out: Any = None, device: Any = None, variant: str | None = None) -> Any:
@@ -53,7 +54,7 @@ def blur1d(x: Any, dim: int = -1, *, out: Any = None, device: Any = None, varian
 
     `[2, 3, 5]` gives `[5, 10, 8]`. Sums of uint8 come back as int32. Variants: "naive" and "shared".
     """
-    return _library.call("blur1d", out, device, variant, x, dim)
+    return caller()("blur1d", out, device, variant, x, dim)
 
 
 def rgb_to_gray(
@@ -73,8 +74,8 @@ def rgb_to_gray(
     if isinstance(image, list | tuple):
         image = _arguments.bytes_if_they_fit(image, "rgb_to_gray", "image")
     if weights is None or isinstance(weights, str):
-        return _library.call("rgb_to_gray", out, device, variant, image, weights, None, None, None)
-    return _library.call("rgb_to_gray", out, device, variant, image, None, *_three_numbers(weights))
+        return caller()("rgb_to_gray", out, device, variant, image, weights, None, None, None)
+    return caller()("rgb_to_gray", out, device, variant, image, None, *_three_numbers(weights))
 
 
 def _three_numbers(weights: Any) -> list[float]:

@@ -6,6 +6,7 @@ import os
 from typing import Any, Self
 
 from . import _devices, _events, _library
+from ._dynamo import opaque
 from ._operand import device_name, plain_stream
 
 # The streams entered with `with`, innermost last.
@@ -144,6 +145,7 @@ class Event:
         return self._event.ms_until(end._event)
 
 
+@opaque
 def synchronize(device: Any = None) -> None:
     """Wait for all work on a GPU, whichever framework queued it. With no GPU there is nothing to wait for."""
     if device is not None or _devices.is_available():

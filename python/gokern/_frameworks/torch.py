@@ -2,9 +2,12 @@
 
 import contextlib
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
@@ -13,6 +16,7 @@ from .._operand import CPU, Framework, Layout, Operand, device_name, plain_strea
 from . import torch_fields
 
 _DTYPES = tuple(getattr(torch, name, None) for name in _dtypes.NAMES)
+_STAND_INS = frozenset({FakeTensor, FunctionalTensor})
 
 
 def _empty(layout: tuple[tuple[int, ...], tuple[int, ...], Any], device: int) -> Any:
@@ -46,6 +50,27 @@ def _open_direct_road(core: Any, on_gpu: bool) -> None:
         )
 
 
+def _making_a_graph() -> bool:
+    proxy_mode = getattr(sys.modules.get("torch.fx.experimental.proxy_tensor"), "get_proxy_mode", None)
+    return proxy_mode is not None and proxy_mode() is not None
+
+
+def is_traced(args: Sequence[Any]) -> bool:
+    """Return whether a call is for a tracer, such as make_fx or torch.export, or has tensors that only have shapes."""
+    if not _STAND_INS.isdisjoint(map(type, args)):
+        return True
+    return getattr(_python_dispatch, "_is_in_torch_dispatch_mode", True) and _making_a_graph()
+
+
+def must_know(args: Sequence[Any]) -> bool:
+    """Return whether torch has to see a call, to differentiate or to trace it."""
+    if torch.is_grad_enabled():
+        for arg in args:
+            if isinstance(arg, torch.Tensor) and arg.requires_grad:
+                return True
+    return is_traced(args)
+
+
 def _refusal(tensor: Any) -> str:
     """Return why a tensor cannot be read, if it cannot."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -54,13 +79,13 @@ def _refusal(tensor: Any) -> str:
         return f"is a {'nested' if tensor.is_nested else tensor.layout} tensor, but must be a dense one"
     if tensor.device.type not in ("cpu", "cuda") or (tensor.is_cuda and torch.version.hip):
         return f"is on the device {tensor.device}, but must be on the CPU or an NVIDIA GPU"
-    needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
-    if needs_gradient or forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
-        return "requires a gradient, which gokern does not compute; detach it, or use torch.no_grad()"
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return "requires a gradient, but this call gives none; detach it, or use torch.no_grad()"
+    if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+        return "has a forward-mode gradient, which gokern does not compute"
     if torch._C._get_tracing_state():
         return "is being traced by torch.jit, which would record the result as a constant"
-    proxy_mode = getattr(sys.modules.get("torch.fx.experimental.proxy_tensor"), "get_proxy_mode", None)
-    if proxy_mode is not None and not torch.compiler.is_dynamo_compiling() and proxy_mode() is not None:
+    if _making_a_graph():
         return "is being traced by make_fx, whose graph would leave the call out"
     return ""
 
@@ -81,6 +106,8 @@ class Torch(Framework):
         dtype, unwritable = _dtypes.code_of(array.dtype), ""
         if array.is_neg() or array.is_conj():
             array, unwritable = array.resolve_neg().resolve_conj(), "is a lazily negated or conjugated view"
+        if array._is_zerotensor():  # as some of torch's gradients are
+            array, unwritable = array.clone(), "is a tensor of zeros with no memory"
         try:
             address = array.data_ptr() if array.untyped_storage().nbytes() else 0
         except RuntimeError:

@@ -1,0 +1,17 @@
+"""gokern's modules for PyTorch. Importing this also registers the operators `torch.ops.gokern.*`.
+
+The functions of `gokern` differentiate and compile without it: they import it when they need to.
+"""
+
+try:
+    import torch  # noqa: F401
+except ImportError as error:
+    raise ImportError("gokern.torch needs PyTorch: pip install torch", name="torch") from error
+
+from .. import _dynamo
+from . import _calls  # noqa: F401
+from ._modules import LayerNorm, Linear, RMSNorm
+
+__all__ = ["LayerNorm", "Linear", "RMSNorm"]
+
+_dynamo.hide()

@@ -1,0 +1,67 @@
+"""Makes an autograd function of an operation's `Gradient`."""
+
+from collections.abc import Callable
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dynamo import hidden
+from ._operation import Gradient, Operation
+
+
+def _refusal(name: str) -> Gradient:
+    def backward(*_: Any) -> tuple[Any, ...]:
+        raise RuntimeError(f"{name}: gokern does not differentiate this, so there is no second derivative")
+
+    return Gradient(lambda *_: (), backward)
+
+
+def recorder(operation: Operation) -> Callable[..., Any]:
+    """Return `record(*arguments, (call, device, variant))`, which runs the operation by `call`, for autograd.
+
+    `call` takes what `_library.call` does.
+    """
+    name = operation.name
+    keep, gradients, constant = operation.gradient or _refusal(name)
+
+    @hidden
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        args, (call, device, variant) = inputs[:-1], inputs[-1]
+        result = call(name, None, device, variant, *args)
+        needs = ctx.needs_input_grad
+        kept = keep(needs, result, *args)
+        if kept:
+            ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in kept])
+        ctx.others = [None if isinstance(value, Tensor) else value for value in kept]
+        ctx.set_materialize_grads(False)
+        if constant is not None:
+            ctx.mark_non_differentiable(*constant(needs, result))
+        return result
+
+    @hidden
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs, found = ctx.needs_input_grad, ()
+        if grads[0] is not None or any(grad is not None for grad in grads):
+            kept = [
+                other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)
+            ]
+            found = gradients(needs, *grads, *kept)
+        return tuple([gradient if need else None for gradient, need in zip_longest(found, needs)])
+
+    def jvp(*_: Any) -> None:
+        raise TypeError(f"{name}: an argument has a forward-mode gradient, which gokern does not compute")
+
+    methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
+    function: Any = type("Gokern" + name.title().replace("_", ""), (torch.autograd.Function,), methods)
+    # Function's own apply spends microseconds on torch.func, which is refused.
+    apply = super(torch.autograd.Function, function).apply
+
+    @hidden
+    def record(*inputs: Any) -> Any:
+        if torch._C._are_functorch_transforms_active():
+            raise TypeError(f"{name}: gokern gives no gradient under torch.func or torch.vmap; use torch.autograd")
+        return apply(*inputs)
+
+    return record

@@ -1,0 +1,102 @@
+"""Registers an operation as `torch.ops.gokern.NAME`, which is what tracers record.
+
+An operator takes Go's parameters. An operand that is a number is None there, and comes after them as `NAME_number`.
+`device` and `variant` come last.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .. import _library
+from .._dynamo import hidden
+from ._autograd import recorder
+from ._operation import Operation
+
+_OPERATORS = torch.library.Library("gokern", "DEF")  # type: ignore[no-untyped-call]
+
+# A result's strides may follow its operands', so a compiler must pass those that were traced.
+_TAGS = (getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order), torch.Tag.pt2_compliant_tag)
+
+
+def _schema(operation: Operation) -> str:
+    params = [
+        f"{kind.replace('Operand', 'Tensor?')} {name}"
+        for kind, name in zip(operation.kinds, operation.names, strict=True)
+    ]
+    params += [f"Scalar? {operation.names[i]}_number=None" for i in operation.operands]
+    return f"{operation.name}({', '.join(params)}, str? device=None, str? variant=None) -> {operation.returns}"
+
+
+class Operator:
+    """An operation's two ways into torch: `record` for autograd, and `call` for tracers."""
+
+    def __init__(self, operation: Operation) -> None:
+        self.operation, self.record = operation, recorder(operation)
+        name = operation.name
+        self._count = len(operation.names) + len(operation.operands) + 2
+        _OPERATORS.define(_schema(operation), tags=_TAGS)  # type: ignore[no-untyped-call]
+        _OPERATORS.impl(name, self._run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+        _OPERATORS.impl(name, self._run_with_autograd, "Autograd")  # type: ignore[no-untyped-call]
+        torch.library.register_fake(f"gokern::{name}", self._run_on_shapes, lib=_OPERATORS)
+        self._overload = getattr(torch.ops.gokern, name).default
+
+    def call(self, device: str | None, variant: str | None, args: Sequence[Any]) -> Any:
+        """Call the registered operator with Go's arguments, and return what Go would."""
+        inputs = list(args)
+        for i in self.operation.operands:
+            inputs[i], number = (args[i], None) if isinstance(args[i], Tensor) else (None, args[i])
+            inputs.append(number)
+        result = self._overload(*inputs, device, variant)
+        if self.operation.returns == "Tensor[]":
+            return result[0] if len(result) == 1 else tuple(result)
+        return result
+
+    def _read(self, inputs: tuple[Any, ...]) -> tuple[list[Any], str | None, str | None]:
+        """Return Go's arguments, the device and the variant. The dispatcher leaves out trailing defaults."""
+        inputs += (None,) * (self._count - len(inputs))
+        args = list(inputs[: len(self.operation.names)])
+        for place, i in enumerate(self.operation.operands, len(args)):
+            if args[i] is None:
+                args[i] = inputs[place]
+        return args, inputs[-2], inputs[-1]
+
+    def _returned(self, result: Any) -> Any:
+        if self.operation.returns == "Tensor[]":
+            return list(result) if isinstance(result, tuple) else [result]
+        return result
+
+    @hidden
+    def _run(self, *inputs: Any) -> Any:
+        args, device, variant = self._read(inputs)
+        return self._returned(_library.call(self.operation.name, None, device, variant, *args))
+
+    @hidden
+    def _run_with_autograd(self, *inputs: Any) -> Any:
+        if (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)) or _has_tangent(inputs):
+            args, device, variant = self._read(inputs)
+            return self._returned(self.record(*args, (self._call_below_autograd, device, variant)))
+        with torch._C._AutoDispatchBelowAutograd():
+            return self._overload(*inputs)
+
+    def _call_below_autograd(self, name: str, out: None, device: str | None, variant: str | None, *args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.call(device, variant, args)
+
+    @hidden
+    def _run_on_shapes(self, *inputs: Any) -> Any:
+        args, _, _ = self._read(inputs)
+        try:
+            return self.operation.rule(**dict(zip(self.operation.names, args, strict=True)))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{self.operation.name}: {error}") from None
+
+
+def _has_tangent(inputs: tuple[Any, ...]) -> bool:
+    return forward_ad._current_level >= 0 and any(
+        isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None  # type: ignore[no-untyped-call]
+        for arg in inputs
+    )

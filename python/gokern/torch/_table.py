@@ -1,0 +1,71 @@
+"""Every operation: its parameters, its shape rule and its derivative."""
+
+from . import _gradients, _shapes
+from ._operation import Operation
+
+_TWO, _SOME = "(Tensor, Tensor)", "Tensor[]"
+_SOFTMAX = "Tensor x, int dim, Scalar scale"
+_SOFTMAX_BACKWARD = "Tensor grad, Tensor y, int dim, Scalar scale"
+
+OPERATIONS = (
+    Operation("add", "Operand a, Operand b", _shapes.elementwise, _gradients.ADD),
+    Operation("mul", "Operand a, Operand b", _shapes.elementwise, _gradients.MUL),
+    Operation("saxpy", "Operand alpha, Operand x, Operand y", _shapes.elementwise, _gradients.SAXPY),
+    Operation("astype", "Tensor x, str dtype", _shapes.astype, _gradients.ASTYPE),
+    Operation("blur1d", "Tensor x, int dim", _shapes.blur1d, _gradients.BLUR1D),
+    Operation(
+        "rgb_to_gray",
+        "Tensor image, str? weights, Scalar? red, Scalar? green, Scalar? blue",
+        _shapes.rgb_to_gray,
+        _gradients.RGB_TO_GRAY,
+    ),
+    Operation("gelu", "Operand x, str approximate", _shapes.elementwise, _gradients.GELU),
+    Operation("bias_gelu", "Operand x, Operand bias, str approximate", _shapes.elementwise, _gradients.BIAS_GELU),
+    Operation("silu_mul", "Operand gate, Operand up", _shapes.elementwise, _gradients.SILU_MUL),
+    Operation("softmax", _SOFTMAX, _shapes.softmax, _gradients.softmax("softmax_backward")),
+    Operation("log_softmax", _SOFTMAX, _shapes.softmax, _gradients.softmax("log_softmax_backward")),
+    Operation(
+        "layer_norm",
+        "Tensor x, Tensor? weight, Tensor? bias, Scalar eps",
+        _shapes.norm,
+        _gradients.norm("layer_norm_backward"),
+    ),
+    Operation("rms_norm", "Tensor x, Tensor? weight, Scalar eps", _shapes.norm, _gradients.norm("rms_norm_backward")),
+    Operation(
+        "add_layer_norm",
+        "Tensor x, Tensor residual, Tensor? weight, Tensor? bias, Scalar eps",
+        _shapes.add_norm,
+        _gradients.add_norm("layer_norm_backward"),
+        _TWO,
+    ),
+    Operation(
+        "add_rms_norm",
+        "Tensor x, Tensor residual, Tensor? weight, Scalar eps",
+        _shapes.add_norm,
+        _gradients.add_norm("rms_norm_backward"),
+        _TWO,
+    ),
+    Operation("matmul", "Tensor a, Tensor b, str precision", _shapes.matmul, _gradients.MATMUL),
+    Operation(
+        "linear",
+        "Tensor x, Tensor weight, Tensor? bias, str? activation, Tensor? residual, str precision",
+        _shapes.linear,
+        _gradients.LINEAR,
+    ),
+    Operation("activation_backward", "Tensor grad, Operand x, Operand bias, str activation", _shapes.elementwise),
+    Operation("silu_mul_backward", "Tensor grad, Operand gate, Operand up", _shapes.two_elementwise, returns=_TWO),
+    Operation("softmax_backward", _SOFTMAX_BACKWARD, _shapes.softmax_backward),
+    Operation("log_softmax_backward", _SOFTMAX_BACKWARD, _shapes.softmax_backward),
+    Operation(
+        "layer_norm_backward",
+        "Tensor grad, Tensor x, Tensor? grad_sum, Tensor? weight, Tensor? bias, int weight_grad, Scalar eps",
+        _shapes.norm_backward,
+        returns=_SOME,
+    ),
+    Operation(
+        "rms_norm_backward",
+        "Tensor grad, Tensor x, Tensor? grad_sum, Tensor? weight, int weight_grad, Scalar eps",
+        _shapes.norm_backward,
+        returns=_SOME,
+    ),
+)
