@@ -11,12 +11,13 @@ from ..._operand import device_name
 from .. import _info
 from .._progress import Progress
 from .._tables import align
-from . import add_table, cases, host, matmul, precompile, rows, startup, workbench
+from . import add_table, backward, cases, host, matmul, precompile, rows, startup, workbench
 from .harness import Bench, Job, Section
 
 FAMILIES: dict[str, Callable[[Bench], list[Job]]] = {
     "streaming": cases.streaming,
     "rows": rows.jobs,
+    "backward": backward.jobs,
     "matmul": matmul.jobs,
     "add": add_table.jobs,
     "overhead": cases.overhead,

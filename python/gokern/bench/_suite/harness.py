@@ -82,6 +82,7 @@ class Case(NamedTuple):
     keywords: Mapping[str, Any] = {}
     rtol: float | None = None
     atol: float | None = None
+    backward: bool = False  # its backward pass is what is timed
 
 
 class Bench:
@@ -137,13 +138,14 @@ class Bench:
             array = gk.asarray(array) if self.on_gpu else array
         return wanted.view(array)
 
-    def _compiles(self, case: Case) -> bool:
+    def compiles(self, case: Case) -> bool:
+        """Return whether torch.compile is among a case's peers."""
         return "torch" in self.frameworks and not self.quick and EQUIVALENTS[case.operation].fuses
 
     def peers(self, case: Case, shared: Arguments) -> list[Contender]:
         frameworks, forms, peers = self.serving(case.args), EQUIVALENTS[case.operation], []
         if "torch" in frameworks:
-            peers += _peers.torch_peers(case.operation, shared, compiled=self._compiles(case))
+            peers += _peers.torch_peers(case.operation, shared, compiled=self.compiles(case))
         if "cupy" in frameworks and forms.cupy and not (forms.blas and peers):
             peers += _peers.if_it_runs(lambda: _peers.peer(case.operation, "cupy"), "CuPy", shared)
         peers = peers or [_peers.peer(case.operation, "numpy")]
@@ -162,7 +164,7 @@ class Bench:
             )
             return self.contest(case.title, self.peers(case, shared), ours, shared, options, per_call=case.per_call)
 
-        return Job(case.title, run, case if self._compiles(case) else None)
+        return Job(case.title, run, case if self.compiles(case) else None)
 
     def contest(
         self,

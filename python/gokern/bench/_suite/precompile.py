@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from .. import _peers
+from .. import _backward, _peers
 from .harness import Case, Random
 
 _MOST_PROCESSES = 16  # each opens the GPU and holds a case's inputs
@@ -44,8 +44,9 @@ def _start(cases: Sequence[Case], device: str, stack: contextlib.ExitStack) -> s
 
 def compile_each(cases: Sequence[Case], device: str) -> None:
     for case in cases:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), _backward.repeatable() if case.backward else contextlib.nullcontext():
             args = [arg.view(arg.empty_tensor(device)) if isinstance(arg, Random) else arg for arg in case.args]
+            args = _backward.as_leaves(args) if case.backward else args
             _peers.compiled_peer(case.operation, _compile_only).fn(*args, **case.keywords)
 
 
