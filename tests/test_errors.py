@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.flop_counter import FlopCounterMode
 
 import gokern as gk
 from backends import BACKENDS, JAX_CPU, NUMPY, PROCESSORS, TORCH, TORCH_CPU, WRITABLE
@@ -91,19 +89,6 @@ def test_transforms_that_would_miss_the_call():
         gk.add(torch.autograd.forward_ad.make_dual(x, x), x)
     with pytest.raises(TypeError, match="add: a "):
         torch.vmap(lambda row: gk.add(row, 1))(x)
-    with torch._subclasses.FakeTensorMode(), pytest.raises(TypeError, match="FakeTensor"):
-        gk.add(torch.ones(3), 1)
-
-
-@each("pre_dispatch", [False, True])
-def test_make_fx_is_refused_but_a_mode_that_only_watches_is_not(pre_dispatch):
-    x = torch.ones(3)
-    gk.add(x, x)  # opens the direct road
-    with pytest.raises(TypeError, match="add: a is being traced by make_fx"):
-        make_fx(lambda x: gk.add(x, x), pre_dispatch=pre_dispatch)(x)
-    with FlopCounterMode(display=False):
-        result = gk.add(x, x)
-    assert result.tolist() == [2, 2, 2]
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gokern as gk
 from backends import TORCH, TORCH_CPU
-from derivatives import EACH, ROW, ROWS, TORCHES, UNUSUAL, Call, differentiate, fused_linear, leaf, plain
+from derivatives import EACH, ROW, ROWS, TORCHES, UNUSUAL, Call, differentiate, fused_linear, leaf, plain, results_of
 from harness import each
 
 EVERYWHERE = list(itertools.product(TORCHES, EACH))
@@ -139,11 +139,11 @@ def test_gradients_with_unusual_memory(call):
     tensors = call.tensors(TORCH_CPU)
     for loss in torch.sum, lambda y: y.sgn().sum(), lambda y: y.mT.flatten().cumsum(0).sum():
         got, want = (
-            torch.autograd.grad(loss(f(*tensors)[0]), tensors, materialize_grads=True) for f in (call, call.reference)
+            torch.autograd.grad(loss(results_of(f(*tensors))[0]), tensors, materialize_grads=True)
+            for f in (call, call.reference)
         )
         assert_close(got, want)
-    result = call(*tensors)
-    result = result[0] if isinstance(result, tuple) else result
+    result = results_of(call(*tensors))[0]
     assert_same(
         *(
             torch.autograd.grad(result, tensors, grad, retain_graph=True)
@@ -158,8 +158,7 @@ def test_a_second_derivative_is_right_or_raises(call):
     if not any(word in call.name for word in (*FUSED, "relu", "activations", "bias_alone")):
         assert torch.autograd.gradgradcheck(call, tensors, fast_mode=True)
     elif tensors[0].numel() or "norm" not in call.name:
-        result = call(*tensors)
-        result = result[0] if isinstance(result, tuple) else result
+        result = results_of(call(*tensors))[0]
         (gradient,) = torch.autograd.grad(result.sum(), tensors[0], create_graph=True)  # its grad needs no gradient
         with pytest.raises(RuntimeError, match="no second derivative"):
             (gradient.sum() + tensors[0].sum()).backward()
@@ -201,6 +200,8 @@ def test_no_more_is_saved_than_torch_saves(call):
             tensor.requires_grad_(only in (None, i))
         # Where torch keeps a result's worth, gokern may keep the operands that it came from.
         operands = sum(tensor.nbytes for tensor in tensors[1:]) if "gelu" in call.name or "silu" in call.name else 0
+        if "rms_norm" in call.name and only == len(tensors) - 1:
+            operands = tensors[-1].nbytes  # the one kernel for both gradients reads the weight
         assert bytes_saved(call, tensors) <= bytes_saved(call.reference, tensors) + operands
 
 
@@ -236,8 +237,7 @@ def test_changing_a_saved_tensor_is_noticed(backend):
 @each("call", EACH)
 def test_the_backward_pass_can_run_twice_and_changes_no_argument(call):
     tensors = call.tensors(TORCH_CPU)
-    result = call(*tensors)
-    result = result[0] if isinstance(result, tuple) else result
+    result = results_of(call(*tensors))[0]
     grad = leaf(result.shape).detach()
     first = [found.clone() for found in torch.autograd.grad(result, tensors, grad, retain_graph=True)]
     assert_same(torch.autograd.grad(result, tensors, grad), first)

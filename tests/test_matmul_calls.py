@@ -136,8 +136,9 @@ def test_parameters_under_autocast(case):
     with autocast(case.backend):
         want = gk.linear(x, *parameters)
         parameters = list(map(torch.nn.Parameter, parameters))
-        with pytest.raises(TypeError, match="weight requires a gradient"):
-            gk.linear(x, *parameters)
+        result = gk.linear(x, *parameters)
+        assert result.requires_grad
+        assert_same(result.detach(), want)
         for mode in torch.no_grad, torch.inference_mode:
             with mode():
                 assert_same(gk.linear(x, *parameters), want)
