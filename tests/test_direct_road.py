@@ -1,6 +1,7 @@
 """The short cuts that C takes for plain torch tensors."""
 
 import itertools
+import sys
 
 import pytest
 import torch
@@ -16,6 +17,27 @@ def test_a_tensors_fields_are_found_in_any_mode():
     assert found.negative_key and found.counter_word and torch_fields.tracing_state()
     with torch.inference_mode():
         assert torch_fields.find() == found
+
+
+def took_general_road(function):
+    entered = []
+    sys.setprofile(lambda frame, *_: entered.append(frame.f_code.co_name))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return "dispatch" in entered
+
+
+@devices
+def test_only_a_call_that_needs_a_gradient_leaves_the_direct_road(device):
+    x = torch.ones(2, 8, device=device)
+    weight, frozen = torch.nn.Parameter(x[0].clone()), torch.nn.Parameter(x[0].clone(), requires_grad=False)
+    assert took_general_road(lambda: gk.add(x, weight))
+    assert not took_general_road(lambda: gk.add(x, frozen))
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert not took_general_road(lambda: gk.add(x, weight, out=gk.add(x, weight)))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")

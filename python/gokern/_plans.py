@@ -14,7 +14,11 @@ from ._dynamo import opaque
 class Variant(str):
     """A variant's name with settings for its knobs, as `variant` makes it."""
 
-    __slots__ = ()
+    def __init__(self, text: object = "") -> None:
+        self._text = str(text)
+
+    def __str__(self) -> str:
+        return self._text  # Dynamo can read an attribute of a subclass of str, but not its value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +116,10 @@ def variant(name: str, /, **knobs: int) -> Variant:
 
     The operation checks both. `elements_per_block` is stable; other knobs, which `explain` lists, may change.
     """
+    return Variant(_spelled(name, **knobs))
+
+
+def _spelled(name: str, /, **knobs: int) -> str:
     if not isinstance(name, str):
         raise TypeError(f"variant: name is {name!r}, but must be a string")
     settings = []
@@ -119,4 +127,7 @@ def variant(name: str, /, **knobs: int) -> Variant:
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise TypeError(f"variant: {knob} is {value!r}, but must be an integer")
         settings.append(f"{knob}={operator.index(value)}")
-    return Variant(f"{name}({', '.join(settings)})" if settings else name)
+    return f"{name}({', '.join(settings)})" if settings else name
+
+
+vars(variant)["_torchdynamo_inline"] = _spelled  # Dynamo cannot make a subclass of str

@@ -16,7 +16,7 @@ from .._operand import CPU, Framework, Layout, Operand, device_name, plain_strea
 from . import torch_fields
 
 _DTYPES = tuple(getattr(torch, name, None) for name in _dtypes.NAMES)
-_STAND_INS = frozenset({FakeTensor, FunctionalTensor})
+STAND_INS = frozenset({FakeTensor, FunctionalTensor})
 
 
 def _empty(layout: tuple[tuple[int, ...], tuple[int, ...], Any], device: int) -> Any:
@@ -57,7 +57,7 @@ def _making_a_graph() -> bool:
 
 def is_traced(args: Sequence[Any]) -> bool:
     """Return whether a call is for a tracer, such as make_fx or torch.export, or has tensors that only have shapes."""
-    if not _STAND_INS.isdisjoint(map(type, args)):
+    if not STAND_INS.isdisjoint(map(type, args)):
         return True
     return getattr(_python_dispatch, "_is_in_torch_dispatch_mode", True) and _making_a_graph()
 

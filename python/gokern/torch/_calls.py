@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .. import _arguments, _dtypes, _library
 from .._dynamo import hidden, opaque
-from .._frameworks.torch import is_traced
+from .._frameworks.torch import STAND_INS, is_traced
 from .._operand import Operand, device_name
 from ._operation import NUMBERS, Operation, type_name
 from ._operators import Operator
@@ -50,8 +51,11 @@ def under_dynamo(name: str, out: Any, device: Any, variant: Any, *args: Any) -> 
 
 
 @opaque
-def _call_outside_the_graph(*args: Any) -> Any:
-    return _library.call(*args)
+def _call_outside_the_graph(name: str, out: Any, device: Any, variant: Any, *args: Any) -> Any:
+    # Dynamo makes 0-d arrays of NumPy's numbers.
+    values = [arg[()] if type(arg) is np.ndarray and not arg.ndim else arg for arg in args]
+    beside_an_array = any(isinstance(value, Tensor | np.ndarray) for value in values)
+    return _library.call(name, out, device, variant, *(values if beside_an_array else args))
 
 
 def _parts(value: Any) -> tuple[Any, ...]:
@@ -64,8 +68,22 @@ def _fits(operation: Operation, out: Any, variant: Any, args: Sequence[Any]) -> 
         all([isinstance(arg, types) for arg, types in zip(args, operation.accepted, strict=True)])
         and any([isinstance(arg, Tensor) for arg in args])
         and all([isinstance(array, Tensor) for array in _parts(out)])
+        and not any([isinstance(arg, Tensor) and _dispatches(type(arg)) for arg in [*args, *_parts(out)]])
+        and not _may_overlap(_parts(out))
         and (variant is None or isinstance(variant, str))
     )
+
+
+def _dispatches(kind: Any) -> bool:
+    """Return whether a kind of tensor, such as DTensor, would want to run the operator in its own way."""
+    return kind not in STAND_INS and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _may_overlap(outs: Sequence[Tensor]) -> bool:
+    """Return whether two results might go to one place. Only Go, which sees addresses, can be sure."""
+    bases = [out if out._base is None else out._base for out in outs]
+    repeats = [step == 0 and size > 1 for out in outs for size, step in zip(out.shape, out.stride(), strict=True)]
+    return any(repeats) or (len(bases) == 2 and bases[0] is bases[1])
 
 
 def _trace(operator: Operator, out: Any, device: Any, variant: Any, args: Sequence[Any]) -> Any:
@@ -85,8 +103,6 @@ def _trace(operator: Operator, out: Any, device: Any, variant: Any, args: Sequen
             raise TypeError(f"{name}: out is {type_name(target.dtype)}, but the result is {type_name(value.dtype)}")
         if target.shape != value.shape:
             raise ValueError(f"{name}: out has shape {_spelled(target)}, but the result has shape {_spelled(value)}")
-    if len(outs) == 2 and outs[0] is outs[1]:
-        raise ValueError(f"{name}: out has one array twice, but each result needs memory of its own")
     for target, value in zip(outs, results, strict=True):
         target.copy_(value)
     return out

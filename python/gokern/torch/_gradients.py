@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _library
-from ._operation import Gradient, Needs, type_name
+from ._operation import Gradient, Needs, surely, type_name
 
 Values = tuple[Any, ...]
 
@@ -77,7 +77,7 @@ def _norm(
 ) -> Values:
     """Return the gradients of x and of each parameter. `needs` begins at the weight."""
     wanted = [need for need, _ in zip(needs, parameters, strict=False)]
-    if x.numel() == 0:
+    if surely(x.numel() == 0):
         return torch.zeros_like(x), *(
             torch.zeros_like(p) if need else None for p, need in zip(parameters, wanted, strict=True)
         )
@@ -121,7 +121,7 @@ class _Factor(NamedTuple):
 
     @classmethod
     def of(cls, factor: Tensor) -> "_Factor":
-        return cls(factor.shape, factor.dim() > 1 and bool(factor.stride(-2) < factor.stride(-1)))
+        return cls(factor.shape, factor.dim() > 1 and surely(factor.stride(-2) < factor.stride(-1)))
 
 
 def _inner_product(left: Tensor, right: Tensor, factor: _Factor, precision: str) -> Any:
@@ -135,7 +135,7 @@ def _inner_product(left: Tensor, right: Tensor, factor: _Factor, precision: str)
     if rank > 2:
         left, right = (side[(None,) * (rank - side.dim())] for side in (left, right))
         batch = [1] * (rank - max(len(factor.shape), 2)) + list(factor.shape[:-2])
-        summed = [axis for axis, size in enumerate(batch) if size == 1] + [rank - 2]
+        summed = [axis for axis, size in enumerate(batch) if surely(size == 1)] + [rank - 2]
         kept = [axis for axis in range(rank - 2) if axis not in summed]
         inner = math.prod(left.size(axis) for axis in summed)
         left, right = (

@@ -45,11 +45,21 @@ class Operation:
     rule: Callable[..., Any]  # from the arguments, by name, to empty results laid out as Go's plan has them
     gradient: Gradient | None = None  # without one, differentiating it raises
     returns: str = "Tensor"
+    sums_rows: bool = False  # its results are zeros if its first argument is empty, which Go leaves to its caller
 
     def __post_init__(self) -> None:
         self.kinds, self.names = zip(*(param.split() for param in self.signature.split(", ")), strict=True)
         self.accepted = tuple(ACCEPTED[kind] for kind in self.kinds)
         self.operands = tuple(i for i, kind in enumerate(self.kinds) if kind == "Operand")
+
+
+def surely(condition: Any) -> bool:
+    """Decide a condition on sizes. One that depends on a tensor's values counts as false."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+    return guard_or_false(condition)
 
 
 def type_name(dtype: torch.dtype) -> str:

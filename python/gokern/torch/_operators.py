@@ -72,6 +72,8 @@ class Operator:
     @hidden
     def _run(self, *inputs: Any) -> Any:
         args, device, variant = self._read(inputs)
+        if self.operation.sums_rows and not args[0].numel():
+            return [result.zero_() for result in self._run_on_shapes(*inputs)]
         return self._returned(_library.call(self.operation.name, None, device, variant, *args))
 
     @hidden

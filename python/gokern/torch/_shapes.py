@@ -12,31 +12,25 @@ import torch
 from torch import Tensor
 
 from .. import _dtypes
+from ._operation import surely
 
 Shape = Sequence[Any]
 
 
-def _surely(condition: Any) -> bool:
-    """Decide a condition on sizes. One that depends on a tensor's values counts as false."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
-
-    return guard_or_false(condition)
-
-
 def _differ(a: Shape, b: Shape) -> bool:
-    return len(a) != len(b) or any(_surely(m != n) for m, n in zip(a, b, strict=True))
+    return len(a) != len(b) or any(surely(m != n) for m, n in zip(a, b, strict=True))
 
 
 def _broadcast(a: Shape, b: Shape) -> list[Any] | None:
     a, b = (a, b) if len(a) >= len(b) else (b, a)
     shape = list(a)
     for axis, size in enumerate(b, len(a) - len(b)):
-        if _surely(shape[axis] == 1):
+        if surely(shape[axis] == 1):
             shape[axis] = size
-        elif not _surely(size == 1) and _surely(size != shape[axis]):
-            return None
+        elif not surely(size == 1):
+            if surely(size != shape[axis]):
+                return None
+            torch._check(size == shape[axis])  # type: ignore[no-untyped-call]
     return shape
 
 
@@ -45,11 +39,11 @@ def _ordered_like(tensors: Sequence[Tensor], shape: Shape, dtype: torch.dtype) -
 
     def compare(a: int, b: int) -> int:
         for tensor in tensors:
-            if -min(a, b) > tensor.dim() or any(_surely(tensor.size(axis) <= 1) for axis in (a, b)):
+            if -min(a, b) > tensor.dim() or any(surely(tensor.size(axis) <= 1) for axis in (a, b)):
                 continue
             first, second = tensor.stride(a), tensor.stride(b)
-            if not (_surely(first == 0) or _surely(second == 0) or _surely(first == second)):
-                return 1 if _surely(first > second) else -1
+            if not (surely(first == 0) or surely(second == 0) or surely(first == second)):
+                return 1 if surely(first > second) else -1
         return 0
 
     order: list[int] = []
@@ -115,7 +109,7 @@ def blur1d(x: Tensor, dim: int) -> Tensor:
 
 
 def rgb_to_gray(image: Tensor, **_: Any) -> Tensor:
-    if not image.dim() or (_surely(image.size(-1) != 3) and _surely(image.size(-1) != 4)):
+    if not image.dim() or (surely(image.size(-1) != 3) and surely(image.size(-1) != 4)):
         raise ValueError(f"image has shape {tuple(image.shape)}, but needs 3 or 4 channels last")
     return _ordered_like([image.select(-1, 0)], image.shape[:-1], image.dtype)
 
@@ -152,7 +146,7 @@ def norm_backward(x: Tensor, weight: Any, weight_grad: int, bias: Any = None, **
 def _product_shape(a: Shape, b: Shape, described: str) -> list[Any]:
     if not a or not b:
         raise ValueError(f"{described}, but each needs an axis")
-    if _surely(a[-1] != b[-2 if len(b) > 1 else -1]):
+    if surely(a[-1] != b[-2 if len(b) > 1 else -1]):
         raise ValueError(f"{described}, but their inner dimensions must be equal")
     batch = _broadcast(a[:-2], b[:-2])
     if batch is None:

@@ -61,11 +61,13 @@ OPERATIONS = (
         "Tensor grad, Tensor x, Tensor? grad_sum, Tensor? weight, Tensor? bias, int weight_grad, Scalar eps",
         _shapes.norm_backward,
         returns=_SOME,
+        sums_rows=True,
     ),
     Operation(
         "rms_norm_backward",
         "Tensor grad, Tensor x, Tensor? grad_sum, Tensor? weight, int weight_grad, Scalar eps",
         _shapes.norm_backward,
         returns=_SOME,
+        sums_rows=True,
     ),
 )
