@@ -49,11 +49,15 @@ template <class Stored> struct LayerNormGradient {
     __device__ T operator()(T x) const { return (x - mean) * factor; }
   };
 
-  template <class Team, class Each> __device__ static Summary summarise(Team team, Each each, T count, T eps) {
-    auto own = Forward::template summarise<Team, Each>(team, each, count, eps);
-    T sum = 0, dot = 0;
-    each.with_gradients([&](T x, T grad) { sum += grad, dot = fma(grad, x - own.pivot, dot); });
-    return {own, team.sum(sum), team.sum(dot)};
+  template <class Team, class Each> __device__ static Summary summarise(Team team, Each each, T count, T) {
+    T total = 0, rest = 0, squares = 0, sum = 0, dot = 0;
+    each([&](T x) { total += x; });
+    T pivot = share(team.sum(total), fmax(count, T(1)));
+    each.with_gradients([&](T x, T grad) {
+      rest += x - pivot, squares = fma(x - pivot, x - pivot, squares);
+      sum += grad, dot = fma(grad, x - pivot, dot);
+    });
+    return {{count, pivot, team.sum(rest), team.sum(squares)}, team.sum(sum), team.sum(dot)};
   }
 
   template <class Team, class Each> __device__ static Summary merge(Team team, Each each, T eps) {
