@@ -10,16 +10,17 @@ from .._matmul import linear
 from .._rows import layer_norm, rms_norm
 
 
-def _check_tensor(module: str, x: Any) -> None:
+def _has_only_a_shape(module: str, x: Any) -> bool:
+    """Return whether the input is on the meta device, where there is nothing to compute."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{module}: the input is of type {type(x).__name__}, but must be a tensor")
+    return x.is_meta
 
 
 def _normalise(
     module: str, norm: Callable[..., Any], x: Tensor, shape: tuple[int, ...], parameters: tuple[Any, ...], eps: float
 ) -> Any:
     """Apply a norm of the last axis to the last `len(shape)` axes."""
-    _check_tensor(module, x)
     axes = len(shape)
     if not axes:
         raise ValueError(f"{module}: normalized_shape is (), but needs at least one axis")
@@ -37,7 +38,8 @@ class Linear(nn.Linear):
     __module__ = "gokern.torch"
 
     def forward(self, input: Tensor) -> Any:
-        _check_tensor("Linear", input)
+        if _has_only_a_shape("Linear", input):
+            return super().forward(input)
         return linear(input, self.weight, self.bias)
 
 
@@ -47,6 +49,8 @@ class LayerNorm(nn.LayerNorm):
     __module__ = "gokern.torch"
 
     def forward(self, input: Tensor) -> Any:
+        if _has_only_a_shape("LayerNorm", input):
+            return super().forward(input)
         return _normalise("LayerNorm", layer_norm, input, self.normalized_shape, (self.weight, self.bias), self.eps)
 
 
@@ -56,8 +60,9 @@ class RMSNorm(nn.RMSNorm):
     __module__ = "gokern.torch"
 
     def forward(self, x: Tensor) -> Any:
+        if _has_only_a_shape("RMSNorm", x):
+            return super().forward(x)
         eps = self.eps
         if eps is None:
-            _check_tensor("RMSNorm", x)
             eps = torch.finfo(torch.float64 if x.dtype == torch.float64 else torch.float32).eps
         return _normalise("RMSNorm", rms_norm, x, self.normalized_shape, (self.weight,), eps)
