@@ -235,6 +235,18 @@ def test_what_no_operator_takes_runs_outside_the_graph(function):
     assert_same(got, want)
 
 
+def test_subclasses():
+    class Tagged(torch.Tensor):
+        pass
+
+    class Weight(torch.nn.Parameter):
+        pass
+
+    x = torch.ones(2)
+    assert compiled(lambda x: gk.add(x, x), fullgraph=False)(x.as_subclass(Tagged)).tolist() == [2, 2]
+    assert compiled(lambda x: gk.add(x, x))(Weight(x)).tolist() == [2, 2]
+
+
 def test_a_gradient_crosses_a_graph_break():
     def eager(x):
         return gk.gelu(gk.mul(x.sin(), RAMP)).cos()

@@ -68,15 +68,17 @@ def _fits(operation: Operation, out: Any, variant: Any, args: Sequence[Any]) -> 
         all([isinstance(arg, types) for arg, types in zip(args, operation.accepted, strict=True)])
         and any([isinstance(arg, Tensor) for arg in args])
         and all([isinstance(array, Tensor) for array in _parts(out)])
-        and not any([isinstance(arg, Tensor) and _dispatches(type(arg)) for arg in [*args, *_parts(out)]])
+        and not any([isinstance(arg, Tensor) and _is_foreign(type(arg)) for arg in [*args, *_parts(out)]])
         and not _may_overlap(_parts(out))
         and (variant is None or isinstance(variant, str))
     )
 
 
-def _dispatches(kind: Any) -> bool:
-    """Return whether a kind of tensor, such as DTensor, would want to run the operator in its own way."""
-    return kind not in STAND_INS and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+def _is_foreign(kind: type) -> bool:
+    """Return whether a kind of tensor, such as DTensor, is one that a compiled graph cannot give to an operator."""
+    if issubclass(kind, torch.nn.Parameter):
+        return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return kind is not Tensor and kind not in STAND_INS
 
 
 def _may_overlap(outs: Sequence[Tensor]) -> bool:
