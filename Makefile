@@ -46,6 +46,8 @@ if gokern.devices() and not gokern.is_available():
 endef
 
 export REQUIREMENTS MISSING_EXTRA
+# The tools are installed without bytecode, and many tests start a process that would compile torch's source afresh.
+unexport PYTHONDONTWRITEBYTECODE
 
 demo: | $(DEMO_VENV)/pyvenv.cfg
 	$(FORGET_STAGED)

@@ -1,7 +1,7 @@
 """Calls the backward operations as autograd does, and holds their results to float64.
 
-An element may be off by one unit in its last place, plus ROUNDINGS times eps times the size of its terms. eps is that of
-the type computed in.
+An element may be off by one unit in its last place, plus ROUNDINGS times eps times the size of its terms. eps is that
+of the type computed in.
 """
 
 import torch

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import pathlib
 
 import pytest
 import torch
@@ -30,6 +31,16 @@ def test_every_public_operation_has_a_derivative_and_a_test_call():
 def test_an_operator_takes_gos_parameters(name):
     renamed = {"weights[0]": "red", "weights[1]": "green", "weights[2]": "blue"}
     assert TABLE[name].names == tuple(renamed.get(param, param) for param, _ in _arguments.look_up(name).params)
+
+
+def test_saved_programs_still_fit_the_schemas():
+    """Add a line for a new operator, and never change one: exported programs hold calls of these."""
+    lines = pathlib.Path(__file__).with_name("released_schemas.txt").read_text().splitlines()
+    released = [torch._C.parse_schema(line) for line in lines]
+    assert {schema.name for schema in released} == {f"gokern::{name}" for name in TABLE}
+    for schema in released:
+        current = getattr(torch.ops.gokern, schema.name.removeprefix("gokern::")).default._schema
+        assert current.is_backward_compatible_with(schema), current
 
 
 @functools.cache
