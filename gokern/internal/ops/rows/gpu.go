@@ -193,21 +193,21 @@ func (j job) ahead(b *ops.Builder, t tiling, how route, rows ops.Loops) int64 {
 	default:
 		tuned = 512
 	}
-	return j.elementsAhead(rows, b.Knob("prefetch_kib", tuned, 1, 1<<16))
+	return j.elementsAhead(rows, b.Knob("prefetch_kib", tuned, 1, 1<<16), 1024/j.held().Size())
 }
 
 // elementsAhead converts a distance, of which 1 means none, and gives zero unless the inputs' rows lie end to end.
-func (j job) elementsAhead(rows ops.Loops, kib int64) int64 {
+func (j job) elementsAhead(rows ops.Loops, distance, unit int64) int64 {
 	inputs := []int{1, 3}
 	if present(j.gradSum) {
 		inputs = append(inputs, 2)
 	}
 	for _, i := range inputs {
-		if v := j.matrices()[i]; kib == 1 || !consecutive(v, j.axis) || !rows.Sequential(i, j.width()*v.Type.Size()) {
+		if v := j.matrices()[i]; distance == 1 || !consecutive(v, j.axis) || !rows.Sequential(i, j.width()*v.Type.Size()) {
 			return 0
 		}
 	}
-	return kib << 10 / j.held().Size()
+	return distance * unit
 }
 
 func (j job) launch(b *ops.Builder, t tiling, how route, rows ops.Loops, phase string, summaries ops.View) {

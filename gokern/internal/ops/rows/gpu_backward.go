@@ -97,17 +97,19 @@ func (j backwardJob) planFused(b *ops.Builder, t tiling, rows ops.Loops) error {
 	compute, how := j.x.Type.Compute(), j.stayingRoute(t)
 	early := b.Switch("early", j.registers(t, true) <= 128)
 	resident := b.Knob("staying", maxRowThreads/t.threads, 1, 16)
-	groups, rowsEach := ops.CeilDiv(rows.Runs(), t.threads/t.rowThreads), j.parameters()*compute.Size()/j.out.Type.Size()
+	height := t.threads / t.rowThreads
+	groups, rowsEach := ops.CeilDiv(rows.Runs(), height), j.parameters()*compute.Size()/j.out.Type.Size()
 	blocks := min(b.GPU.SMs*resident, groups, rows.Runs()/2/rowsEach)
 	borrowed := blocks * rowsEach
+	// Blocks drift apart, so each prefetches its own next rows. L2 drops lines that are fetched much further ahead.
+	ahead := j.elementsAhead(rows, b.Knob("groups_ahead", blocks, 1, 1<<16), height*j.width())
 
 	design, params := j.begin(rows)
 	tile := t.tile("GradientTile", design, how, 1, j.weightAccess(t), true)
 	b.Launch(ops.Kernel{
 		Name: fmt.Sprintf("%s_summing_%s_%s", j.name, how, j.x.Type.Short()), Header: "norm_backward.cuh", Design: "NormBackward",
 		Args: []any{tile, present(j.weightGrad), present(j.biasGrad), early, resident},
-	}, ops.Line(blocks, 1, t.threads),
-		params.Address(j.out).Int(borrowed, groups, j.elementsAhead(rows, b.Knob("staying_kib", 2048+1024*ops.Bit(early), 1, 1<<16))))
+	}, ops.Line(blocks, 1, t.threads), params.Address(j.out).Int(borrowed, groups, ahead))
 	j.sumColumns(b, ops.Template("PartialTerms", compute), new(ops.Params).Address(j.out).Int(blocks, j.width()))
 	return j.planRows(b, rows.First(borrowed))
 }
