@@ -1,6 +1,7 @@
 """A report's pictures."""
 
 import numbers
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ._rows import Row
@@ -51,6 +52,11 @@ def _legend(ax: Any, lines: list[Any]) -> None:
     ax.legend(lines, [line.get_label() for line in lines], frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
 
+def _counts_flops(rows: Sequence[Row]) -> bool:
+    """Return whether TFLOP/s says more of these rows than GB/s does."""
+    return all(row.tflop_per_s for row in rows) and any(row.limited_by == "arithmetic" or not row.bytes for row in rows)
+
+
 def bars(report: "Report", ax: Any) -> Any:
     rows = report.rows
     ax = _axes(report, ax, 1.5 + 0.4 * len(rows))
@@ -59,10 +65,11 @@ def bars(report: "Report", ax: Any) -> Any:
     timed = [(row.call_us, place) for place, row in enumerate(rows) if row.clock == "events"]
     if timed:
         ax.plot(*zip(*timed, strict=True), "|", color="black", markersize=16, label="per call")
-        ax.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), fontsize=9, borderaxespad=0, handletextpad=0)
+        ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1), fontsize=9, borderaxespad=0, handletextpad=0)
     ends = [max(row.device_us, row.call_us) for row in rows]
-    for place, row in enumerate(rows):
-        words = [f"{figure(row.device_us)} µs"] + [f"{figure(row.gb_per_s)} GB/s"] * bool(row.gb_per_s)
+    rates = [(row.tflop_per_s, "TFLOP/s") if _counts_flops(rows) else (row.gb_per_s, "GB/s") for row in rows]
+    for place, (row, (rate, unit)) in enumerate(zip(rows, rates, strict=True)):
+        words = [f"{figure(row.device_us)} µs"] + [f"{figure(rate)} {unit}"] * bool(rate)
         words += [f"{figure(row.call_us)} µs a call"] * (row.call_us > 1.05 * row.device_us)
         words += ["wall clock"] * (bool(timed) and row.clock == "wall") + ["WRONG"] * (row.correct is False)
         ax.annotate(", ".join(words), (ends[place], place), (6, 0), textcoords="offset points", va="center", fontsize=9)
@@ -81,7 +88,7 @@ def lines(report: "Report", ax: Any) -> Any:
     """Draw a sweep as the rate that comes nearer to its ceiling, or as time if there are no rates."""
     ax, rows = _axes(report, ax, 4.2), report.rows
     field, label, ceiling = "device_us", "time, µs (less is better)", None
-    if all(row.tflop_per_s for row in rows) and any(row.limited_by == "arithmetic" or not row.bytes for row in rows):
+    if _counts_flops(rows):
         field, label, ceiling = "tflop_per_s", "TFLOP/s", report.ceiling_tflop_per_s
     elif all(row.gb_per_s for row in rows):
         field, label, ceiling = "gb_per_s", "GB/s", report.ceiling_gb_per_s
@@ -133,7 +140,12 @@ def roofline(report: "Report", ax: Any) -> Any:
         points = [intensity(row) for row in own], [row.tflop_per_s for row in own]
         drawn += ax.plot(*points, linestyle="none", markersize=8, label=name, **style)
     ax.set(xscale="log", yscale="log", xlim=(left, right), xlabel="FLOPs per byte", ylabel="TFLOP/s")
-    ax.tick_params("x", which="minor", labelbottom=False)  # they collide when the range is narrow
+    from matplotlib import ticker
+
+    for axis in ax.xaxis, ax.yaxis:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 3)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(ticker.NullFormatter())
     ax.grid(alpha=0.3)
     _legend(ax, drawn)
     return ax
