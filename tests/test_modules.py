@@ -169,6 +169,15 @@ def test_wrong_inputs(case):
         module(torch.ones(shape, dtype=torch.int64))
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+@pytest.mark.parametrize("case", PLAIN, ids=named)
+def test_a_nested_input_is_refused(case, layout):
+    nested = torch.nested.nested_tensor([torch.ones(rows, *case[3]) for rows in (2, 3)], layout=layout)
+    with pytest.raises(TypeError, match="the input is a nested tensor"):
+        build(gokern.torch, case)(nested)
+
+
 @pytest.mark.parametrize("name", NORMS)
 def test_a_norm_needs_an_axis(name):
     with pytest.raises(ValueError, match="needs at least one axis"):

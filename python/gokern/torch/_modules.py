@@ -14,6 +14,8 @@ def _has_only_a_shape(module: str, x: Any) -> bool:
     """Return whether the input is on the meta device, where there is nothing to compute."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{module}: the input is of type {type(x).__name__}, but must be a tensor")
+    if x.is_nested:
+        raise TypeError(f"{module}: the input is a nested tensor, but must be a dense one")
     return x.is_meta
 
 
