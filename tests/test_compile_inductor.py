@@ -44,6 +44,22 @@ def test_among_inductors_own_kernels():
             assert_close(differentiate(function, tensors), differentiate(eager, tensors), rtol=1e-11, atol=1e-11)
 
 
+@pytest.mark.slow_build
+@needs_a_compiler
+def test_a_cached_graph_serves_no_other_float(tmp_path, monkeypatch):
+    """torch's own operation takes the float as a tensor, so nothing else puts its value in the cache's key."""
+    from torch._functorch import config as autograd_config
+    from torch._inductor import config
+
+    def eager(x, number):
+        return gk.mul(x, number + 1) * number
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    function, x = torch.compile(eager, fullgraph=True, dynamic=True), torch.ones(2)
+    with config.patch(fx_graph_cache=True), autograd_config.patch(enable_autograd_cache=True):
+        assert [function(x, number).tolist() for number in (2.0, 3.0)] == [[6, 6], [12, 12]]
+
+
 class Chain(nn.Module):
     """Both passes are all gokern's, so inductor compiles no kernel and the bits are those of eager calls."""
 

@@ -91,10 +91,26 @@ class Operator:
     @hidden
     def _run_on_shapes(self, *inputs: Any) -> Any:
         args, _, _ = self._read(inputs)
+        for arg in args:
+            if isinstance(arg, torch.SymFloat):
+                _pin_floats(arg)
         try:
             return self.operation.rule(**dict(zip(self.operation.names, args, strict=True)))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{self.operation.name}: {error}") from None
+
+
+def _pin_floats(number: torch.SymFloat) -> None:
+    """Make the graph hold only for the present values of the Python floats that a number is computed from.
+
+    torch fixes them anyway, but after it has made its cache key, so the cached graph would serve other values too.
+    Sizes, and values read from tensors, stay symbolic.
+    """
+    from torch.utils._sympy.symbol import SymT, symbol_is_type  # slow to import
+
+    for symbol in number.node.expr.free_symbols:
+        if symbol_is_type(symbol, SymT.FLOAT):
+            number.node.shape_env.evaluate_expr(symbol)
 
 
 def _has_tangent(inputs: tuple[Any, ...]) -> bool:
