@@ -101,6 +101,8 @@ def test_calls_that_would_cut_the_gradient_are_refused():
         gk.mul(x, [x[0], x[1], x[2]])
     with pytest.raises(TypeError, match="softmax: scale is an array"):
         gk.softmax(x.detach(), scale=leaf(()))
+    with pytest.raises(TypeError, match="rgb_to_gray: weights requires a gradient"):
+        gk.rgb_to_gray(x.detach(), weights=x)
     with pytest.raises(TypeError, match="x requires a gradient, but this call gives none"):
         gk.elementwise("2 * x")(x=x)
     with pytest.raises(TypeError, match="add_rms_norm: residual requires a gradient, but a call with out"):
@@ -232,6 +234,16 @@ def test_changing_a_saved_tensor_is_noticed(backend):
     for result in normed, weights.mul_(2):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             result.sum().backward()
+
+
+@each("backend", TORCHES)
+def test_a_saved_tensor_may_be_out_where_torch_allows_it(backend):
+    x, factor = leaf((3,), backend), torch.ones(3, dtype=torch.float64, device=backend.device)
+    with torch.autograd.graph.allow_mutation_on_saved_tensors():
+        result = x * factor
+        gk.add(factor, 1, out=factor)
+        result.sum().backward()
+    assert (x.grad.tolist(), factor.tolist()) == ([1] * 3, [2] * 3)
 
 
 @each("call", EACH)

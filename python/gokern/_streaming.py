@@ -12,6 +12,7 @@ variant
 
 import math
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,6 +80,8 @@ def rgb_to_gray(
 
 
 def _three_numbers(weights: Any) -> list[float]:
+    if getattr(weights, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+        raise TypeError("rgb_to_gray: weights requires a gradient, but is taken as three numbers; detach it")
     items = weights.tolist() if hasattr(weights, "tolist") else weights
     wanted = f'rgb_to_gray: weights is {weights!r}, but must be None, "bt601" or three finite numbers'
     if not isinstance(items, list | tuple) or not all(isinstance(item, numbers.Real) for item in items):

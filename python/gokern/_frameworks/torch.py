@@ -50,6 +50,11 @@ def _open_direct_road(core: Any, on_gpu: bool) -> None:
         )
 
 
+def _in_a_mode() -> bool:
+    """Return False, quickly, if no thread is in a dispatch mode."""
+    return getattr(_python_dispatch, "_is_in_torch_dispatch_mode", True)
+
+
 def _making_a_graph() -> bool:
     proxy_mode = getattr(sys.modules.get("torch.fx.experimental.proxy_tensor"), "get_proxy_mode", None)
     return proxy_mode is not None and proxy_mode() is not None
@@ -59,7 +64,7 @@ def is_traced(args: Sequence[Any]) -> bool:
     """Return whether a call is for a tracer, such as make_fx or torch.export, or has tensors that only have shapes."""
     if not STAND_INS.isdisjoint(map(type, args)):
         return True
-    return getattr(_python_dispatch, "_is_in_torch_dispatch_mode", True) and _making_a_graph()
+    return _in_a_mode() and _making_a_graph()
 
 
 def must_know(args: Sequence[Any]) -> bool:
@@ -124,6 +129,11 @@ class Torch(Framework):
     def allocate(self, layout: Layout, device: int, stream: int) -> Operand:
         strides = tuple(stride // _dtypes.SIZES[layout.dtype] for stride in layout.strides)
         return self.describe(_empty((layout.shape, strides, _DTYPES[layout.dtype]), device))
+
+    def claim(self, operand: Operand, writing: bool) -> None:
+        # A dispatch mode sees only torch's own writes, and allow_mutation_on_saved_tensors must copy a tensor first.
+        if writing and _in_a_mode() and not operand.owner.is_inference():
+            operand.owner.copy_(operand.owner)  # moves nothing
 
     def written(self, array: Any) -> None:
         if not array.is_inference():
