@@ -95,14 +95,14 @@ func (j backwardJob) stayingRoute(t tiling) route {
 
 func (j backwardJob) planFused(b *ops.Builder, t tiling, rows ops.Loops) error {
 	compute, how := j.x.Type.Compute(), j.stayingRoute(t)
-	early := b.Switch("early", j.registers(t, true) <= 128)
+	early := b.Switch("early", false)
 	resident := b.Knob("staying", maxRowThreads/t.threads, 1, 16)
 	height := t.threads / t.rowThreads
 	groups, rowsEach := ops.CeilDiv(rows.Runs(), height), j.parameters()*compute.Size()/j.out.Type.Size()
 	blocks := min(b.GPU.SMs*resident, groups, rows.Runs()/2/rowsEach)
 	borrowed := blocks * rowsEach
 	// Blocks drift apart, so each prefetches its own next rows. L2 drops lines that are fetched much further ahead.
-	ahead := j.elementsAhead(rows, b.Knob("groups_ahead", blocks, 1, 1<<16), height*j.width())
+	ahead := j.elementsAhead(rows, b.Knob("groups_ahead", max(2<<20/(height*j.width()*j.x.Type.Size()), 2), 1, 1<<16), height*j.width())
 
 	design, params := j.begin(rows)
 	tile := t.tile("GradientTile", design, how, 1, j.weightAccess(t), true)
