@@ -31,7 +31,8 @@ def took_general_road(function):
 
 @devices
 def test_only_a_call_that_needs_a_gradient_leaves_the_direct_road(device):
-    x = torch.ones(2, 8, device=device)
+    # Under some builds of Python small host tensors lie below 4 GiB, where the direct road takes no address.
+    x = torch.ones(2, 9 << 20 if device == "cpu" else 8, device=device)
     weight, frozen = torch.nn.Parameter(x[0].clone()), torch.nn.Parameter(x[0].clone(), requires_grad=False)
     assert took_general_road(lambda: gk.add(x, weight))
     assert not took_general_road(lambda: gk.add(x, frozen))
