@@ -12,6 +12,7 @@ from . import _check, _machine, _nvml, _timing
 from ._clock import clock_for
 from ._contender import Arguments, Contender
 from ._copies import Copier
+from ._interrupts import interruptible
 from ._progress import Progress
 from ._report import Report
 from ._rows import ASK_FOR_WORK, Workload, make_row
@@ -103,7 +104,7 @@ def sweep(
         return race(contenders, shared, options, quiet=True)
 
     rows = []
-    with Progress(len(sizes)) as progress:
+    with interruptible(), Progress(len(sizes)) as progress:
         for done, size in enumerate(sizes):
             progress.show(done, size_label(size))
             report = at(size)
@@ -130,6 +131,7 @@ def _contenders(fns: Mapping[str, Callable[..., Any]]) -> list[Contender]:
     return [Contender(str(name), fn) for name, fn in fns.items()]
 
 
+@interruptible()
 def race(
     contenders: Sequence[Contender], shared: Arguments, options: Options, title: str = "", *, quiet: bool = False
 ) -> Report:

@@ -9,8 +9,10 @@ from typing import Any
 from .._streams import handle_of
 from ._arrays import is_array, is_number, kind_of, leaves, pure_outputs
 from ._clock import clock_for, why_wall
+from ._interrupts import interruptible
 
 
+@interruptible()
 def run_benchmark(
     fn: Callable[..., Any],
     *args: Any,
@@ -61,7 +63,7 @@ def run_benchmark(
     on_wall = bool(why_wall(clock, result))
     if lap.escaped and not on_wall:
         message = "run_benchmark: the GPU was still busy after the last event, so the wall clock was used; "
-        warnings.warn(message + "pass stream= if the work is on another stream", RuntimeWarning, stacklevel=2)
+        warnings.warn(message + "pass stream= if the work is on another stream", RuntimeWarning, stacklevel=3)
     mean_ms = (lap.wall if on_wall or lap.escaped else lap.events) * 1e3 / iters
     if tag is not None:
         print(f"{f'out_{tag}':>18}: {_first_values(result)}, time:{mean_ms:.8f}ms")

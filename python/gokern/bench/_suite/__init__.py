@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 from ..._operand import device_name
 from .. import _info
+from .._interrupts import interruptible
 from .._progress import Progress
 from .._tables import align
 from . import add_table, backward, cases, host, matmul, precompile, rows, startup, workbench
@@ -55,7 +56,7 @@ def run(
     print(bench.describe(), _GPU_METHOD if bench.on_gpu else _CPU_METHOD, sep="\n", flush=True)
     done: list[tuple[str, str, Section]] = []
     try:
-        with Progress(len(jobs)) as progress:
+        with interruptible(), Progress(len(jobs)) as progress:
             precompile.fill_cache([job.compiled for _, job in jobs if job.compiled], device_name(bench.device))
             for family, job in jobs:
                 progress.show(len(done), job.title)
