@@ -101,7 +101,7 @@ func (j backwardJob) planFused(b *ops.Builder, t tiling, rows ops.Loops) error {
 	groups, rowsEach := ops.CeilDiv(rows.Runs(), height), j.parameters()*compute.Size()/j.out.Type.Size()
 	blocks := min(b.GPU.SMs*resident, groups, rows.Runs()/2/rowsEach)
 	borrowed := blocks * rowsEach
-	// Blocks drift apart, so each prefetches its own next rows. L2 drops lines that are fetched much further ahead.
+	// 2 MiB is about one turn of all the blocks. L2 drops lines that are fetched much further ahead.
 	ahead := j.elementsAhead(rows, b.Knob("groups_ahead", max(2<<20/(height*j.width()*j.x.Type.Size()), 2), 1, 1<<16), height*j.width())
 
 	design, params := j.begin(rows)
