@@ -2,9 +2,10 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+GO_VENV ?= .venv-go
 DEMO_VENV ?= .venv-demo
 PYTEST_ARGS ?=
-GOLANGCI_LINT_VERSION := v2.12.2
+GOLANGCI_LINT_VERSION := 2.12.2
 
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
@@ -13,9 +14,12 @@ SHELL := bash
 .PHONY: lint lint-python lint-c lint-go format wheel clean
 
 BIN := $(abspath $(VENV))/bin
+GO_BIN := $(abspath $(GO_VENV))/bin
 DEV_TOOLS := $(VENV)/.installed-dev
 GPU_TOOLS := $(VENV)/.installed-dev-gpu
-GO_TOOLS := $(VENV)/.installed-golangci-lint-$(GOLANGCI_LINT_VERSION)
+# Go needs little from pip, and has it apart so as not to wait for torch.
+GO_TOOLS := $(GO_VENV)/.installed-dev-go
+GO_LINTER := $(GO_VENV)/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
 
 SOURCE_FOLDERS := gokern kernels pybind tests
 # A header named for a processor is Go assembly.
@@ -23,9 +27,9 @@ C_SOURCES = $(shell find $(SOURCE_FOLDERS) \( -name '*.[ch]' -o -name '*.cu' -o 
 	! -name '*_amd64.h' ! -name '*_arm64.h')
 
 # The assignment stands apart from the eval so that a failure stops the recipe.
-CGO := cgo=$$("$(BIN)/python" gobuild.py env); eval "$$cgo";
-IN_TREE := PYTHONPATH="$(CURDIR)/python" "$(BIN)/python"
-PYTEST := $(IN_TREE) -m pytest --timeout=600
+CGO := cgo=$$("$(GO_BIN)/python" gobuild.py env); eval "$$cgo";
+IN_TREE := PYTHONPATH="$(CURDIR)/python"
+PYTEST := $(IN_TREE) "$(BIN)/python" -m pytest --timeout=600
 # setuptools never removes what it has copied here, so a deleted module would stay in the wheel.
 FORGET_STAGED := rm -rf build/lib.* build/bdist.*
 
@@ -61,18 +65,18 @@ wheel: | $(DEMO_VENV)/pyvenv.cfg
 	$(FORGET_STAGED)
 	$(DEMO_VENV)/bin/python -m pip wheel --no-deps --wheel-dir dist .
 
-tools: $(DEV_TOOLS) $(GO_TOOLS)
+tools: $(DEV_TOOLS) $(GO_TOOLS) $(GO_LINTER)
 
-library: $(DEV_TOOLS)
-	"$(BIN)/python" gobuild.py build python/gokern/_core.abi3.so
+library: $(GO_TOOLS)
+	"$(GO_BIN)/python" gobuild.py build python/gokern/_core.abi3.so
 
 test: test-go test-python
 
-test-go: $(DEV_TOOLS)
-	$(CGO) nvrtc=$$($(IN_TREE) -c 'import gokern; print(gokern._devices.nvrtc_candidates()[0])'); \
+test-go: $(GO_TOOLS)
+	$(CGO) nvrtc=$$($(IN_TREE) "$(GO_BIN)/python" -c 'import gokern; print(gokern._devices.nvrtc_candidates()[0])'); \
 	GOKERN_TEST_NVRTC=$$nvrtc go test -race ./...
 
-test-python: library
+test-python: library $(DEV_TOOLS)
 	$(PYTEST) -n auto $(PYTEST_ARGS)
 
 # Each worker holds a context and a framework's memory pool, so there are fewer of them than cores.
@@ -94,9 +98,9 @@ lint-python: $(DEV_TOOLS)
 lint-c: $(DEV_TOOLS)
 	@"$(BIN)/clang-format" --dry-run --Werror $(C_SOURCES)
 
-lint-go: tools
+lint-go: $(GO_TOOLS) $(GO_LINTER)
 	changes=$$(gofmt -d $(SOURCE_FOLDERS)) && [[ ! $$changes ]] || { echo "$$changes"; exit 1; }
-	$(CGO) "$(BIN)/golangci-lint" run
+	$(CGO) "$(GO_LINTER)" run
 
 format: $(DEV_TOOLS)
 	"$(BIN)/ruff" check --fix-only --select I
@@ -108,18 +112,23 @@ clean:
 	rm -rf build dist python/*.egg-info python/gokern/*.so .mypy_cache .pytest_cache .ruff_cache __pycache__
 	find python tests -name __pycache__ -prune -exec rm -r {} +
 
-$(VENV)/pyvenv.cfg $(DEMO_VENV)/pyvenv.cfg:
+$(VENV)/pyvenv.cfg $(GO_VENV)/pyvenv.cfg $(DEMO_VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)
 
 $(DEV_TOOLS): EXTRAS := dev
 $(GPU_TOOLS): EXTRAS := dev dev-gpu
+$(GO_TOOLS): EXTRAS := dev-go
 $(GPU_TOOLS): $(DEV_TOOLS)
-$(DEV_TOOLS) $(GPU_TOOLS): pyproject.toml | $(VENV)/pyvenv.cfg
-	"$(BIN)/python" -c "$$REQUIREMENTS" $(EXTRAS) > $@.txt
-	"$(BIN)/python" -m pip install --no-compile --requirement $@.txt
+$(DEV_TOOLS) $(GPU_TOOLS): | $(VENV)/pyvenv.cfg
+$(GO_TOOLS): | $(GO_VENV)/pyvenv.cfg
+$(DEV_TOOLS) $(GPU_TOOLS) $(GO_TOOLS): pyproject.toml
+	"$(@D)/bin/python" -c "$$REQUIREMENTS" $(EXTRAS) > $@.txt
+	"$(@D)/bin/python" -m pip install --no-compile --requirement $@.txt
 	touch $@
 
-$(GO_TOOLS): | $(VENV)/pyvenv.cfg
-	CGO_ENABLED=0 GOBIN="$(BIN)" go install \
-		github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
-	touch $@
+# Building it takes minutes, so conda-forge's build is used where micromamba is at hand.
+$(GO_LINTER): | $(GO_VENV)/pyvenv.cfg
+	command -v micromamba && micromamba create --quiet --yes --prefix "$(abspath $(@D)/..)" \
+		--override-channels --channel conda-forge golangci-lint=$(GOLANGCI_LINT_VERSION) || \
+	CGO_ENABLED=0 GOBIN="$(abspath $(@D))" go install \
+		github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)
