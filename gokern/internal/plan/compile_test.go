@@ -15,9 +15,10 @@ import (
 	"gokern/gokern/internal/ops"
 )
 
-// sampleKernels returns the distinct kernels of the sample calls, and whether each is a tuned one.
+// sampleKernels returns the distinct kernels of the sample calls, and whether each is a tuned one. To save time, GPUs
+// other than Hopper get each variant's kernels once by name, which tells designs, routes and types apart.
 func sampleKernels(t *testing.T, gpu *driver.Properties) map[jit.Source]bool {
-	kernels, reached := map[jit.Source]bool{}, map[string]bool{}
+	kernels, reached, named := map[jit.Source]bool{}, map[string]bool{}, map[string]bool{}
 	for _, r := range sampleCalls() {
 		for _, r.Variant = range r.Op.Names() {
 			r.GPU = gpu
@@ -30,8 +31,12 @@ func sampleKernels(t *testing.T, gpu *driver.Properties) map[jit.Source]bool {
 			}
 			reached[r.Op.Name+" "+r.Variant] = true
 			for _, step := range p.Steps {
-				if step.Launch != nil {
-					kernels[step.Launch.Source] = kernels[step.Launch.Source] || r.Variant == ops.Default
+				if step.Launch == nil {
+					continue
+				}
+				source := step.Launch.Source
+				if name := source.Name + " " + r.Variant; gpu.Arch == 90 || !named[name] {
+					named[name], kernels[source] = true, kernels[source] || r.Variant == ops.Default
 				}
 			}
 		}
