@@ -1,6 +1,7 @@
 """The variant "cublas": what it asks of a stand-in for the library, and what the real one gives on a GPU."""
 
 import ctypes
+import functools
 import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -46,11 +47,17 @@ def on_standin(driver, view):
 def test_each_layout_is_described_rightly_or_copied(driver):
     layouts = (*FORWARD, "reversed")
     outputs = ("dense", "transposed", "padded", "stepped")
+
+    @functools.cache  # each live allocation slows the stand-in
+    def array(role, shape, kind):
+        values = holding(integers(shape), kind)
+        return values, *on_standin(driver, values)
+
     for shapes, *kinds in itertools.product(SHAPES, layouts, layouts, outputs):
-        a, b = (holding(integers(shape), kind) for shape, kind in zip(shapes, kinds, strict=False))
+        (a, b), args, _ = zip(*map(array, "ab", shapes, kinds), strict=True)
         wanted = np.asarray(a @ b)
-        out, seen = on_standin(driver, holding(np.full_like(wanted, np.nan), kinds[2] if wanted.ndim else "dense"))
-        args = [on_standin(driver, x)[0] for x in (a, b)]
+        _, out, seen = array("out", wanted.shape, kinds[2] if wanted.ndim else "dense")
+        seen[...] = np.nan
         matmul(*args, out=out)
         # The stand-in runs no kernel, so it can only check the bounds of a call that needs one.
         if gk.explain("matmul", *args, out=out, variant="cublas").launches:
