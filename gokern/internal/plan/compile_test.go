@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -19,7 +20,7 @@ import (
 // other than Hopper get each variant's kernels once by name, which tells designs, routes and types apart.
 func sampleKernels(t *testing.T, gpu *driver.Properties) map[jit.Source]bool {
 	kernels, reached, named := map[jit.Source]bool{}, map[string]bool{}, map[string]bool{}
-	for _, r := range sampleCalls() {
+	for _, r := range slices.Backward(sampleCalls()) { // the widest rows, which spill soonest, come last
 		for _, r.Variant = range r.Op.Names() {
 			r.GPU = gpu
 			p, err := Make(r)
