@@ -67,8 +67,9 @@ def bars(report: "Report", ax: Any) -> Any:
         ax.plot(*zip(*timed, strict=True), "|", color="black", markersize=16, label="per call")
         ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1), fontsize=9, borderaxespad=0, handletextpad=0)
     ends = [max(row.device_us, row.call_us) for row in rows]
-    rates = [(row.tflop_per_s, "TFLOP/s") if _counts_flops(rows) else (row.gb_per_s, "GB/s") for row in rows]
-    for place, (row, (rate, unit)) in enumerate(zip(rows, rates, strict=True)):
+    field, unit = ("tflop_per_s", "TFLOP/s") if _counts_flops(rows) else ("gb_per_s", "GB/s")
+    for place, row in enumerate(rows):
+        rate = getattr(row, field)
         words = [f"{figure(row.device_us)} µs"] + [f"{figure(rate)} {unit}"] * bool(rate)
         words += [f"{figure(row.call_us)} µs a call"] * (row.call_us > 1.05 * row.device_us)
         words += ["wall clock"] * (bool(timed) and row.clock == "wall") + ["WRONG"] * (row.correct is False)
