@@ -19,6 +19,7 @@ const (
 	MaxThreads = 1024
 	MaxGridX   = math.MaxInt32
 	MaxGridY   = math.MaxUint16
+	MaxCluster = 8 // blocks, on those that have clusters
 	WarpSize   = 32
 )
 

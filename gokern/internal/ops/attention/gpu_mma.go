@@ -8,9 +8,6 @@ import (
 	"gokern/gokern/internal/tensor"
 )
 
-// mostClustered is the most blocks whose shares can meet in shared memory.
-const mostClustered = 8
-
 // warpTiling is the shape of kernels/attention_mma.cuh for a call.
 type warpTiling struct{ rowWarps, keyWarps, keys, stages int64 }
 
@@ -48,7 +45,7 @@ func (j job) chooseWarps(gpu *driver.Properties, variant ops.Variant) warpTiling
 
 // clusters reports whether splits are better merged in a cluster. Those are spread unevenly once they fill the GPU.
 func clusters(gpu *driver.Properties, pieces, splits int64) bool {
-	return splits > 1 && splits <= mostClustered && gpu.Arch == 90 && 4*pieces*splits <= 3*gpu.SMs
+	return splits > 1 && splits <= ops.MaxCluster && gpu.Arch == 90 && 4*pieces*splits <= 3*gpu.SMs
 }
 
 // evenMemoryWork reports whether pieces take equal times, set by memory and not by the tensor cores.
@@ -76,7 +73,7 @@ func (j job) chooseSplits(gpu *driver.Properties, t warpTiling, pieces int64) in
 	if j.fastest(gpu) != decode && pieces > 2*gpu.SMs {
 		return 1 // many queries fill the GPU, and their shares would take many times the result's memory
 	}
-	slots, filling, most := gpu.SMs, gpu.SMs/2, int64(mostClustered)
+	slots, filling, most := gpu.SMs, gpu.SMs/2, int64(ops.MaxCluster)
 	if !j.evenMemoryWork(t) {
 		slots, filling = 2*gpu.SMs, 2*gpu.SMs
 	} else if pieces > slots {
@@ -115,9 +112,9 @@ func (j job) planMma(b *ops.Builder, variant ops.Variant) error {
 	}
 	if variant == decode {
 		splits = b.Knob("splits", chosenSplits, 1, 1024)
-		possible := splits > 1 && splits <= mostClustered && b.GPU.Arch == 90
+		possible := splits > 1 && splits <= ops.MaxCluster && b.GPU.Arch == 90
 		if clustered = b.Switch("clustered", clusters(b.GPU, pieces, splits)); clustered && !possible {
-			return b.Refuse("needs Hopper, and from 2 to %d splits, for them to be clustered", mostClustered)
+			return b.Refuse("needs Hopper, and from 2 to %d splits, for them to be clustered", ops.MaxCluster)
 		}
 	}
 	ahead := b.Knob("ahead", 1+64*ops.Bit(variant == decode), 1, 1024) - 1

@@ -29,7 +29,7 @@ func (j job) costModel(gpu *driver.Properties) costModel {
 }
 
 // reached is how many of 132 multiprocessors clusters of each size can use, since one lies within a group of them.
-var reached = [mostInCluster + 1]int64{1: 132, 2: 132, 3: 117, 4: 120, 6: 102, 8: 120}
+var reached = [ops.MaxCluster + 1]int64{1: 132, 2: 132, 3: 117, 4: 120, 6: 102, 8: 120}
 
 func (p *costModel) cost(c candidate) float64 {
 	down, across := ops.CeilDiv(p.m, c.m), ops.CeilDiv(p.n, c.n)

@@ -29,8 +29,6 @@ const (
 	byRows        exit = "by_rows"
 )
 
-const mostInCluster = 8 // blocks, on any GPU that has clusters
-
 // chunk is how many columns leave through shared memory at a time.
 const chunk = 64
 
@@ -68,7 +66,7 @@ func (j job) fits(t tiling) bool {
 	return (t.n == 8 || t.n%16 == 0) && (t.turns || t.slabs()*64*t.groups == t.m) &&
 		t.slabs()*t.n <= []int64{1: 384, 2: 384, 3: 192}[t.groups] && (!t.turns || t.groups == 2) &&
 		(t.clusterM == 1 || t.n >= 16) && (!j.tf32 || lieOf(j.b) == deep) && (j.patches == nil || (!t.swap && t.clusterN == 1)) &&
-		(t.split == 1 || (t.split <= j.steps() && t.cluster() <= mostInCluster && !t.turns))
+		(t.split == 1 || (t.split <= j.steps() && t.cluster() <= ops.MaxCluster && !t.turns))
 }
 
 func (j job) exit(t tiling) exit {

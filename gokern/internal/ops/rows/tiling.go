@@ -17,7 +17,6 @@ type tiling struct {
 
 const (
 	maxRowThreads = 512 // each may then have 128 registers
-	maxCluster    = 8   // the most that every GPU with clusters allows
 	maxParts      = 256
 )
 
@@ -51,7 +50,7 @@ func newTiling(b *ops.Builder, width int64, held tensor.DType, arrays int64, tur
 	}
 	total, clusters := width/t.run, int64(1)
 	if b.GPU.Arch >= 90 && !turned {
-		clusters = maxCluster
+		clusters = ops.MaxCluster
 	}
 
 	rowThreads, cluster, mostParts := min(ops.PowerOfTwo(ops.CeilDiv(total, light)), 256), int64(1), int64(maxParts)
