@@ -11,6 +11,7 @@ import attentions
 import convolutions
 import gokern as gk
 import quantized
+import transforms
 from backends import TORCH
 from harness import assert_matches, cases, each, in_layouts
 from layouts import holding, random
@@ -198,3 +199,10 @@ def test_dot_and_sort_without_indices(case):
     for length, layout in (3, "dense"), (70_001, "dense"), (70_001, "offset"):
         args = case.arguments((length,), layout, only=0, values=algorithms.telling(case.op), guard=0)
         algorithms.check_exactly(case, *args, guard=0, **options)
+
+
+@each("case", cases([TORCH], transforms.TRANSFORMS, ("float32",)))
+def test_transforms(case):
+    for name, shape, options in transforms.CALLS:
+        if name == case.op.name:
+            check_tightly(case, holding(transforms.signal(name, shape), guard=0), **options)
