@@ -27,8 +27,7 @@ func (p *Params) TileOrder(o TileOrder) *Params {
 // Slowest is, for ranking tilings, a maximum in which a near tie costs more than either.
 func Slowest(times ...float64) (total float64) {
 	for _, time := range times {
-		fourth := time * time * time * time
-		total += fourth * fourth
+		total += math.Pow(time, 8)
 	}
-	return math.Sqrt(math.Sqrt(math.Sqrt(total)))
+	return math.Pow(total, 1.0/8)
 }
