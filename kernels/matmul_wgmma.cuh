@@ -32,7 +32,7 @@ template <class P> struct PatchLoader {
 };
 
 // How sums reach the result.
-enum Exit { from_registers, by_copy_engine, by_rows };
+enum Exit { from_registers, by_copy_engine, transposed_by_copy_engine, by_rows };
 
 template <class Job, int Groups, int Slabs, int TileN, bool Turns, int Stages, bool DeepA, bool DeepB, int ClusterM,
           int ClusterN, int Split, Exit How, int Buffers, int Resident>
@@ -50,7 +50,8 @@ struct MatmulWgmma {
   using B = Panel<T, TileN, DeepB>;
   using Sums = f32[Slabs][TileN / 2];
   static constexpr int stage_bytes = A::bytes + B::bytes;
-  using Store = StripStore<T, Buffers>;
+  static constexpr bool sends = How == by_copy_engine || How == transposed_by_copy_engine;
+  using Store = StripStore<T, Buffers, How == transposed_by_copy_engine>;
   using Stream = Ring<Stages, tiles, cluster>;
 
   struct Params {
@@ -168,7 +169,7 @@ struct MatmulWgmma {
       if constexpr (Split > 1) gather(p, s, tile, sums);
       else finish(p, tile, sums, exit);
     }
-    if (How == by_copy_engine) exit.drain();
+    if (sends) exit.drain();
   }
 
   __device__ static Strip<Job> strip(const Params &p, const Tile &tile, int slab, int column = 0) {
@@ -194,7 +195,7 @@ struct MatmulWgmma {
                                       const TensorMap &map) {
     strip(p, tile, slab).template finish<Chunk>(j, sums);
     int top = tile.top + 64 * slab, left = tile.left + j;
-    if constexpr (How == by_copy_engine) {
+    if constexpr (sends) {
       exit.template send<Chunk>(sums, map, top, left, p.layers.locate(tile.matrix).offset[2]);
     } else {
       auto out = p.job.matrices(tile.matrix).out;
@@ -218,8 +219,8 @@ struct MatmulWgmma {
     if (threadIdx.x == 128 * Groups)
       (p.job.m < tile_m / ClusterN && DeepA && !Job::patched ? p.a.edge : p.a.whole).prefetch();
     if (threadIdx.x == 96) (p.job.n < TileN / ClusterM && DeepB ? p.b.edge : p.b.whole).prefetch();
-    if (threadIdx.x == 32 && How == by_copy_engine && TileN >= Store::columns) p.out.prefetch();
-    if (threadIdx.x == 64 && How == by_copy_engine && TileN % Store::columns) p.out_rest.prefetch();
+    if (threadIdx.x == 32 && sends && TileN >= Store::columns) p.out.prefetch();
+    if (threadIdx.x == 64 && sends && TileN % Store::columns) p.out_rest.prefetch();
     __syncwarp();
     if constexpr (tiles > 1) cluster_sync();
     else __syncthreads();

@@ -31,6 +31,8 @@ PERSISTENT = [
     wgmma(128, 192, 2, turns=2, cluster_m=2),
     wgmma(192, 160, 3, cluster_n=2),
     wgmma(256, 128, 2, swap=2, stages=2),
+    wgmma(128, 176, 2, swap=2, turns=2, cluster_n=2),
+    wgmma(64, 48, 1, swap=2),
 ]
 SPLIT = [
     wgmma(64, 8, 1, swap=2, split=8),
@@ -56,6 +58,12 @@ def test_the_epilogue_after_each_way_out(knobs, n):
     x, weight = case.operands(131, n, 1160, whole)
     bias, residual = whole((n,), case.dtype, 2), whole((131, n), case.dtype, 3)
     case.check_exactly(x, weight.T, bias, activation="relu", residual=residual)
+
+
+@knobs(*PERSISTENT[5:])
+def test_a_batch_that_leaves_transposed(knobs):
+    case = with_knobs("wgmma", "float16", knobs)
+    case.check_exactly(whole((3, 77, 136), case.dtype), whole((3, 136, 200), case.dtype, 1))
 
 
 @knobs(wgmma(256, 128, 2, cluster_n=2), wgmma(64, 64, 1, split=4))
@@ -86,7 +94,7 @@ def test_large_mma_tiles(dtype, order):
 
 
 @pytest.mark.sanitize
-@knobs(*SPLIT[:4], *PERSISTENT[2:4])
+@knobs(*SPLIT[:4], *PERSISTENT[2:4], *PERSISTENT[6:])
 def test_clusters_on_tight_allocations(knobs):
     case = with_knobs("wgmma", "bfloat16", knobs)
     case.check_exactly(*case.operands(131, 264, 520, whole, guard=0), guard=0)

@@ -7,7 +7,9 @@ namespace gk {
 
 // Each warp has Buffers of 16 rows by 64 columns, so it waits for no other, and with two seldom for its own last store.
 // A strip leaves in chunks of that many columns, and a last one of any multiple of 16, which is not swizzled.
-template <class T, int Buffers> struct StripStore {
+//
+// If Transposed, it is the columns that become consecutive, in lines of 32 bytes, and the map is of the transpose.
+template <class T, int Buffers, bool Transposed = false> struct StripStore {
   static constexpr int columns = 64, bytes = 16 * columns * sizeof(T);
   u8 *buffers;
   u32 turn = 0;
@@ -26,11 +28,19 @@ template <class T, int Buffers> struct StripStore {
 #pragma unroll
     for (int j = 0; j < Chunk; j += 16) {
       const f32 *s = sums + j / 2;
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       shared_address(buffer) + offset<Chunk>(lane % 16, j + lane / 16 * 8)),
-                   "r"(narrow_pair<T>(s[0], s[1])), "r"(narrow_pair<T>(s[2], s[3])), "r"(narrow_pair<T>(s[4], s[5])),
-                   "r"(narrow_pair<T>(s[6], s[7]))
-                   : "memory");
+      u32 start = shared_address(buffer), column = j + lane / 16 * 8;
+      u32 pairs[] = {narrow_pair<T>(s[0], s[1]), narrow_pair<T>(s[2], s[3]), narrow_pair<T>(s[4], s[5]),
+                     narrow_pair<T>(s[6], s[7])};
+      if constexpr (Transposed)
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                         start + offset<16>(column + lane % 8, lane & 8)),
+                     "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                     : "memory");
+      else
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                         start + offset<Chunk>(lane % 16, column)),
+                     "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                     : "memory");
     }
     return buffer;
   }
@@ -40,7 +50,7 @@ template <class T, int Buffers> struct StripStore {
     await_stores<Buffers - 1>();
     u8 *buffer = write<Chunk>(sums);
     publish_shared(), __syncwarp();
-    if (elected()) map.store(buffer, left, top, z), commit_stores();
+    if (elected()) map.store(buffer, Transposed ? top : left, Transposed ? left : top, z), commit_stores();
   }
 
   __device__ void drain() { await_stores(); }

@@ -106,6 +106,10 @@ type Kernel struct {
 	Prelude string // more source that the arguments need
 	Design  string
 	Args    []any
+
+	// Waits declines a dependent launch. Its blocks then land on an idle GPU in order, and not wherever room appears,
+	// so that neighbours run side by side.
+	Waits bool
 }
 
 // Launch adds a launch. The default variant's is a dependent launch wherever the GPU has those.
@@ -116,7 +120,7 @@ func (b *Builder) Launch(k Kernel, g driver.Geometry, params *Params) {
 	if params.Size() > MaxParamBytes {
 		b.refuse("cannot index so many arrays along so many separate axes")
 	}
-	g.Dependent = b.Variant == Default && b.GPU.Arch >= 90
+	g.Dependent = b.Variant == Default && b.GPU.Arch >= 90 && !k.Waits
 	source := jit.Instantiate(k.Name, k.Header, k.Prelude, Template(k.Design, k.Args...), params.Size())
 	b.steps = append(b.steps, Step{Launch: &Launch{source, g, params}})
 }

@@ -35,6 +35,9 @@ func InLines(v View) bool {
 	return lo == 0 && unit <= maxStride && layers <= MaxCoordinate
 }
 
+// InWholeRuns reports whether a view is [InLines], and its rows end where a run does. Only then can runs be stored.
+func InWholeRuns(v View) bool { return InLines(v) && v.Shape[v.Rank()-1]*v.Type.Size()%Alignment == 0 }
+
 // LayersOf returns a view's batch as one axis, on which every matrix starts: its stride in bytes, and its length.
 func LayersOf(v View) (unit, layers int64) {
 	first := Corners(v)

@@ -27,7 +27,8 @@ func (p *Params) TileOrder(o TileOrder) *Params {
 // Slowest is, for ranking tilings, a maximum in which a near tie costs more than either.
 func Slowest(times ...float64) (total float64) {
 	for _, time := range times {
-		total += math.Pow(time, 8)
+		fourth := time * time * time * time
+		total += fourth * fourth
 	}
-	return math.Pow(total, 1.0/8)
+	return math.Sqrt(math.Sqrt(math.Sqrt(total)))
 }

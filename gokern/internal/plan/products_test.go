@@ -74,6 +74,8 @@ func checkProductBoxes(r Request, l *ops.Launch) error {
 	for i, columns := range []int64{64 * ops.Bit(tileN >= 64), tileN % 64} {
 		if design[10] == "by_copy_engine" && columns > 0 {
 			boxes[4+i] = [2]int64{columns, 16}
+		} else if design[10] == "transposed_by_copy_engine" && columns > 0 {
+			boxes[4+i] = [2]int64{16, columns}
 		}
 	}
 	for i, m := range tensorMaps(l) {

@@ -7,6 +7,11 @@ func Copy(b *ops.Builder, to, from ops.View) {
 	Map{Name: "astype", Formula: "Identity", Compute: to.Type}.Plan(b, to, from.AsArg())
 }
 
+// Zero adds a launch that clears an array, which may be complex.
+func Zero(b *ops.Builder, v ops.View) {
+	Map{Name: "zero", Formula: "Identity", Compute: v.Type.Part()}.Plan(b, v.With(v.Parts()), ops.Constant(0))
+}
+
 // InLines returns a view that is [ops.InLines]: itself, or else a copy in scratch.
 func InLines(b *ops.Builder, v ops.View) ops.View {
 	if ops.InLines(v) {

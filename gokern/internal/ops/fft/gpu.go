@@ -98,7 +98,7 @@ func (j job) clearIgnored(b *ops.Builder, spectrum ops.View) {
 	ends.Layout = ends.Clone()
 	ends.Strides[axis] *= j.lengths[axis] / 2
 	ends.Shape[axis] = 2 - j.lengths[axis]%2
-	zero(b, ends)
+	elementwise.Zero(b, ends)
 }
 
 // convert sets to = from × scale, cut or padded with zeros along each axis. A real array takes only real parts.
@@ -106,7 +106,7 @@ func convert(b *ops.Builder, to, from ops.View, scale float64) {
 	from = cropped(from, to.Shape)
 	filled := cropped(to, from.Shape)
 	if to.Type.IsComplex() && !from.Type.IsComplex() {
-		zero(b, to) // whole, since writing half of each sector is slower
+		elementwise.Zero(b, to) // whole, since writing half of each sector is slower
 	} else {
 		zeroBeyond(b, to, from.Shape)
 	}
@@ -130,14 +130,10 @@ func zeroBeyond(b *ops.Builder, v ops.View, shape tensor.Shape) {
 	for axis, kept := range shape {
 		rest := v.With(v.Clone()).Moved(kept * v.Strides[axis])
 		if rest.Shape[axis] -= kept; rest.Count() > 0 {
-			zero(b, rest)
+			elementwise.Zero(b, rest)
 		}
 		v.Shape[axis] = kept
 	}
-}
-
-func zero(b *ops.Builder, v ops.View) {
-	elementwise.Map{Name: "fft_zero", Formula: "Identity", Compute: v.Type.Part()}.Plan(b, v.With(v.Parts()), ops.Constant(0))
 }
 
 // cropped returns the part of a view that lies inside a shape.

@@ -15,6 +15,7 @@ type tiling struct {
 	turns              bool  // each takes a tile of its own
 	clusterM, clusterN int64
 	split              int64
+	early              bool  // the default variant's launch is a dependent one
 	resident           int64 // blocks that fit a multiprocessor
 }
 
@@ -24,6 +25,7 @@ type exit string
 const (
 	fromRegisters exit = "from_registers"
 	byCopyEngine  exit = "by_copy_engine"
+	transposing   exit = "transposed_by_copy_engine"
 	byRows        exit = "by_rows"
 )
 
@@ -69,12 +71,15 @@ func (j job) fits(t tiling) bool {
 
 func (j job) exit(t tiling) exit {
 	switch {
-	case j.size() > 2 || t.split > 1 || t.n < 16 || columnStride(j.out) != j.size():
-		return fromRegisters
-	case ops.InLines(j.out) && j.n()*j.size()%ops.Alignment == 0:
+	case j.size() > 2 || t.split > 1 || t.n < 16:
+	case columnStride(j.out) == j.size() && ops.InWholeRuns(j.out):
 		return byCopyEngine
+	case columnStride(j.out) == j.size():
+		return byRows
+	case t.n > mostSwapped && ops.InWholeRuns(transpose(j.out)):
+		return transposing
 	}
-	return byRows
+	return fromRegisters
 }
 
 func (j job) stageBytes(t tiling) int64 {
@@ -139,8 +144,10 @@ func (j job) planWgmma(b *ops.Builder) error {
 	if t.cluster() > 1 {
 		g.Cluster = t.cluster()
 	}
-	b.Launch(j.kernel(wgmma, "MatmulWgmma", 2, t.groups, t.slabs(), t.n, t.turns, stages, lieOf(j.a) == deep, lieOf(j.b) == deep,
-		t.clusterM, t.clusterN, t.split, j.exit(t), buffers, t.resident), g, j.wgmmaParams(t, o))
+	kernel := j.kernel(wgmma, "MatmulWgmma", 2, t.groups, t.slabs(), t.n, t.turns, stages, lieOf(j.a) == deep, lieOf(j.b) == deep,
+		t.clusterM, t.clusterN, t.split, j.exit(t), buffers, t.resident)
+	kernel.Waits = !b.Switch("early", t.early)
+	b.Launch(kernel, g, j.wgmmaParams(t, o))
 	return nil
 }
 
@@ -152,8 +159,13 @@ func (j job) wgmmaParams(t tiling, o ops.TileOrder) *ops.Params {
 		appendOperand(p, j.a, t.m, t.clusterN)
 	}
 	appendOperand(p, j.b, t.n, t.clusterM)
-	stored := 16 * ops.Bit(j.exit(t) == byCopyEngine)
-	p.TensorMap(ops.MapOf(j.out, chunk*ops.Bit(t.n >= chunk), stored)).TensorMap(ops.MapOf(j.out, t.n%chunk, stored))
+	for _, width := range []int64{chunk * ops.Bit(t.n >= chunk), t.n % chunk} {
+		if how := j.exit(t); how == transposing {
+			p.TensorMap(ops.MapOf(transpose(j.out), 16, width))
+		} else {
+			p.TensorMap(ops.MapOf(j.out, width, 16*ops.Bit(how == byCopyEngine)))
+		}
+	}
 	j.appendTo(p, o)
 
 	// The batch's own loops, with each stride counted in its map's layers.
