@@ -19,6 +19,7 @@ if int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)) >= len(os.sched_getaffini
 # Some gradients run on torch's CPU kernels, whose rounding depends on the width of the vectors. One width serves all.
 if "avx512f" in pathlib.Path("/proc/cpuinfo").read_text():
     os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
+    os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")  # or torch would choose AMX, and then lack its AVX-512 half
 importlib.import_module("ml_dtypes")  # teaches NumPy the name bfloat16
 pytest.register_assert_rewrite("harness")
 
