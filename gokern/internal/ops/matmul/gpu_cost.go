@@ -41,24 +41,24 @@ func (p *costModel) cost(c candidate) float64 {
 	// A step is one stage's products. L2 serves blocks that share a panel as one, and partly so blocks that need the same
 	// panel and run side by side, as they do after a launch that waits.
 	a, b := p.lineA*float64(p.m)/float64(down), p.lineB*float64(p.n)/float64(across)
-	l2 := 0.0118 * busy * (a*scaled(c.clusterN > 1, 0.257) + b*scaled(c.clusterM > 1, 0.233)*scaled(!c.early && c.cluster() == 1, 0.707))
-	intake := 0.599 * (a*scaled(c.clusterN > 1, 1.19) + b*scaled(c.clusterM > 1, 1.19))
-	tensorCores, sharedMemory := 0.532*m*n/32, 0.423*(2*m+n*(1+m/64))
-	step := ops.Slowest(tensorCores, sharedMemory, l2, intake, 130, 1130/float64(c.stages-1), p.bytes/2830/steps)
+	l2 := 0.00846 * busy * (a*scaled(c.clusterN > 1, 0.0588) + b*scaled(c.clusterM > 1, 0.216)*scaled(!c.early && c.cluster() == 1, 0.478))
+	intake := 0.544 * (a*scaled(c.clusterN > 1, 0.857) + b*scaled(c.clusterM > 1, 0.857))
+	tensorCores, sharedMemory := 0.532*m*n/32, 0.498*(2*m+n*(1+m/64))
+	step := ops.Slowest(tensorCores, sharedMemory, l2, intake, 119, 845/float64(c.stages-1), p.bytes/3420/steps)
 
 	// An epilogue is hidden if the groups take turns, except for the last.
-	slow, transposed := p.activation+0.052*flag(c.exit == byRows), 0.0501*flag(p.transposed)
-	epilogues := m * n * ((waves-1)*(0.0656+slow+transposed)*flag(!c.turns) + 0.0717 + slow/2 + transposed)
+	slow, transposed := p.activation+0.052*flag(c.exit == byRows), 0.0328*flag(p.transposed)
+	epilogues := m * n * ((waves-1)*(0.00935+slow+transposed)*flag(!c.turns) + 0.039 + slow/2 + transposed)
 	pressed := flag(c.turns && waves > 2) // the ring then has no pause in which to catch up
-	step *= 1 + pressed*(0.049*flag(c.cluster() == 1)+0.03*flag(slow > 0 && c.n%chunk != 0)) + 0.0338*shares
+	step *= 1 + pressed*(0.0287*flag(c.cluster() == 1)+0.03*flag(slow > 0 && c.n%chunk != 0)) + 0.0612*shares
 
-	return steps*step + epilogues + flag(c.split > 1)*waves*(1080+0.152*m*n) + 1110*shares + 780*flag(!c.early)
+	return steps*step + epilogues + flag(c.split > 1)*waves*(986+0.179*m*n) + 861*shares + 1060*flag(!c.early)
 }
 
 // straddling returns what an operand's lines cost to load if they do not start on L2's lines, or even its sectors.
 func straddling(v ops.View) float64 {
 	bytes := pitch(v) | panelLine
-	return 1 + 0.611*(1-float64(bytes&-bytes)/panelLine) + 0.552*flag(bytes%32 != 0)
+	return 1 + 1.81*(1-float64(bytes&-bytes)/panelLine) + 0.591*flag(bytes%32 != 0)
 }
 
 func flag(b bool) float64 { return float64(ops.Bit(b)) }

@@ -47,7 +47,7 @@ func (j job) streaming(gpu *driver.Properties) tiling {
 	t.n = max(ops.PowerOfTwo(min(j.n(), mostSwapped)), 8)
 	switch tiles := j.order(t.m, t.n, 1).Count(); {
 	case tiles > 2*gpu.SMs:
-		t.m, t.groups, t.resident, t.early = 128, 2, 2, true
+		t.m, t.groups, t.resident, t.early = 64, 1, 4, false
 	case 2*tiles > 3*gpu.SMs:
 		t.m, t.groups, t.resident = 128, 2, 2
 	default:
