@@ -126,6 +126,17 @@ def test_nan_stays_in_its_own_signal(backend):
 
 
 @each("backend", PROCESSORS)
+@each("name", ["rfft", "irfft"])
+def test_a_real_signal_is_untouched_by_its_neighbours(backend, name):
+    for n in 7, 8, 262, 375, 1009, 2018:
+        x = signal(name, (6, n if name == "rfft" else n // 2 + 1))
+        x[1] *= 1e6
+        x[2, 1] = x[5, 1] = math.nan
+        result = backend.to_numpy(getattr(gk, name)(backend.put(x), n, **backend.options))
+        assert_transform(result[[0, 1, 3, 4]], name, x[[0, 1, 3, 4]], n=n)
+
+
+@each("backend", PROCESSORS)
 def test_irfft_ignores_the_imaginary_parts_at_the_ends(backend):
     for n in 8, 1009:
         x = signal("irfft", (3, n // 2 + 1))

@@ -58,7 +58,7 @@ def check_what_needs_no_copy(driver):
         ("fft", (9, 3, 2), "dense", {"dim": 0}, 0, True),
         ("ifft", (2, 9), "dense", {}, 1, False),
         ("rfft", (2, 3, 8), "dense", {}, 0, False),
-        ("rfft", (2, 3, 7), "padded", {}, 0, True),
+        ("rfft", (2, 3, 6), "padded", {}, 0, True),
         ("irfft", (2, 5), "dense", {}, 2, False),
         ("fft2", (2, 3, 8), "dense", {}, 0, False),
         ("fft2", (3, 8), "transposed", {}, 0, False),

@@ -19,14 +19,18 @@ func (j job) planGPU(b *ops.Builder, out ops.View) {
 		return
 	}
 
+	if j.paired() {
+		j.planAsComplex(b, out, scale)
+		return
+	}
+
 	order := j.order(j.x.Layout)
 	wanted := j.side(realIn, order)
 	source := cropped(j.x, wanted.Shape)
-	from, direct := j.describe(source, order)
+	_, direct := j.describe(source, order)
 	if !direct || source.Type != wanted.Type || !slices.Equal(source.Shape, wanted.Shape) || j.kind == ops.ComplexToReal {
 		order = j.order(out.Layout)
 		source = b.Scratch(j.side(realIn, order))
-		from, _ = j.describe(source, order)
 		convert(b, source, j.x, scale)
 		scale = 1
 		if j.kind == ops.ComplexToReal {
@@ -35,13 +39,47 @@ func (j job) planGPU(b *ops.Builder, out ops.View) {
 	}
 
 	target := out
-	to, direct := j.describe(out, order)
-	if !direct {
+	if _, direct = j.describe(out, order); !direct {
 		target = b.Scratch(tensor.Dense(out.Type, out.Shape, order))
-		to, _ = j.describe(target, order)
 	}
 
-	t := ops.Transform{Kind: j.kind, Double: out.Type.Part() == tensor.Float64, Rank: len(j.axes), Batch: 1, From: from, To: to,
+	j.transform(b, target, source, order)
+	if !direct || scale != 1 {
+		convert(b, out, target, scale)
+	}
+}
+
+// paired reports whether cuFFT would transform two real signals as one complex signal. The rounding errors and NaNs of
+// each would then reach the other.
+func (j job) paired() bool {
+	n := j.lengths[j.axes[0]]
+	return j.kind != ops.ComplexToComplex && n%2 == 1 && j.lengths.Count() > n
+}
+
+// planAsComplex takes real signals through a complex transform. The inverse of half a spectrum, with the terms that
+// stand for two doubled, has the signal as its real part.
+func (j job) planAsComplex(b *ops.Builder, out ops.View, scale float64) {
+	order := j.order(out.Layout)
+	half := j.side(false, order).Shape
+	j.kind = ops.ComplexToComplex
+	source, target := b.Scratch(j.side(false, order)), b.Scratch(j.side(false, order))
+	if j.inverse {
+		convert(b, source, cropped(j.x, half), 2*scale)
+		half[j.axes[0]] = 1
+		convert(b, cropped(source, half), j.x, scale)
+		j.clearIgnored(b, source)
+	} else {
+		convert(b, source, j.x, scale)
+	}
+	j.transform(b, target, source, order)
+	convert(b, out, target, 1)
+}
+
+// transform adds cuFFT's step, between views that it can describe.
+func (j job) transform(b *ops.Builder, target, source ops.View, order []int) {
+	from, _ := j.describe(source, order)
+	to, _ := j.describe(target, order)
+	t := ops.Transform{Kind: j.kind, Double: target.Type.Part() == tensor.Float64, Rank: len(j.axes), Batch: 1, From: from, To: to,
 		Dense: dense(source, order) && dense(target, order)}
 	batch := len(order) - t.Rank
 	for i, axis := range order {
@@ -52,9 +90,6 @@ func (j job) planGPU(b *ops.Builder, out ops.View) {
 		}
 	}
 	b.FFT(ops.FFT{Transform: t, Inverse: j.inverse, In: source, Out: target})
-	if !direct || scale != 1 {
-		convert(b, out, target, scale)
-	}
 }
 
 // describe returns a view as cuFFT would, if it can. The batch is counted through in the given order.
