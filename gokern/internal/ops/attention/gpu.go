@@ -94,10 +94,7 @@ func sheetBytes(rows, width int64) int64 { return rows * ops.RoundUp(width, 64) 
 // inLines plans a job whose rows are all aligned. An array with others goes through scratch.
 func (j job) inLines(b *ops.Builder, plan func(job) error) error {
 	for _, v := range []*ops.View{&j.q, &j.k, &j.v} {
-		if !ops.InLines(*v) {
-			*v = elementwise.InLines(b, *v)
-			clearPadding(b, *v)
-		}
+		*v = b.InLines("attention", *v)
 	}
 	out := j.out
 	if ops.InWholeRuns(out) {
@@ -107,16 +104,6 @@ func (j job) inLines(b *ops.Builder, plan func(job) error) error {
 	err := plan(j)
 	elementwise.Copy(b, out, j.out)
 	return err
-}
-
-// clearPadding zeroes what follows each row in its last run. No kernel reads that, but initcheck takes a cp.async for 16
-// bytes, whatever its size.
-func clearPadding(b *ops.Builder, v ops.View) {
-	last, size := v.Rank()-1, v.Type.Size()
-	padding := v.With(v.Clone()).Moved(v.Shape[last] * size)
-	if padding.Shape[last] = ops.RoundUp(v.Shape[last], ops.Alignment/size) - v.Shape[last]; padding.Count() > 0 {
-		elementwise.Zero(b, padding)
-	}
 }
 
 // pairedMask reports whether each two neighbours of the mask are one aligned access. A window's tiles start anywhere.

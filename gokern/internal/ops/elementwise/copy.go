@@ -11,13 +11,3 @@ func Copy(b *ops.Builder, to, from ops.View) {
 func Zero(b *ops.Builder, v ops.View) {
 	Map{Name: "zero", Formula: "Identity", Compute: v.Type.Part()}.Plan(b, v.With(v.Parts()), ops.Constant(0))
 }
-
-// InLines returns a view that is [ops.InLines]: itself, or else a copy in scratch.
-func InLines(b *ops.Builder, v ops.View) ops.View {
-	if ops.InLines(v) {
-		return v
-	}
-	copied := b.ScratchInLines(v)
-	Copy(b, copied, v)
-	return copied
-}

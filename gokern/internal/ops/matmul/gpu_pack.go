@@ -1,11 +1,6 @@
 package matmul
 
-import (
-	"fmt"
-
-	"gokern/gokern/internal/ops"
-	"gokern/gokern/internal/tensor"
-)
+import "gokern/gokern/internal/ops"
 
 // lie is how an operand lies in memory, as the tensor cores' loads see it.
 type lie int
@@ -51,36 +46,11 @@ func packedLie(v ops.View) lie {
 // packed returns the job with each unaligned operand replaced by a copy in scratch.
 func (j job) packed(b *ops.Builder) job {
 	for _, v := range []*ops.View{&j.a, &j.b} {
-		switch {
-		case lieOf(*v) != unaligned:
-		case packedLie(*v) == deep:
-			*v = j.pack(b, *v)
-		default:
-			*v = transpose(j.pack(b, transpose(*v)))
+		if packedLie(*v) == deep {
+			*v = b.InLines(j.name, *v)
+		} else {
+			*v = transpose(b.InLines(j.name, transpose(*v)))
 		}
 	}
 	return j
-}
-
-func (j job) pack(b *ops.Builder, v ops.View) ops.View {
-	from, inner := v.With(v.Clone()), v.Rank()-1
-	for axis := range inner - 1 {
-		if from.Strides[axis] == 0 {
-			from.Shape[axis] = 1
-		}
-	}
-	// Whole lines are quicker to load, unless they would be mostly padding.
-	run, padded := ops.Alignment/j.size(), from.Clone()
-	grain := max(min(ops.PowerOfTwo(columns(v))/8, panelLine/j.size()), run)
-	padded.Shape[inner] = ops.CeilDiv(columns(v), grain) * grain
-	to := b.Scratch(tensor.Dense(v.Type, padded.Shape, nil))
-	to.Shape = from.Shape
-
-	loops := ops.NewLoops(inner, to, from)
-	loops.Walk, loops.Run = loops.WithInnermost(loops.Kept), run
-	b.Launch(ops.Kernel{
-		Name: fmt.Sprintf("%s_pack_%s", j.name, v.Type.Short()), Header: "matmul_pack.cuh", Design: "MatmulPack",
-		Args: []any{v.Type, loops.KernelRank(), ops.Index(loops.Runs())},
-	}, ops.Line(loops.Runs(), 256, 256), new(ops.Params).Address(to, from).Walk(loops))
-	return to.With(to.BroadcastTo(v.Shape))
 }

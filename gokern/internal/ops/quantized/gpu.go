@@ -5,7 +5,6 @@ import (
 
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
-	"gokern/gokern/internal/ops/elementwise"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -27,7 +26,7 @@ func (j job) planGPU(b *ops.Builder) error {
 	if present(j.w.order) {
 		j.x = j.gathered(b)
 	}
-	if j.x = elementwise.InLines(b, j.x); variant == mma {
+	if j.x = b.InLines("quantized_linear", j.x); variant == mma {
 		return j.planMma(b)
 	}
 	return j.planWgmma(b)
@@ -69,12 +68,15 @@ func (j job) offTensorCores(gpu *driver.Properties, variant ops.Variant) string 
 // gathered returns a copy of x with its columns in the weight's stored order.
 func (j job) gathered(b *ops.Builder) ops.View {
 	to := b.ScratchInLines(j.x)
-	loops := ops.NewLoops(to.Rank()-1, to, j.x)
+	padded, from, inner := to.With(to.Clone()), j.x.With(j.x.Clone()), to.Rank()-1
+	padded.Shape[inner] = ops.RoundUp(j.w.k, ops.Alignment/to.Type.Size())
+	from.Shape = padded.Shape
+	loops := ops.NewLoops(inner, padded, from)
 	loops.Walk = loops.WithInnermost(loops.Kept)
 	b.Launch(ops.Kernel{
 		Name: "quantized_linear_gather_" + to.Type.Short(), Header: "quantized_gather.cuh", Design: "QuantizedGather",
 		Args: []any{to.Type, loops.KernelRank(), ops.Index(loops.Runs())},
-	}, ops.Line(loops.Runs(), 256, 256), j.w.appendOrder(new(ops.Params).Address(to, j.x)).Walk(loops))
+	}, ops.Line(loops.Runs(), 256, 256), j.w.appendOrder(new(ops.Params).Address(to, j.x)).Int(j.w.k).Walk(loops))
 	return to
 }
 

@@ -1,5 +1,5 @@
 // Copies an operand that the tensor cores' loads cannot take into rows that start on 16 bytes. A thread writes 16
-// bytes.
+// bytes, with zeros after a row's end: initcheck takes a cp.async for a read of all 16, whatever its size.
 //
 // Limited by memory bandwidth.
 #pragma once
@@ -8,7 +8,7 @@
 
 namespace gk {
 
-template <class T, int Rank, class Index> struct MatmulPack {
+template <class T, int Rank, class Index> struct Pack {
   static constexpr int threads = 256, width = 16 / sizeof(T);
 
   struct Params {
