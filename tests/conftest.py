@@ -42,6 +42,11 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
 
 
+def pytest_sessionstart():
+    if os.environ.get("GOKERN_TEST_SANITIZER"):
+        importlib.import_module("sanitizer").allocate_singly()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """The frameworks and the tests stay for the whole run, so the garbage collector need not visit them."""

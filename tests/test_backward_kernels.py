@@ -16,6 +16,7 @@ from backward import (
     run,
 )
 from harness import each
+from sanitizer import copy_engine_stores
 from tilings import rows_for
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -134,8 +135,9 @@ def test_silu_mul(device, dtype):
 @on_gpu
 @each("shape", [(37, 65), (3, 4097), (3, 32768), (2, 262145), (MANY, 65), (MANY, 1000), (5003, 512)])
 def test_every_design_in_tight_allocations(device, shape):
-    check_norm(device, shape, BF16, centre=True, summed=shape[1] == 65)
-    if shape[0] < MANY:
-        check_softmax(device, shape, BF16)
+    with copy_engine_stores(shape[1] % 8 != 0):
+        check_norm(device, shape, BF16, centre=True, summed=shape[1] == 65)
+        if shape[0] < MANY:
+            check_softmax(device, shape, BF16)
     if shape == (37, 65):
         check_silu_mul(device, normal(shape, BF16, 0), normal(shape, BF16, 2))

@@ -1,0 +1,36 @@
+"""How torch allocates under compute-sanitizer, whose tool `make sanitize` names in GOKERN_TEST_SANITIZER."""
+
+import contextlib
+import os
+
+import torch
+
+import gokern as gk
+
+TOOL = os.environ.get("GOKERN_TEST_SANITIZER")
+
+
+def allocate_singly():
+    """Give each tensor an allocation of its own, so that the tool knows its bounds and what has been written."""
+    torch.cuda.init()
+    torch.cuda.caching_allocator_enable(False)
+
+
+@contextlib.contextmanager
+def copy_engine_stores(expected=True):
+    """Let a later kernel or copy read what Hopper's copy engine has stored in a new result or in scratch.
+
+    initcheck does not see such stores, and would report each read. So new tensors come from memory that is filled with
+    NaN, and it is the test's own check that finds an element which was never written.
+    """
+    if not expected or TOOL != "initcheck" or gk.devices()[0].compute_capability[0] < 9:
+        yield
+        return
+    torch.cuda.caching_allocator_enable(True)
+    pools = [torch.full((size,), 255, dtype=torch.uint8, device="cuda") for size in [1 << 20] * 16 + [64 << 20]]
+    del pools
+    try:
+        yield
+    finally:
+        allocate_singly()
+        torch.cuda.empty_cache()
