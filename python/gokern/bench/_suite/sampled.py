@@ -88,7 +88,7 @@ _KINDS = _streaming, _rows, _product, _quantized, _attention, _algorithm, _convo
 
 
 def cases() -> list[Case]:
-    rng, drawn = random.Random(0), dict[str, Case]()
+    rng, drawn = random.Random(1), dict[str, Case]()
     while len(drawn) < _COUNT:
         case = _KINDS[len(drawn) % len(_KINDS)](rng)
         drawn[case.title] = case
