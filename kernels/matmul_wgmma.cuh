@@ -53,6 +53,7 @@ struct MatmulWgmma {
   static constexpr bool sends = How == by_copy_engine || How == transposed_by_copy_engine;
   using Store = StripStore<T, Buffers, How == transposed_by_copy_engine>;
   using Stream = Ring<Stages, tiles, cluster>;
+  using Meeting = SplitSums<Groups * 128, 1, Split, Slabs * TileN / 8, tiles>;
 
   struct Params {
     OperandMaps a, b;
@@ -64,7 +65,10 @@ struct MatmulWgmma {
 
   struct Shared {
     u8 stages[Stages][stage_bytes];
-    u8 exits[How == from_registers ? 1024 : Groups * 4 * Buffers * Store::bytes];
+    union {
+      u8 exits[How == from_registers ? 1024 : Groups * 4 * Buffers * Store::bytes];
+      Mailbox mail;  // of a split, whose sums leave from registers
+    };
     Stream ring;
   };
 
@@ -108,6 +112,7 @@ struct MatmulWgmma {
         a.load(s.stages[at.stage], k, landed), b.load(s.stages[at.stage] + A::bytes, k, landed);
       }
     }
+    if constexpr (tiles > 1) s.ring.await_drained(at);
   }
 
   // Starts the products of one stage, for the rows from `row` on.
@@ -207,23 +212,23 @@ struct MatmulWgmma {
   // The ring is free by now, so the sums meet there.
   __device__ static void gather(const Params &p, Shared &s, const Tile &tile, Sums &sums) {
     constexpr int per_slab = TileN / 8;
-    static_assert(tile_m * TileN * sizeof(f32) <= sizeof(s.stages));
-    total_sums<Groups * 128, 1, Split, Slabs * per_slab, tiles>(s.stages, sums[0], [&](int piece, f32 *four) {
+    static_assert(Meeting::bytes <= sizeof(s.stages));
+    auto finish = [&](int piece, f32 *four) {
       strip(p, tile, piece / per_slab, piece % per_slab * 8).template finish_and_put<8>(four);
-    });
+    };
+    Meeting::total(s.stages, sums[0], finish, &s.mail);
   }
 
   __device__ static void run(const Params &p) {
     Shared &s = *reinterpret_cast<Shared *>(aligned_shared());
-    if (threadIdx.x == 0) s.ring.init(4 * sharing);
+    if (threadIdx.x == 0) s.ring.init(4 * sharing), Meeting::expect(s.mail);
     if (threadIdx.x == 128 * Groups)
       (p.job.m < tile_m / ClusterN && DeepA && !Job::patched ? p.a.edge : p.a.whole).prefetch();
     if (threadIdx.x == 96) (p.job.n < TileN / ClusterM && DeepB ? p.b.edge : p.b.whole).prefetch();
     if (threadIdx.x == 32 && sends && TileN >= Store::columns) p.out.prefetch();
     if (threadIdx.x == 64 && sends && TileN % Store::columns) p.out_rest.prefetch();
-    __syncwarp();
-    if constexpr (tiles > 1) cluster_sync();
-    else __syncthreads();
+    __syncthreads();
+    if constexpr (tiles > 1) cluster_arrive(), cluster_wait();
     await_previous_kernel();
 
     // The shuffle tells the compiler that a warp agrees, which keeps descriptions in uniform registers.
@@ -232,15 +237,11 @@ struct MatmulWgmma {
       if constexpr (trades) give_registers<Groups == 2 ? 40 : 32>();
       if (warp == 4 * Groups && elected()) load(p, s);
       __syncwarp();
-      if constexpr (Split > 1) cluster_sync(), cluster_release();
+      if constexpr (Split > 1) s.mail.await_room();
     } else {
       if constexpr (trades) take_registers<Groups == 2 ? 232 : 160>();
       consume(p, s, group);
     }
-    // Another block may still be reading this one's sums, or arriving at its barriers.
-    __syncwarp();
-    if constexpr (Split > 1) cluster_wait();
-    else if constexpr (cluster > 1) cluster_sync();
   }
 };
 

@@ -69,7 +69,7 @@ template <class Job, int Group, int Tokens, int Steps, int Stages, int Ways> str
 
     int output = tile.column * 64 + threadIdx.x / 32 % 4 * 16;
     if constexpr (Ways > 1)
-      total_sums<128, Ways, 1, Tokens / 8>(stages, sums, [&](int piece, const f32 *four) {
+      SplitSums<128, Ways, 1, Tokens / 8>::total(stages, sums, [&](int piece, const f32 *four) {
         job.template finish<8>(tile.matrix, token + 8 * piece, output, four);
       });
     else job.template finish<Tokens>(tile.matrix, token, output, sums);

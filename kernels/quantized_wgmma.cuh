@@ -28,6 +28,7 @@ struct QuantizedWgmma {
   using Stage = QuantizedStage<Job, tile_slabs, Tokens, Steps, Group>;
   using X = typename Stage::X;
   using Stream = Ring<Stages, 1>;
+  using Meeting = SplitSums<Groups * 128, Ways, Split, Slabs * Tokens / 8>;
 
   struct Params {
     OperandMaps x;
@@ -38,6 +39,7 @@ struct QuantizedWgmma {
   struct Shared {
     Stage stages[Stages];
     Stream ring;
+    Mailbox mail;
   };
 
   // Part number i of k begins at this column.
@@ -135,11 +137,12 @@ struct QuantizedWgmma {
       auto tile = job.order.locate(index);
       int token = tile.row * Tokens, output = (tile.column * tile_slabs + slab) * 64 + threadIdx.x / 32 % 4 * 16;
       if constexpr (Ways * Split > 1) {
-        static_assert(consumers * 128 * sizeof(sums) <= sizeof(s.stages));
-        total_sums<Groups * 128, Ways, Split, Slabs * Tokens / 8>(s.stages, sums[0], [&](int piece, const f32 *four) {
+        static_assert(Meeting::bytes <= sizeof(s.stages));
+        auto finish = [&](int piece, const f32 *four) {
           job.template finish<8>(tile.matrix, token + piece % (Tokens / 8) * 8, output + piece / (Tokens / 8) * 64,
                                  four);
-        });
+        };
+        Meeting::total(s.stages, sums[0], finish, &s.mail);
         return;
       } else {
 #pragma unroll
@@ -151,6 +154,7 @@ struct QuantizedWgmma {
   __device__ static void run(const Params &p) {
     Shared &s = *reinterpret_cast<Shared *>(aligned_shared());
     if (threadIdx.x == 0) s.ring.init(4 * Groups);
+    if (threadIdx.x == 64) Meeting::expect(s.mail);
     if (threadIdx.x == 32) (p.job.m < Tokens ? p.x.edge : p.x.whole).prefetch();
     __syncthreads();
     // The shuffle tells the compiler that a warp agrees, which keeps descriptions in uniform registers.
@@ -163,13 +167,11 @@ struct QuantizedWgmma {
       if constexpr (trades) give_registers<consumers == 2 ? 40 : 32>();
       if (warp == 4 * consumers && elected()) load(p, s);
       __syncwarp();
-      if constexpr (Split > 1) cluster_sync(), cluster_release();
+      if constexpr (Split > 1) s.mail.await_room();
     } else {
       if constexpr (trades) take_registers<consumers == 2 ? 232 : 160>();
       consume(p.job, s, warp / 4 % Groups * Slabs, warp / 4 / Groups);
     }
-    __syncwarp();
-    if constexpr (Split > 1) cluster_wait();  // another block may still be reading this one's sums
   }
 };
 

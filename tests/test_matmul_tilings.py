@@ -33,11 +33,14 @@ PERSISTENT = [
     wgmma(256, 128, 2, swap=2, stages=2),
     wgmma(128, 176, 2, swap=2, turns=2, cluster_n=2),
     wgmma(64, 48, 1, swap=2),
+    wgmma(256, 152, 2, swap=2, cluster_n=2),
+    wgmma(128, 72, 2),
+    wgmma(128, 120, 2, turns=2),
 ]
 SPLIT = [
     wgmma(64, 8, 1, swap=2, split=8),
     wgmma(64, 32, 1, split=3),
-    wgmma(128, 96, 2, cluster_n=2, split=3),
+    wgmma(128, 88, 2, cluster_n=2, split=3),
     wgmma(128, 128, 2, cluster_m=2, cluster_n=2, split=2),
     wgmma(192, 112, 3, cluster_m=2, split=2),
     wgmma(128, 256, 2, split=2),
@@ -60,7 +63,7 @@ def test_the_epilogue_after_each_way_out(knobs, n):
     case.check_exactly(x, weight.T, bias, activation="relu", residual=residual)
 
 
-@knobs(*PERSISTENT[5:])
+@knobs(*(each for each in PERSISTENT if each["swap"] == 2))
 def test_a_batch_that_leaves_transposed(knobs):
     case = with_knobs("wgmma", "float16", knobs)
     case.check_exactly(whole((3, 77, 136), case.dtype), whole((3, 136, 200), case.dtype, 1))

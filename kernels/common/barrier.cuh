@@ -37,9 +37,11 @@ __device__ inline Vec<f32, 4> load_from(u32 block, const f32 *pointer) {
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
-// An arrival that comes after this thread's earlier accesses, and the whole barrier with one.
-__device__ inline void cluster_release() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
-__device__ inline void cluster_sync() { cluster_release(), cluster_wait(); }
+// The whole barrier, after this thread's earlier accesses. That takes a fence as slow as one for the whole GPU.
+__device__ inline void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+  cluster_wait();
+}
 
 // A phase ends once enough threads have arrived and all the bytes that they announced have landed. Phases alternate in
 // parity, starting from zero.
@@ -95,15 +97,21 @@ struct Barrier {
 struct Mailbox {
   Barrier barrier;
 
+  // By one thread.
+  __device__ void expect(u32 bytes) { barrier.init(1), barrier.arrive_expecting(bytes), Barrier::publish(); }
+
   // By all threads, as early as possible.
   __device__ void open(u32 bytes) {
-    if (threadIdx.x == 0) barrier.init(1), barrier.arrive_expecting(bytes), Barrier::publish();
+    if (threadIdx.x == 0) expect(bytes);
     __syncwarp();
     cluster_arrive();
   }
 
   // By all threads, before any send.
   __device__ void await_others() { cluster_wait(); }
+
+  // Both of those after expect, if the mail goes to memory that has had another use until now.
+  __device__ void await_room() { cluster_arrive(), await_others(); }
 
   // Writes to the place that `slot` has in the given block's shared memory.
   template <class T> __device__ void send(u32 block, T *slot, T value) {
@@ -114,6 +122,15 @@ struct Mailbox {
       asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(to + 4 * i),
                    "r"(words.at[i]), "r"(counter)
                    : "memory");
+  }
+
+  // The same in one piece, to a slot that is aligned to its size.
+  __device__ void send(u32 block, Vec<f32, 4> *slot, Vec<f32, 4> value) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+            address_in(block, slot)),
+        "f"(value.at[0]), "f"(value.at[1]), "f"(value.at[2]), "f"(value.at[3]), "r"(address_in(block, &barrier))
+        : "memory");
   }
 
   __device__ void await_mail() {

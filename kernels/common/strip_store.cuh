@@ -6,7 +6,7 @@
 namespace gk {
 
 // Each warp has Buffers of 16 rows by 64 columns, so it waits for no other, and with two seldom for its own last store.
-// A strip leaves in chunks of that many columns, and a last one of any multiple of 16, which is not swizzled.
+// A strip leaves in chunks of that many columns, and a last one of any multiple of 8, which is not swizzled.
 //
 // If Transposed, it is the columns that become consecutive, in lines of 32 bytes, and the map is of the transpose.
 template <class T, int Buffers, bool Transposed = false> struct StripStore {
@@ -21,26 +21,41 @@ template <class T, int Buffers, bool Transposed = false> struct StripStore {
     return Chunk == columns ? swizzled(plain) : plain;
   }
 
+  // So many columns of the strip. Each lane gives the address of eight elements; for eight columns, the first half do.
+  __device__ static void write_sixteen(u32 to, const f32 *s) {
+    u32 pairs[] = {narrow_pair<T>(s[0], s[1]), narrow_pair<T>(s[2], s[3]), narrow_pair<T>(s[4], s[5]),
+                   narrow_pair<T>(s[6], s[7])};
+    if constexpr (Transposed)
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pairs[0]),
+                   "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                   : "memory");
+    else
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pairs[0]),
+                   "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                   : "memory");
+  }
+
+  __device__ static void write_eight(u32 to, const f32 *s) {
+    u32 pairs[] = {narrow_pair<T>(s[0], s[1]), narrow_pair<T>(s[2], s[3])};
+    if constexpr (Transposed)
+      asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(to), "r"(pairs[0]),
+                   "r"(pairs[1])
+                   : "memory");
+    else
+      asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(to), "r"(pairs[0]), "r"(pairs[1])
+                   : "memory");
+  }
+
   template <int Chunk> __device__ u8 *write(const f32 *sums) {
     __syncwarp();
     u8 *buffer = buffers + (turn ^= (Buffers - 1) * bytes);
     u32 lane = threadIdx.x % 32;
 #pragma unroll
     for (int j = 0; j < Chunk; j += 16) {
-      const f32 *s = sums + j / 2;
-      u32 start = shared_address(buffer), column = j + lane / 16 * 8;
-      u32 pairs[] = {narrow_pair<T>(s[0], s[1]), narrow_pair<T>(s[2], s[3]), narrow_pair<T>(s[4], s[5]),
-                     narrow_pair<T>(s[6], s[7])};
-      if constexpr (Transposed)
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                         start + offset<16>(column + lane % 8, lane & 8)),
-                     "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                     : "memory");
-      else
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                         start + offset<Chunk>(lane % 16, column)),
-                     "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                     : "memory");
+      u32 column = j + lane / 16 * 8,
+          place = Transposed ? offset<16>(column + lane % 8, lane & 8) : offset<Chunk>(lane % 16, column);
+      if (j + 8 < Chunk) write_sixteen(shared_address(buffer) + place, sums + j / 2);
+      else write_eight(shared_address(buffer) + place, sums + j / 2);
     }
     return buffer;
   }

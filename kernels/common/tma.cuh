@@ -108,6 +108,12 @@ template <int Stages, int Blocks, int Cluster = Blocks> struct Ring {
     return full[at.stage];
   }
 
+  // By the filler after its last stage. Its block must not end while others still arrive at its barriers.
+  __device__ void await_drained(Place at) {
+#pragma unroll 1
+    for (int i = 0; i < Stages; ++i, at.advance()) empty[at.stage].wait(at.parity ^ 1);
+  }
+
   __device__ void await(Place at) { full[at.stage].wait(at.parity); }
 
   // By a whole warp.

@@ -32,3 +32,8 @@ func Slowest(times ...float64) (total float64) {
 	}
 	return math.Sqrt(math.Sqrt(math.Sqrt(total)))
 }
+
+// MeetingBytes returns the room that a SplitSums needs, for warpgroups that each hold 64 rows by so many columns.
+func MeetingBytes(warpgroups, columns, blocks int64) int64 {
+	return warpgroups * 64 * RoundUp(columns, 8*blocks) * 4
+}

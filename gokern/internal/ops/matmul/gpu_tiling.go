@@ -47,7 +47,7 @@ func (j job) streaming(gpu *driver.Properties) tiling {
 	t.n = max(ops.PowerOfTwo(min(j.n(), mostSwapped)), 8)
 	switch tiles := j.order(t.m, t.n, 1).Count(); {
 	case tiles > 2*gpu.SMs:
-		t.m, t.groups, t.resident, t.early = 64, 1, 4, false
+		t.resident, t.early = 4, false
 	case 2*tiles > 3*gpu.SMs:
 		t.m, t.groups, t.resident = 128, 2, 2
 	default:
@@ -73,12 +73,12 @@ func (j job) candidates(gpu *driver.Properties) iter.Seq[candidate] {
 				t.split = clusters[0][2]
 				c := candidate{tiling: t, exit: j.exit(t)}
 				_, c.stages = j.ring(gpu, t)
-				if t.split > 1 && (t.m > 128 || t.n < 32 || t.n > 192 || t.m*t.n*4 > c.stages*j.stageBytes(t)) {
+				if t.split > 1 && (t.m > 128 || t.n < 32 || t.n > 192) {
 					continue
 				}
 				for _, cluster := range clusters {
 					c.clusterM, c.clusterN, c.split = cluster[0], cluster[1], cluster[2]
-					if !j.fits(c.tiling) || !j.suits(c.tiling) {
+					if !j.fits(c.tiling) || !j.suits(c.tiling) || (c.split > 1 && c.meetingBytes() > c.stages*j.stageBytes(t)) {
 						continue
 					}
 					for _, c.early = range []bool{true, false} {

@@ -49,6 +49,9 @@ func (t tiling) threads() int64 {
 	return 128*t.groups + 32
 }
 
+// meetingBytes returns the room in which a split's sums meet.
+func (t tiling) meetingBytes() int64 { return ops.MeetingBytes(t.groups, t.slabs()*t.n, t.split) }
+
 // oriented returns the job that the kernel computes.
 func (j job) oriented(t tiling) job {
 	if t.swap {
@@ -63,9 +66,9 @@ func (j job) steps() int64 { return ops.CeilDiv(j.k()*j.size(), panelLine) }
 
 // fits reports whether the kernel can be built with a tiling.
 func (j job) fits(t tiling) bool {
-	return (t.n == 8 || t.n%16 == 0) && (t.turns || t.slabs()*64*t.groups == t.m) &&
+	return (t.turns || t.slabs()*64*t.groups == t.m) &&
 		t.slabs()*t.n <= []int64{1: 384, 2: 384, 3: 192}[t.groups] && (!t.turns || t.groups == 2) &&
-		(t.clusterM == 1 || t.n >= 16) && (!j.tf32 || lieOf(j.b) == deep) && (j.patches == nil || (!t.swap && t.clusterN == 1)) &&
+		(t.clusterM == 1 || t.n%16 == 0) && (!j.tf32 || lieOf(j.b) == deep) && (j.patches == nil || (!t.swap && t.clusterN == 1)) &&
 		(t.split == 1 || (t.split <= j.steps() && t.cluster() <= ops.MaxCluster && !t.turns))
 }
 
@@ -132,7 +135,7 @@ func (j job) planWgmma(b *ops.Builder) error {
 	buffers, stages := j.ring(b.GPU, t)
 	buffers, stages = b.Knob("buffers", buffers, 1, 2), b.Knob("stages", stages, 1, 32)
 	if stages < 2 || j.sharedBytes(t, stages, buffers) > t.room(b.GPU) || (t.resident > 1 && t.threads()%128 == 0) ||
-		(t.split > 1 && t.m*t.n*4 > stages*j.stageBytes(t)) {
+		(t.split > 1 && t.meetingBytes() > stages*j.stageBytes(t)) {
 		return b.Refuse("cannot fit %d stages with the tiling %+v", stages, t)
 	}
 

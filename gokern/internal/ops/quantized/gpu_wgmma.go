@@ -40,7 +40,7 @@ func (j job) fits(gpu *driver.Properties, t tiling, depth int64) bool {
 	return t.steps*t.slabs%2 == 0 && parts <= j.stages(t) && depth%t.ways == 0 && depth >= 2*t.ways && depth <= j.depth(gpu, t) &&
 		t.slabs*t.tokens <= []int64{1: 320, 2: 320, 3: 192, 4: 64}[consumers] &&
 		(t.resident == 1 || (t.threads()%128 != 0 && t.resident*consumers*(t.slabs*t.tokens+80) <= 1024)) &&
-		(parts == 1 || consumers*t.slabs*slabRows*t.tokens*4 <= ring)
+		(parts == 1 || ops.MeetingBytes(consumers, t.slabs*t.tokens, t.split) <= ring)
 }
 
 func (j job) planWgmma(b *ops.Builder) error {
