@@ -1,10 +1,11 @@
-"""Each shape that the knobs can give the tuned matmul kernels, whichever of them the planner now prefers."""
+"""Each shape that the knobs can give the tuned products' kernels, whichever of them the planner now prefers."""
 
 import pytest
 
 import gokern as gk
+import quantized
 from harness import each
-from products import on_gpu, whole
+from products import on_gpu, skip_unless_present, whole
 
 
 def wgmma(tile_m, tile_n, groups, **others):
@@ -13,8 +14,7 @@ def wgmma(tile_m, tile_n, groups, **others):
 
 
 def with_knobs(variant, dtype, knobs):
-    if variant == "wgmma" and gk.devices()[0].compute_capability[0] != 9:
-        pytest.skip("this GPU has no wgmma")
+    skip_unless_present(variant)
     return on_gpu(gk.variant(variant, **knobs), dtype)
 
 
@@ -90,8 +90,6 @@ def test_register_tiles(knobs, order):
 @each("dtype", ["bfloat16", "tf32"])
 @each("order", ["NT", "TN"])
 def test_large_mma_tiles(dtype, order):
-    if gk.devices()[0].compute_capability[0] < 8:
-        pytest.skip("this GPU has no mma")
     case = with_knobs("mma", dtype, {"tile": 128})
     case.check_exactly(*case.operands(300, 264, 328, whole, order))
 
@@ -101,3 +99,16 @@ def test_large_mma_tiles(dtype, order):
 def test_clusters_on_tight_allocations(knobs):
     case = with_knobs("wgmma", "bfloat16", knobs)
     case.check_exactly(*case.operands(131, 264, 520, whole, guard=0), guard=0)
+
+
+@pytest.mark.sanitize
+@knobs(
+    {"tokens": 8, "groups": 1, "ways": 4, "split": 3},
+    {"tokens": 32, "groups": 1, "ways": 2, "split": 8},
+    {"tokens": 64, "groups": 2, "ways": 2, "split": 6},
+    {"tokens": 96, "groups": 3, "ways": 1, "split": 8},
+)
+def test_quantized_sums_that_meet(knobs):
+    skip_unless_present("wgmma")
+    case = quantized.DEFAULT.but(variant=gk.variant("wgmma", slabs=1, steps=2, **knobs))
+    case.check_exactly(case.x(77, 2200, guard=0), case.weight(201, 2200), guard=0)

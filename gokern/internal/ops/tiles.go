@@ -3,6 +3,7 @@ package ops
 import (
 	"math"
 
+	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -27,10 +28,17 @@ func (p *Params) TileOrder(o TileOrder) *Params {
 // Slowest is, for ranking tilings, a maximum in which a near tie costs more than either.
 func Slowest(times ...float64) (total float64) {
 	for _, time := range times {
-		fourth := time * time * time * time
-		total += fourth * fourth
+		total += time * time * time * time
 	}
-	return math.Sqrt(math.Sqrt(math.Sqrt(total)))
+	return math.Sqrt(math.Sqrt(total))
+}
+
+// reached is how many of 132 multiprocessors clusters of each size can use, since one lies within a group of them.
+var reached = [MaxCluster + 1]int64{1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120}
+
+// Clusters returns how many of a size run at once, with a block to a multiprocessor.
+func Clusters(gpu *driver.Properties, size int64) int64 {
+	return max(gpu.SMs*reached[size]/132/size, 1)
 }
 
 // MeetingBytes returns the room that a SplitSums needs, for warpgroups that each hold 64 rows by so many columns.

@@ -46,6 +46,9 @@ func (j job) planPlanes(b *ops.Builder) bool {
 	} else if to[0] < 7 || j.taps() > 49 {
 		tileH = 4
 	}
+	if !line && j.x.Type.Size() == 4 && j.taps() <= 9 && j.stride[1] == 1 {
+		tileW = 2 // with so little arithmetic, it is lanes meeting on a bank that would limit it
+	}
 	if in, out := j.bytes(box{1, min(tileH, to[0]), to[1]}); !line && in+out > mostBytes {
 		return false
 	}

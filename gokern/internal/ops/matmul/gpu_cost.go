@@ -8,57 +8,67 @@ import (
 // costModel ranks a job's tilings by an estimate of their nanoseconds, less what all of them share. Its constants are
 // fitted to make the right choice among timings of the candidates, on shapes of all kinds, on an H100.
 type costModel struct {
-	m, n, matrices, steps, multiprocessors int64
+	gpu                   *driver.Properties
+	m, n, matrices, steps int64
 
-	lineA, lineB float64 // what a line of each operand costs to load
-	bytes        float64 // that cross the memory bus
-	activation   float64 // what it adds to the epilogue, for each sum
-	transposed   bool
+	astrayA, astrayB float64 // how much more a line of each operand costs to load
+	bytes            float64 // that cross the memory bus, with writes counted dearer
+	activation       float64 // what it adds to the epilogue, for each sum
+	transposed       float64 // the same of a result that leaves by columns
 }
 
 func (j job) costModel(gpu *driver.Properties) costModel {
-	a := j.a
+	a, transposed := j.a, flag(columnStride(j.out) != j.size())
 	if j.patches != nil {
 		a = j.patches.Images
 	}
 	return costModel{
-		m: j.m(), n: j.n(), matrices: batch(j.out).Count(), steps: j.steps(), multiprocessors: gpu.SMs,
-		lineA: straddling(j.a), lineB: straddling(j.b), bytes: float64(a.Bytes()) + float64(j.b.Bytes()) + float64(j.out.Bytes()),
-		activation: 0.104 * flag(j.activation != "" && j.activation != "relu"), transposed: columnStride(j.out) != j.size(),
+		gpu: gpu, m: j.m(), n: j.n(), matrices: batch(j.out).Count(), steps: j.steps(), astrayA: astray(j.a), astrayB: astray(j.b),
+		bytes:      float64(a.Bytes()) + float64(j.b.Bytes()) + float64(j.out.Bytes())*(1+0.196+0.4*transposed),
+		activation: 0.0724 * flag(j.activation != "" && j.activation != "relu"), transposed: 0.0103 * transposed,
 	}
 }
 
-// reached is how many of 132 multiprocessors clusters of each size can use, since one lies within a group of them.
-var reached = [ops.MaxCluster + 1]int64{1: 132, 2: 132, 3: 117, 4: 120, 6: 102, 8: 120}
-
 func (p *costModel) cost(c candidate) float64 {
 	down, across := ops.CeilDiv(p.m, c.m), ops.CeilDiv(p.n, c.n)
-	clusters := p.matrices * ops.CeilDiv(down, c.clusterM) * ops.CeilDiv(across, c.clusterN)
-	waves := float64(ops.CeilDiv(clusters, max(p.multiprocessors*reached[c.cluster()]/132/c.cluster(), 1)))
-	busy, steps := float64(clusters)*float64(c.cluster())/waves, waves*float64(ops.CeilDiv(p.steps, c.split))
-	m, n, shares := float64(c.m), float64(c.n), flag(c.cluster() > c.split)
+	rows, columns := ops.CeilDiv(down, c.clusterM), ops.CeilDiv(across, c.clusterN)
+	waves := float64(ops.CeilDiv(p.matrices*rows*columns, ops.Clusters(p.gpu, c.cluster())))
+	live, steps := float64(p.matrices*rows*columns)/waves, waves*float64(ops.CeilDiv(p.steps, c.split))
+	m, n, busy, shares := float64(c.m), float64(c.n), live*float64(c.cluster()), c.cluster() > c.split
 
-	// A step is one stage's products. L2 serves blocks that share a panel as one, and partly so blocks that need the same
-	// panel and run side by side, as they do after a launch that waits.
-	a, b := p.lineA*float64(p.m)/float64(down), p.lineB*float64(p.n)/float64(across)
-	l2 := 0.00846 * busy * (a*scaled(c.clusterN > 1, 0.0588) + b*scaled(c.clusterM > 1, 0.216)*scaled(!c.early && c.cluster() == 1, 0.478))
-	intake := 0.544 * (a*scaled(c.clusterN > 1, 0.857) + b*scaled(c.clusterM > 1, 0.857))
-	tensorCores, sharedMemory := 0.532*m*n/32, 0.498*(2*m+n*(1+m/64))
-	step := ops.Slowest(tensorCores, sharedMemory, l2, intake, 119, 845/float64(c.stages-1), p.bytes/3420/steps)
+	// A step is one stage's products, on so many lines of each operand. Busier tensor cores run at a slower clock.
+	a, b := float64(p.m)/float64(down), float64(p.n)/float64(across)
+	withA, withB := c.neighbours(live, float64(rows), float64(columns))
+	l2 := 0.0164 * busy * (a*(1+0.25*p.astrayA)*scaled(c.clusterN > 1, 0.372)/withA + b*(1+0.25*p.astrayB)*scaled(c.clusterM > 1, 0.372)/withB)
+	intake := 0.453 * (a*(1+p.astrayA)*scaled(c.clusterN > 1, 0.676) + b*(1+p.astrayB)*scaled(c.clusterM > 1, 0.676))
+	tensorCores, sharedMemory, latency := 0.532*m*n/32, 0.225*(2*m+n*(1+m/64)), 610*scaled(shares, 1.22)/float64(c.stages-1)
+	step := ops.Slowest(tensorCores, sharedMemory, l2, intake, latency, 107, p.bytes/3060/steps) + 0.105*busy/132*a*b/32
 
 	// An epilogue is hidden if the groups take turns, except for the last.
-	slow, transposed := p.activation+0.052*flag(c.exit == byRows), 0.0328*flag(p.transposed)
-	epilogues := m * n * ((waves-1)*(0.00935+slow+transposed)*flag(!c.turns) + 0.039 + slow/2 + transposed)
+	slow := p.activation + 0.083*flag(c.exit == byRows)
+	epilogues := m * n * ((waves-1)*(0.0217+slow+p.transposed)*flag(!c.turns) + 0.0446 + slow/2 + p.transposed)
 	pressed := flag(c.turns && waves > 2) // the ring then has no pause in which to catch up
-	step *= 1 + pressed*(0.0287*flag(c.cluster() == 1)+0.03*flag(slow > 0 && c.n%chunk != 0)) + 0.0612*shares
+	step *= 1 + pressed*(0.015*flag(c.cluster() == 1)+0.039*flag(slow > 0 && c.n%chunk != 0)) + 0.0102*flag(shares)
 
-	return steps*step + epilogues + flag(c.split > 1)*waves*(986+0.179*m*n) + 861*shares + 1060*flag(!c.early)
+	meetings := flag(c.split > 1) * waves * (383 + 43.1*float64(c.split) + 0.118*m*n)
+	return steps*step + epilogues + meetings + 120*flag(shares) + 1010*flag(!c.early)
 }
 
-// straddling returns what an operand's lines cost to load if they do not start on L2's lines, or even its sectors.
-func straddling(v ops.View) float64 {
+// neighbours returns how many of the live clusters ask for the same panel of a, and of b, from the same eighth of the
+// GPU. L2 serves those as one. Lone blocks that wait for an idle GPU land on it in order, and any others as if at random.
+func (t tiling) neighbours(live, rows, columns float64) (withA, withB float64) {
+	near, band := max(live/8, 1), min(float64(t.band()), rows)
+	if !t.early && t.cluster() == 1 {
+		return near / min(band, near), near / (1 + (near-1)/band)
+	}
+	down, chance := min(max(band, live/columns), rows, live), (near-1)/max(live-1, 1)
+	return 1 + (min(live/down, columns)-1)*chance, 1 + (down-1)*chance
+}
+
+// astray returns how much more an operand's lines cost if they do not start on L2's lines, or even its sectors.
+func astray(v ops.View) float64 {
 	bytes := pitch(v) | panelLine
-	return 1 + 1.81*(1-float64(bytes&-bytes)/panelLine) + 0.591*flag(bytes%32 != 0)
+	return 1.08*(1-float64(bytes&-bytes)/panelLine) + 1.19*flag(bytes%32 != 0)
 }
 
 func flag(b bool) float64 { return float64(ops.Bit(b)) }

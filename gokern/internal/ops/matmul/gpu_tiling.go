@@ -51,7 +51,7 @@ func (j job) streaming(gpu *driver.Properties) tiling {
 	case 2*tiles > 3*gpu.SMs:
 		t.m, t.groups, t.resident = 128, 2, 2
 	default:
-		t.split = max(min((gpu.SMs+tiles*2/3)/tiles, j.steps()/8, 4+4*ops.Bit(j.steps() >= 256)), 1)
+		t.split = max(min((gpu.SMs+tiles*2/3)/tiles, j.steps()/8, ops.MaxCluster), 1)
 	}
 	return t
 }
@@ -70,15 +70,15 @@ func (j job) candidates(gpu *driver.Properties) iter.Seq[candidate] {
 	return func(yield func(candidate) bool) {
 		for t := range j.tiles() {
 			for _, clusters := range [][][3]int64{whole, split} {
-				t.split = clusters[0][2]
-				c := candidate{tiling: t, exit: j.exit(t)}
-				_, c.stages = j.ring(gpu, t)
-				if t.split > 1 && (t.m > 128 || t.n < 32 || t.n > 192) {
+				if t.split = clusters[0][2]; t.split > 1 && (t.turns || t.m > 128 || t.n < 32 || t.n > 192) {
 					continue
 				}
+				c := candidate{tiling: t, exit: j.exit(t)}
+				shared := j.parts(t, c.exit)
+				_, c.stages = shared.ring(t.room(gpu))
 				for _, cluster := range clusters {
 					c.clusterM, c.clusterN, c.split = cluster[0], cluster[1], cluster[2]
-					if !j.fits(c.tiling) || !j.suits(c.tiling) || (c.split > 1 && c.meetingBytes() > c.stages*j.stageBytes(t)) {
+					if !j.fits(c.tiling) || !j.suits(c.tiling) || (c.split > 1 && c.meetingBytes() > c.stages*shared.stage) {
 						continue
 					}
 					for _, c.early = range []bool{true, false} {
@@ -110,6 +110,8 @@ func (j job) tiles() iter.Seq[tiling] {
 	grain, mostSums, how := int64(16), int64(256), j.exit(tiling{n: chunk})
 	if lieOf(j.b) == wide {
 		grain = 64 // anything else would straddle lines
+	} else if how == transposing {
+		grain = 8 // along the result's rows, that would store halves of sectors
 	}
 	if (how == byCopyEngine && !present(j.residual) && j.inAlignedRuns(2)) || (how == transposing && !j.hasAddends()) {
 		mostSums = 384

@@ -34,6 +34,9 @@ const chunk = 64
 
 func (t tiling) cluster() int64 { return t.clusterM * t.clusterN * t.split }
 
+// band returns how many rows of clusters are visited together.
+func (t tiling) band() int64 { return max(2048/t.m/t.clusterM, 1) }
+
 // slabs returns how many times 64 rows a group holds.
 func (t tiling) slabs() int64 {
 	if t.turns {
@@ -85,21 +88,23 @@ func (j job) exit(t tiling) exit {
 	return fromRegisters
 }
 
-func (j job) stageBytes(t tiling) int64 {
-	width, depth := t.n, panelLine/j.size()
-	if lieOf(j.b) == wide {
-		width = ops.CeilDiv(width, depth) * depth
-	}
-	return (t.m + width) * panelLine
+// parts are the sizes that make up the kernel's Shared.
+type parts struct {
+	stage  int64
+	buffer int64 // for the result, in all the warps together
 }
 
-// sharedBytes returns the size of the kernel's Shared, and room to align it.
-func (j job) sharedBytes(t tiling, stages, buffers int64) int64 {
-	exits := int64(1024)
-	if j.exit(t) != fromRegisters {
-		exits = t.groups * 4 * buffers * 16 * chunk * j.size()
+func (j job) parts(t tiling, how exit) parts {
+	width, depth := t.n, panelLine/j.size()
+	if lieOf(j.b) == wide {
+		width = ops.RoundUp(width, depth)
 	}
-	return stages*(j.stageBytes(t)+16) + exits + 1024
+	return parts{(t.m + width) * panelLine, t.groups * 64 * chunk * j.size() * ops.Bit(how != fromRegisters)}
+}
+
+// total returns the size of Shared, and room to align it.
+func (p parts) total(stages, buffers int64) int64 {
+	return stages*(p.stage+16) + max(buffers*p.buffer, 1024) + 1024
 }
 
 // room returns a block's share of shared memory. Each also costs 1 KiB of the driver's.
@@ -109,10 +114,8 @@ func (t tiling) room(gpu *driver.Properties) int64 {
 
 // ring returns each warp's buffers for the result, and the stages that fit beside them. A fourth stage is worth more
 // than a second buffer.
-func (j job) ring(gpu *driver.Properties, t tiling) (buffers, stages int64) {
-	beside := func(buffers int64) int64 {
-		return (t.room(gpu) - j.sharedBytes(t, 0, buffers)) / (j.stageBytes(t) + 16)
-	}
+func (p parts) ring(room int64) (buffers, stages int64) {
+	beside := func(buffers int64) int64 { return (room - p.total(0, buffers)) / (p.stage + 16) }
 	buffers = 2 - ops.Bit(beside(2) < min(beside(1), 4))
 	return buffers, min(beside(buffers), 16)
 }
@@ -126,23 +129,24 @@ func (j job) planWgmma(b *ops.Builder) error {
 	if j = j.oriented(t); !j.fits(t) {
 		return b.Refuse("has no kernel for this input with the tiling %+v", t)
 	}
-	o := j.order(t.m*t.clusterM, t.n*t.clusterN, b.Knob("band", max(2048/t.m/t.clusterM, 1), 1, 1024))
+	o := j.order(t.m*t.clusterM, t.n*t.clusterN, b.Knob("band", t.band(), 1, 1024))
 	if o.Count() > ops.MaxCoordinate {
 		return b.Refuse("needs %d tiles for this input, and has at most %d", o.Count(), ops.MaxCoordinate)
 	}
 
 	t.resident = b.Knob("resident", t.resident, 1, 4)
-	buffers, stages := j.ring(b.GPU, t)
+	shared := j.parts(t, j.exit(t))
+	buffers, stages := shared.ring(t.room(b.GPU))
 	buffers, stages = b.Knob("buffers", buffers, 1, 2), b.Knob("stages", stages, 1, 32)
-	if stages < 2 || j.sharedBytes(t, stages, buffers) > t.room(b.GPU) || (t.resident > 1 && t.threads()%128 == 0) ||
-		(t.split > 1 && t.meetingBytes() > stages*j.stageBytes(t)) {
+	if stages < 2 || shared.total(stages, buffers) > t.room(b.GPU) || (t.resident > 1 && t.threads()%128 == 0) ||
+		(t.split > 1 && t.meetingBytes() > stages*shared.stage) {
 		return b.Refuse("cannot fit %d stages with the tiling %+v", stages, t)
 	}
 
-	g := blockOf(t.threads(), j.sharedBytes(t, stages, buffers))
+	g := blockOf(t.threads(), shared.total(stages, buffers))
 	g.Grid, g.TensorMaps = [3]int64{o.Count() * t.cluster(), 1, 1}, 6
 	if t.split == 1 {
-		g.Grid[0] = min(o.Count(), b.GPU.SMs*t.resident/t.cluster()) * t.cluster()
+		g.Grid[0] = min(o.Count(), ops.Clusters(b.GPU, t.cluster())*t.resident) * t.cluster()
 	}
 	if t.cluster() > 1 {
 		g.Cluster = t.cluster()

@@ -37,7 +37,7 @@ func (j job) candidates() iter.Seq[tiling] {
 				steps = 2
 			}
 			for _, shape := range [][2]int64{{1, 1}, {1, 2}, {1, 4}, {2, 1}, {2, 2}, {3, 1}, {4, 1}} {
-				for split := int64(1); split <= 4; split *= 2 {
+				for _, split := range []int64{1, 2, 3, 4, 6, 8} {
 					t := tiling{groups: shape[0], slabs: 1, tokens: tokens, steps: steps, ways: shape[1], split: split, resident: 1}
 					roomy := tokens <= 128 || (t.groups == 2 && t.ways*split == 1)
 					if roomy && !yield(t) {
@@ -51,21 +51,17 @@ func (j job) candidates() iter.Seq[tiling] {
 
 // cost ranks tilings by an estimate of their nanoseconds on an H100, less what all of them share.
 func (j job) cost(gpu *driver.Properties, t tiling) float64 {
-	places := gpu.SMs
-	if t.split > 2 {
-		places = places * 10 / 11 // a cluster lies within one group of multiprocessors, which leaves some over
-	}
 	tiles := j.tiles(t.tokens, t.groups*t.slabs).Count()
-	waves := float64(ops.CeilDiv(tiles, places/t.split))
+	waves := float64(ops.CeilDiv(tiles, ops.Clusters(gpu, t.split)))
 	busy, groups, tokens := float64(tiles*t.split)/waves, float64(t.groups), float64(t.tokens)
 
 	// Of one step. Other groups fill some of the gaps that one's decoding leaves on the tensor cores.
 	slabs := groups * float64(t.slabs)
 	weights, x := slabs*float64(j.w.stepBytes()), float64(min(t.tokens, j.m()))*128
-	products := slabs * max(0.93*max(tokens, 16)+22+4*float64(j.w.bits)+60/(groups*float64(t.ways*t.slabs)), 75)
-	step := ops.Slowest(products, busy*weights/3000, (weights+x)/70)
+	products := slabs * max(0.93*max(tokens, 16)+9.38+6.35*float64(j.w.bits)+64.4/(groups*float64(t.ways*t.slabs)), 69)
+	step := ops.Slowest(products, busy*weights/3140, (weights+x)/96.3)
 
 	steps, shared := float64(ops.CeilDiv(j.stages(t), t.ways*t.split)*t.ways*t.steps), float64(ops.Bit(t.ways*t.split > 1))
-	meeting := float64((t.split-1)*(500+200*t.ways)) + shared*6*slabs*tokens
-	return waves*(steps*step+3*slabs*tokens+meeting) + 1500*shared*(waves-1) // blocks that share k do not stay
+	meeting := 360*float64(ops.Bit(t.split > 1)) + 50.6*float64(t.split*t.ways-1) + shared*8.71*slabs*tokens
+	return waves*(steps*step+1.68*slabs*tokens+meeting) + 1200*shared*(waves-1) // blocks that share k do not stay
 }
