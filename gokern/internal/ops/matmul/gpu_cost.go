@@ -24,8 +24,8 @@ func (j job) costModel(gpu *driver.Properties) costModel {
 	}
 	return costModel{
 		gpu: gpu, m: j.m(), n: j.n(), matrices: batch(j.out).Count(), steps: j.steps(), astrayA: astray(j.a), astrayB: astray(j.b),
-		bytes:      float64(a.Bytes()) + float64(j.b.Bytes()) + float64(j.out.Bytes())*(1+0.196+0.4*transposed),
-		activation: 0.0724 * flag(j.activation != "" && j.activation != "relu"), transposed: 0.0103 * transposed,
+		bytes:      float64(a.Bytes()) + float64(j.b.Bytes()) + float64(j.out.Bytes())*(1+0.135+0.609*transposed),
+		activation: 0.078 * flag(j.activation != "" && j.activation != "relu"), transposed: 0.0394 * transposed,
 	}
 }
 
@@ -39,19 +39,19 @@ func (p *costModel) cost(c candidate) float64 {
 	// A step is one stage's products, on so many lines of each operand. Busier tensor cores run at a slower clock.
 	a, b := float64(p.m)/float64(down), float64(p.n)/float64(across)
 	withA, withB := c.neighbours(live, float64(rows), float64(columns))
-	l2 := 0.0164 * busy * (a*(1+0.25*p.astrayA)*scaled(c.clusterN > 1, 0.372)/withA + b*(1+0.25*p.astrayB)*scaled(c.clusterM > 1, 0.372)/withB)
-	intake := 0.453 * (a*(1+p.astrayA)*scaled(c.clusterN > 1, 0.676) + b*(1+p.astrayB)*scaled(c.clusterM > 1, 0.676))
-	tensorCores, sharedMemory, latency := 0.532*m*n/32, 0.225*(2*m+n*(1+m/64)), 610*scaled(shares, 1.22)/float64(c.stages-1)
-	step := ops.Slowest(tensorCores, sharedMemory, l2, intake, latency, 107, p.bytes/3060/steps) + 0.105*busy/132*a*b/32
+	l2 := 0.0199 * busy * (a*(1+0.123*p.astrayA)*scaled(c.clusterN > 1, 0.396)/withA + b*(1+0.123*p.astrayB)*scaled(c.clusterM > 1, 0.396)/withB)
+	intake := 0.519 * (a*(1+p.astrayA)*scaled(c.clusterN > 1, 0.522) + b*(1+p.astrayB)*scaled(c.clusterM > 1, 0.522))
+	tensorCores, sharedMemory, latency := 0.532*m*n/32, 0.415*(2*m+n*(1+m/64)), 656*scaled(shares, 1.57)/float64(c.stages-1)
+	step := ops.Slowest(tensorCores, sharedMemory, l2, intake, latency, 107, p.bytes/3100/steps) + 0.0146*busy/132*a*b/32
 
 	// An epilogue is hidden if the groups take turns, except for the last.
-	slow := p.activation + 0.083*flag(c.exit == byRows)
-	epilogues := m * n * ((waves-1)*(0.0217+slow+p.transposed)*flag(!c.turns) + 0.0446 + slow/2 + p.transposed)
+	slow := p.activation + 0.106*flag(c.exit == byRows)
+	epilogues := m * n * ((waves-1)*(0.0439+slow+p.transposed)*flag(!c.turns) + 0.0794 + slow/2 + p.transposed)
 	pressed := flag(c.turns && waves > 2) // the ring then has no pause in which to catch up
-	step *= 1 + pressed*(0.015*flag(c.cluster() == 1)+0.039*flag(slow > 0 && c.n%chunk != 0)) + 0.0102*flag(shares)
+	step *= 1 + pressed*(0.0128*flag(c.cluster() == 1)+0.0431*flag(slow > 0 && c.n%chunk != 0)) + 0.00457*flag(shares)
 
-	meetings := flag(c.split > 1) * waves * (383 + 43.1*float64(c.split) + 0.118*m*n)
-	return steps*step + epilogues + meetings + 120*flag(shares) + 1010*flag(!c.early)
+	meetings := flag(c.split > 1) * waves * (497 + 40.4*float64(c.split) + 0.134*m*n)
+	return steps*step + epilogues + meetings + 205*flag(shares) + 1270*flag(!c.early)
 }
 
 // neighbours returns how many of the live clusters ask for the same panel of a, and of b, from the same eighth of the
@@ -68,7 +68,7 @@ func (t tiling) neighbours(live, rows, columns float64) (withA, withB float64) {
 // astray returns how much more an operand's lines cost if they do not start on L2's lines, or even its sectors.
 func astray(v ops.View) float64 {
 	bytes := pitch(v) | panelLine
-	return 1.08*(1-float64(bytes&-bytes)/panelLine) + 1.19*flag(bytes%32 != 0)
+	return 2.64*(1-float64(bytes&-bytes)/panelLine) + 0.857*flag(bytes%32 != 0)
 }
 
 func flag(b bool) float64 { return float64(ops.Bit(b)) }

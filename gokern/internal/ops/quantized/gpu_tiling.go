@@ -58,10 +58,10 @@ func (j job) cost(gpu *driver.Properties, t tiling) float64 {
 	// Of one step. Other groups fill some of the gaps that one's decoding leaves on the tensor cores.
 	slabs := groups * float64(t.slabs)
 	weights, x := slabs*float64(j.w.stepBytes()), float64(min(t.tokens, j.m()))*128
-	products := slabs * max(0.93*max(tokens, 16)+9.38+6.35*float64(j.w.bits)+64.4/(groups*float64(t.ways*t.slabs)), 69)
-	step := ops.Slowest(products, busy*weights/3140, (weights+x)/96.3)
+	products := slabs * max(0.93*max(tokens, 16)+9.54+7.93*float64(j.w.bits)+68/(groups*float64(t.ways*t.slabs)), 68.1)
+	step := ops.Slowest(products, busy*weights/3180, (weights+x)/98.2)
 
 	steps, shared := float64(ops.CeilDiv(j.stages(t), t.ways*t.split)*t.ways*t.steps), float64(ops.Bit(t.ways*t.split > 1))
-	meeting := 360*float64(ops.Bit(t.split > 1)) + 50.6*float64(t.split*t.ways-1) + shared*8.71*slabs*tokens
-	return waves*(steps*step+1.68*slabs*tokens+meeting) + 1200*shared*(waves-1) // blocks that share k do not stay
+	meeting := 401*float64(ops.Bit(t.split > 1)) + 92.8*float64(t.split*t.ways-1) + shared*10.9*slabs*tokens
+	return waves*(steps*step+1.34*slabs*tokens+meeting) + 754*shared*(waves-1) // blocks that share k do not stay
 }
