@@ -20,8 +20,8 @@ def allocate_singly():
 def copy_engine_stores(expected=True):
     """Let a later kernel or copy read what Hopper's copy engine has stored in a new result or in scratch.
 
-    initcheck does not see such stores, and would report each read. So new tensors come from memory that is filled with
-    NaN, and it is the test's own check that finds an element which was never written.
+    initcheck records only the start of such a store, and would report each read of the rest. So new tensors come from
+    memory that is filled with NaN, and it is the test's own check that finds an element which was never written.
     """
     if not expected or TOOL != "initcheck" or gk.devices()[0].compute_capability[0] < 9:
         yield
