@@ -47,6 +47,7 @@ def _full_size() -> list[Case]:
         case((8, 4096, 4096), None, 4),
         case((8, 2048, 4099), None, 7),
         *(case((64, 192, 56, 56), None, taps, last=last) for taps in (7, 5, 3) for last in (True, False)),
+        *(case((64, 192, 56, 56), None, 3, last=last, dtype="float32") for last in (True, False)),
         case((64, 128, 56, 56), 128, 3, last=True),
         case((64, 256, 14, 14), 256, 3, last=True),
         case((64, 64, 56, 56), 64, 3, last=True),

@@ -15,5 +15,6 @@ def jobs(bench: Bench) -> list[Job]:
     cases = [_case("fft", rows, 1024), _case("rfft", rows, 1024)]
     if bench.full_size:
         cases += [_case("ifft", rows, 1024), _case("irfft", rows, 1024), _case("fft", rows // 4, 1009)]
+        cases += [_case("rfft", rows, 1023)]
         cases += [_case("fft2", 32, 1024, 1024), _case("fft", 8, 1024)._replace(per_call=True)]
     return [bench.job(case) for case in cases]
