@@ -107,8 +107,10 @@ def test_clusters_on_tight_allocations(knobs):
     {"tokens": 32, "groups": 1, "ways": 2, "split": 8},
     {"tokens": 64, "groups": 2, "ways": 2, "split": 6},
     {"tokens": 96, "groups": 3, "ways": 1, "split": 8},
+    {"tokens": 176, "groups": 2, "ways": 1, "split": 1},
+    {"tokens": 224, "groups": 2, "ways": 1, "split": 1},
 )
-def test_quantized_sums_that_meet(knobs):
+def test_quantized_tiles(knobs):
     skip_unless_present("wgmma")
     case = quantized.DEFAULT.but(variant=gk.variant("wgmma", slabs=1, steps=2, **knobs))
-    case.check_exactly(case.x(77, 2200, guard=0), case.weight(201, 2200), guard=0)
+    case.check_exactly(case.x(233, 2200, guard=0), case.weight(201, 2200), guard=0)

@@ -45,6 +45,10 @@ struct Mul {
   template <class T> __device__ static T apply(T a, T b) { return wrapping_t<T>(a) * wrapping_t<T>(b); }
 };
 
+struct Widen {
+  template <class T> __device__ static Vec<T, 2> apply(T x, T scale) { return {{x * scale, 0}}; }
+};
+
 struct Saxpy {
   template <class T> __device__ static T apply(T alpha, T x, T y) { return fma(alpha, x, y); }
 };

@@ -1,4 +1,4 @@
-"""Plays the elementwise kernels that copy, scale and clear, from the parameters that Go wrote for them."""
+"""Plays the elementwise kernels that copy, scale, widen and clear, from the parameters that Go wrote for them."""
 
 import ctypes
 import re
@@ -6,7 +6,12 @@ import re
 import numpy as np
 
 _TYPES = {"u8": "uint8", "f32": "float32", "f64": "float64"}
-_ARRAYS_AND_NUMBERS = {"astype": (2, 0), "fft_scale": (2, 1), "zero": (1, 1)}  # the output counts as an array
+_ARRAYS_AND_NUMBERS = {
+    "astype": (2, 0),
+    "fft_scale": (2, 1),
+    "widen": (2, 1),
+    "zero": (1, 1),
+}  # the output counts as an array
 
 
 def _seen(address, dtype, shape, steps):
@@ -22,7 +27,7 @@ def _loops(design, words, operands):
         if period == count:
             return [count], [[1] * operands]
         return [count // period, period], [[period] + [0] * (operands - 1), [1] * operands]
-    width, inner, rest = words[1], words[2 : 2 + operands], words[2 + operands : -2]
+    width, inner, rest = words[1], words[2 : 2 + operands], words[2 + operands : -2 if design == "strided" else None]
     rank = len(rest) // (2 + operands)
     outer = [rest[2 * rank + loop * operands :][:operands] for loop in range(1, rank)]
     return [width, *rest[2 : 2 * rank : 2]], [inner, *outer]
@@ -32,13 +37,16 @@ def play_elementwise(driver, type_at):
     """`type_at(address)` gives the type of an input there, or None if it is the output's."""
 
     def kernel(params):
-        formula, design, short = re.fullmatch(r"(\w+)_(flat|strided)_(\w+)x\d+", driver.last_kernel).groups()
+        formula, design, short = re.fullmatch(r"(\w+)_(flat|strided|pair)_(\w+)x\d+", driver.last_kernel).groups()
         (arrays, numbers), dtype, words = (
             _ARRAYS_AND_NUMBERS[formula],
             _TYPES[short],
             np.frombuffer(params, "i8").tolist(),
         )
-        shape, steps = _loops(design, words[arrays + numbers :], arrays + numbers)
+        operands = arrays + numbers + (design == "pair")
+        shape, steps = _loops(design, words[operands:], operands)
+        if design == "pair":  # its second output has the last address and the second steps
+            _seen(words[operands - 1], dtype, shape, [each.pop(1) for each in steps])[...] = 0
         value = np.frombuffer(params, dtype, 1, 8 * arrays)[0] if numbers else 1
         if arrays == 2:
             source = _seen(words[1], (short != "u8" and type_at(words[1])) or dtype, shape, [each[1] for each in steps])

@@ -11,3 +11,8 @@ func Copy(b *ops.Builder, to, from ops.View) {
 func Zero(b *ops.Builder, v ops.View) {
 	Map{Name: "zero", Formula: "Identity", Compute: v.Type.Part()}.Plan(b, v.With(v.Parts()), ops.Constant(0))
 }
+
+// Widen adds a launch that sets the parts of a complex array to a real one times a number, and to zero.
+func Widen(b *ops.Builder, re, im, from ops.View, scale float64) {
+	Map{Name: "widen", Formula: "Widen", Compute: re.Type}.planPair(b, re, im, []ops.Arg{from.AsArg(), ops.Constant(scale)})
+}

@@ -126,7 +126,7 @@ func (m Map) planPair(b *ops.Builder, first, second ops.View, in []ops.Arg) {
 	for i := range in {
 		access[i] = loops.Reach(2 + i)
 	}
-	threads := b.Threads(128)
+	threads := b.Threads(128 + 384*ops.Bit(loops.Run == 1)) // or blocks could not start quickly enough
 	params, inputs := m.operands(first, in, access)
 	b.Launch(ops.Kernel{
 		Name: fmt.Sprintf("%s_pair_%sx%d", m.Name, first.Type.Short(), loops.Run), Header: "elementwise_pair.cuh",

@@ -140,21 +140,20 @@ func (j job) clearIgnored(b *ops.Builder, spectrum ops.View) {
 func convert(b *ops.Builder, to, from ops.View, scale float64) {
 	from = cropped(from, to.Shape)
 	filled := cropped(to, from.Shape)
-	if to.Type.IsComplex() && !from.Type.IsComplex() {
-		elementwise.Zero(b, to) // whole, since writing half of each sector is slower
-	} else {
-		zeroBeyond(b, to, from.Shape)
-	}
-	if from.Count() == 0 {
+	if zeroBeyond(b, to, from.Shape); from.Count() == 0 {
 		return
 	}
+	widens := to.Type.IsComplex() && !from.Type.IsComplex()
 	if to.Type.IsComplex() && from.Type.IsComplex() {
 		filled.Layout, from.Layout = filled.Parts(), from.Parts()
 	}
 	filled.Type, from.Type = filled.Type.Part(), from.Type.Part()
-	if scale == 1 {
+	switch {
+	case widens:
+		elementwise.Widen(b, filled, imaginary(filled), from, scale)
+	case scale == 1:
 		elementwise.Copy(b, filled, from)
-	} else {
+	default:
 		elementwise.Map{Name: "fft_scale", Formula: "Mul", Compute: filled.Type}.Plan(b, filled, from.AsArg(), ops.Constant(scale))
 	}
 }

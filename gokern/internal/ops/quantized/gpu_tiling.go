@@ -23,7 +23,7 @@ func (j job) chooseTiling(gpu *driver.Properties) (best tiling) {
 
 // candidates yields each tiling that is best for some shape. Their few widths let many batch sizes share a kernel.
 func (j job) candidates() iter.Seq[tiling] {
-	widths := []int64{64, 96, 128, 160, 192, 256}
+	widths := []int64{64, 96, 128, 160, 176, 192, 224, 256}
 	if j.m() <= fewTokens {
 		widths = []int64{max(ops.PowerOfTwo(j.m()), 8)}
 	}
