@@ -6,7 +6,7 @@ import (
 )
 
 // costModel ranks a job's tilings by an estimate of their nanoseconds, less what all of them share. Its constants are
-// fitted to make the right choice among timings of the candidates, on shapes of all kinds, on an H100.
+// fitted to make the right choice among timings of the candidates, on shapes of all kinds, on an H100 and an H200.
 type costModel struct {
 	gpu                   *driver.Properties
 	m, n, matrices, steps int64
