@@ -6,12 +6,8 @@ import re
 import numpy as np
 
 _TYPES = {"u8": "uint8", "f32": "float32", "f64": "float64"}
-_ARRAYS_AND_NUMBERS = {
-    "astype": (2, 0),
-    "fft_scale": (2, 1),
-    "widen": (2, 1),
-    "zero": (1, 1),
-}  # the output counts as an array
+# The output counts as an array.
+_ARRAYS_AND_NUMBERS = {"astype": (2, 0), "fft_scale": (2, 1), "widen": (2, 1), "zero": (1, 1)}
 
 
 def _seen(address, dtype, shape, steps):
