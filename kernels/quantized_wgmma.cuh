@@ -116,7 +116,7 @@ struct QuantizedWgmma {
         for (int turn = 0; turn < Steps * Slabs; ++turn) {
           int step = turn / Slabs, i = turn % Slabs, left = int(job.w.k) - column - 64 * step;
           await_products<1>();
-          if (turn == 1) s.ring.release_if(column != begin, last);
+          if (turn == 1) s.ring.release_each_if(column != begin, last);
           stage.decode(job.w, slab + i, step, decoders[i], fragments[turn % 2]);
           if (Ragged && left < 64) Stage::trim(fragments[turn % 2], left);
           pin(fragments[turn % 2]), begin_products();
@@ -130,7 +130,7 @@ struct QuantizedWgmma {
         last = at.stage, at.skip(Ways);
       } while ((column += Ways * Stage::columns) < end);
       await_products<0>();
-      s.ring.release(last);
+      s.ring.release_each_if(true, last);
 #pragma unroll
       for (int i = 0; i < Slabs; ++i) pin(sums[i]);
 
@@ -153,7 +153,7 @@ struct QuantizedWgmma {
 
   __device__ static void run(const Params &p) {
     Shared &s = *reinterpret_cast<Shared *>(aligned_shared());
-    if (threadIdx.x == 0) s.ring.init(4 * Groups);
+    if (threadIdx.x == 0) s.ring.init(128 * Groups);
     if (threadIdx.x == 64) Meeting::expect(s.mail);
     if (threadIdx.x == 32) (p.job.m < Tokens ? p.x.edge : p.x.whole).prefetch();
     __syncthreads();

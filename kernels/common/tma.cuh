@@ -94,10 +94,10 @@ template <int Stages, int Blocks, int Cluster = Blocks> struct Ring {
     __device__ void skip(u32 count) { parity ^= (stage + count) / Stages % 2, stage = (stage + count) % Stages; }
   };
 
-  // By one thread, before a barrier of all the blocks.
-  __device__ void init(int warps) {
+  // By one thread, before a barrier of all the blocks. A block's readers are warps, or threads for release_each_if.
+  __device__ void init(int readers) {
 #pragma unroll
-    for (int i = 0; i < Stages; ++i) full[i].init(1), empty[i].init(warps * Blocks);
+    for (int i = 0; i < Stages; ++i) full[i].init(1), empty[i].init(readers * Blocks);
     Barrier::publish();
   }
 
@@ -126,6 +126,13 @@ template <int Stages, int Blocks, int Cluster = Blocks> struct Ring {
   __device__ void release_if(bool wanted, u32 stage) {
     static_assert(Blocks == 1);
     empty[stage].arrive_if(wanted & (threadIdx.x % 32 == 0));
+  }
+
+  // The same for threads that read a stage themselves. Each arrives, or racecheck would not see that all had finished.
+  __device__ void release_each_if(bool wanted, u32 stage) {
+    static_assert(Blocks == 1);
+    __syncwarp();
+    empty[stage].arrive_if(wanted);
   }
 };
 
