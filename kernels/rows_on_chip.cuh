@@ -29,6 +29,7 @@ template <class Tile, int Cluster, Phase When, int Resident> struct RowsOnChip {
     u32 parts = When == whole ? Cluster : p.parts, part = blockIdx.x % parts;
     Tile tile(p.job, blockIdx.x / parts);
     i64 begin = part * p.share, end = min(begin + p.share, p.job.width);
+    [[maybe_unused]] u32 turn = 0;
 
     if constexpr (When == whole) {
       if (p.few_rows) tile.prefetch_weights(begin, end);
@@ -46,7 +47,7 @@ template <class Tile, int Cluster, Phase When, int Resident> struct RowsOnChip {
     } else if constexpr (When == summarising) {
       Summary so_far;
       for (i64 from = begin; from < end; from += Tile::columns) {
-        tile.fetch(from, end);
+        tile.fetch(from, end, turn++);
         Summary next = Reduce::summarise(tile);
         auto both = [&](auto visit) { visit(so_far), visit(next); };
         so_far = from == begin ? next
@@ -58,7 +59,7 @@ template <class Tile, int Cluster, Phase When, int Resident> struct RowsOnChip {
       auto row = Reduce::map(tile, Reduce::template merge<0>(tile, p.summaries + tile.index * parts, parts, 1));
       for (i64 from = begin; from < end; from += Tile::columns) {
         if constexpr (Tile::route == staged) __syncthreads();  // the last tile has left the buffers
-        tile.fetch(from, end);
+        tile.fetch(from, end, turn++);
         tile.finish(row);
       }
     }

@@ -133,7 +133,9 @@ def test_silu_mul(device, dtype):
 
 @pytest.mark.sanitize
 @on_gpu
-@each("shape", [(37, 65), (3, 4097), (3, 32768), (2, 262145), (MANY, 65), (MANY, 1000), (5003, 512)])
+@each(
+    "shape", [(37, 65), (3, 4097), (3, 32768), (2, 262145), (1, (1 << 21) + 1), (MANY, 65), (MANY, 1000), (5003, 512)]
+)
 def test_every_design_in_tight_allocations(device, shape):
     with copy_engine_stores(shape[1] % 8 != 0):
         check_norm(device, shape, BF16, centre=True, summed=shape[1] == 65)

@@ -78,13 +78,13 @@ struct GradientTile : RowTile<Job, Threads, RowThreads, Width, Runs, Sure, How, 
     for (int run = 0; run < Runs; ++run) to[run].set(found[run]);
   }
 
-  __device__ void fetch(i64 from, i64 end) {
+  __device__ void fetch(i64 from, i64 end, u32 turn = 0) {
     this->bound(from, end);
     if constexpr (sums)
       fetch_columns<How == direct || How == staged ? aligned : gathered>(grad_sums, row.grad_sum, p.step.grad_sum);
     if constexpr (How == staged) {
-      stage_in<Threads, 1>(Base::buffer(1), this->block_start(row.grad), this->live_rows * this->length);
-      Base::fetch(from, end);
+      stage_in<Threads, 1>(Base::buffer(1), this->block_start(row.grad), this->live_rows * this->length, turn);
+      Base::fetch(from, end, turn);
       fetch_grads();
       __syncthreads();  // the second buffer is free again
     } else {

@@ -106,11 +106,12 @@ struct RowTile {
 
   __device__ void bound(i64 from, i64 end) { begin = from, length = min(max(end - from, i64(0)), i64(columns)); }
 
-  __device__ void fetch(i64 from, i64 end) {
+  // A block that stages several tiles counts its turns.
+  __device__ void fetch(i64 from, i64 end, u32 turn = 0) {
     bound(from, end);
     if constexpr (How == staged) {
-      stage_in<Threads, 0>(buffer(0), block_start(row.x), live_rows * length);
-      if constexpr (adds) stage_in<Threads, 1>(buffer(1), block_start(row.residual), live_rows * length);
+      stage_in<Threads, 0>(buffer(0), block_start(row.x), live_rows * length, turn);
+      if constexpr (adds) stage_in<Threads, 1>(buffer(1), block_start(row.residual), live_rows * length, turn);
       await_staged();
     }
     Vec<X, Width> xs[Runs] = {};

@@ -33,8 +33,10 @@ template <class T> struct Pieces {
   }
 };
 
-// Copies into the block's buffer number Which. It is complete after await_staged.
-template <int Threads, int Which, class T> __device__ inline void stage_in(u8 *buffer, const T *from, int count) {
+// Copies into the block's buffer number Which, after so many earlier turns, each of 32 bytes or more. It is complete
+// after await_staged.
+template <int Threads, int Which, class T>
+__device__ inline void stage_in(u8 *buffer, const T *from, int count, u32 turn = 0) {
   T *to = staged_at(buffer, from);
 #if __CUDA_ARCH__ >= 900
   __shared__ Barrier landed;
@@ -42,11 +44,12 @@ template <int Threads, int Which, class T> __device__ inline void stage_in(u8 *b
   Pieces<T> pieces(from, count);
   bool leads = elected() && pieces.bytes() > 0;
   if (leads) {
-    landed.init(1), publish_shared(), landed.arrive_expecting(pieces.bytes());
+    if (turn == 0) landed.init(1);
+    publish_shared(), landed.arrive_expecting(pieces.bytes());
     bulk_load(to + pieces.head, from + pieces.head, pieces.bytes(), landed);
   }
   pieces.copy_edges(threadIdx.x % 32, to, from);
-  if (leads) landed.wait(0), landed.retire();
+  if (leads) landed.wait(turn % 2);
   __syncwarp();
 #else
   Pieces<T> pieces(from, count);
