@@ -222,7 +222,7 @@ struct AttentionWgmma {
     __device__ bool weigh(u32 stage, const Mask &mask, bool first, f32 (&fades)[2]) {
       pin(scores);
       s.tiles.release(stage);
-      s.query_ring.release_if(Held ? first : key + Keys == end, query_at.stage);
+      s.query_ring.release_each_if(Held ? first : key + Keys == end, query_at.stage);  // and the earlier pieces
       if (Mask::present || rate.early || key < clear_begin || key + Keys > clear_end) {
         Softmax::scale(scores, rate);
         if constexpr (Mask::present) mask.apply(scores);
@@ -320,7 +320,7 @@ struct AttentionWgmma {
 
   __device__ static void run(const Params &p) {
     Shared &s = *reinterpret_cast<Shared *>(aligned_shared());
-    if (threadIdx.x == 0) s.tiles.init(4 * Groups), s.query_ring.init(4 * Groups);
+    if (threadIdx.x == 0) s.tiles.init(4 * Groups), s.query_ring.init(128 * Groups);
     if (threadIdx.x == 32) p.q.prefetch(), p.k.prefetch();
     if (threadIdx.x == 64) p.v.prefetch(), p.out.prefetch();
     __syncthreads();

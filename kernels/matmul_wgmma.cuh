@@ -51,6 +51,7 @@ struct MatmulWgmma {
   using Sums = f32[Slabs][TileN / 2];
   static constexpr int stage_bytes = A::bytes + B::bytes;
   static constexpr bool sends = How == by_copy_engine || How == transposed_by_copy_engine;
+  static constexpr bool held = same<T, f32> && !DeepA;  // threads read a, which the instruction cannot transpose
   using Store = StripStore<T, Buffers, How == transposed_by_copy_engine>;
   using Stream = Ring<Stages, tiles, cluster>;
   using Meeting = SplitSums<Groups * 128, 1, Split, Slabs * TileN / 8, tiles>;
@@ -117,7 +118,6 @@ struct MatmulWgmma {
 
   // Starts the products of one stage, for the rows from `row` on.
   __device__ static void multiply(Sums &sums, const u8 *stage, int row, bool add) {
-    constexpr bool held = same<T, f32> && !DeepA;
     Vec<u32, 4> fragments[Slabs][4];
     if constexpr (held) {
 #pragma unroll
@@ -161,12 +161,13 @@ struct MatmulWgmma {
         s.ring.await(at);
         multiply(sums, s.stages[at.stage], row, step > 0);
         await_products<1>();
-        if (step > 0) s.ring.release(last);
+        if constexpr (held) s.ring.release_each_if(true, at.stage);
+        else if (step > 0) s.ring.release(last);
         last = at.stage, at.advance();
       } while (++step < steps);
       if (Turns && index + clusters() < p.order.count) pass_threads(2 - group, 256);
       await_products<0>();
-      s.ring.release(last);
+      if constexpr (!held) s.ring.release(last);
       if (Turns) at.skip(steps);
 #pragma unroll
       for (auto &slab : sums) pin(slab);
@@ -221,7 +222,7 @@ struct MatmulWgmma {
 
   __device__ static void run(const Params &p) {
     Shared &s = *reinterpret_cast<Shared *>(aligned_shared());
-    if (threadIdx.x == 0) s.ring.init(4 * sharing), Meeting::expect(s.mail);
+    if (threadIdx.x == 0) s.ring.init((held ? 128 : 4) * sharing), Meeting::expect(s.mail);
     if (threadIdx.x == 128 * Groups)
       (p.job.m < tile_m / ClusterN && DeepA && !Job::patched ? p.a.edge : p.a.whole).prefetch();
     if (threadIdx.x == 96) (p.job.n < TileN / ClusterM && DeepB ? p.b.edge : p.b.whole).prefetch();

@@ -116,23 +116,22 @@ template <int Stages, int Blocks, int Cluster = Blocks> struct Ring {
 
   __device__ void await(Place at) { full[at.stage].wait(at.parity); }
 
-  // By a whole warp.
+  __device__ static u32 first_block() { return blockIdx.x % Cluster / Blocks * Blocks; }
+
+  // By a whole warp, whose products alone have read the stage.
   __device__ void release(u32 stage) {
-    u32 lane = threadIdx.x % 32, first = blockIdx.x % Cluster / Blocks * Blocks;
-    if (lane < Blocks) Blocks == 1 ? empty[stage].arrive() : empty[stage].arrive_in(first + lane);
+    u32 lane = threadIdx.x % 32;
+    if (lane < Blocks) Blocks == 1 ? empty[stage].arrive() : empty[stage].arrive_in(first_block() + lane);
   }
 
-  // Behind a branch, the assembler would no longer trust the warp to agree, and would give up its uniform registers.
-  __device__ void release_if(bool wanted, u32 stage) {
-    static_assert(Blocks == 1);
-    empty[stage].arrive_if(wanted & (threadIdx.x % 32 == 0));
-  }
-
-  // The same for threads that read a stage themselves. Each arrives, or racecheck would not see that all had finished.
+  // Where threads read a stage themselves, each arrives: one lane's arrival would not order the others' reads. Behind a
+  // branch, the assembler would no longer trust the warp to agree, and would give up its uniform registers.
   __device__ void release_each_if(bool wanted, u32 stage) {
-    static_assert(Blocks == 1);
     __syncwarp();
-    empty[stage].arrive_if(wanted);
+    if constexpr (Blocks == 1) return empty[stage].arrive_if(wanted);
+#pragma unroll
+    for (int i = 0; i < Blocks; ++i)
+      if (wanted) empty[stage].arrive_in(first_block() + i);
   }
 };
 
