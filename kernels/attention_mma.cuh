@@ -17,7 +17,7 @@ namespace gk {
 template <class Job, bool Paired, int Depth, int Width, int RowWarps, int KeyWarps, int Keys, int Stages>
 struct AttentionMma {
   static constexpr int threads = 32 * RowWarps * KeyWarps, tile_rows = 16 * RowWarps, tile_keys = Keys * KeyWarps;
-  static constexpr int pitch = Width + 8, most_clustered = 8;
+  static constexpr int pitch = Width + 8, runs = Width / 4, most_clustered = 8;
   static constexpr bool held = Depth + Width <= 256;  // the queries stay in registers
   static constexpr bool waits_itself = true;
 
@@ -146,46 +146,65 @@ struct AttentionMma {
       Vec<f32, 2> totals = {softmax.top[row], LaneTeam<4>::sum(softmax.sum[row])};
       if (first_column() == 0) store_run(to + row * 8 * pitch + Width, totals);
     }
-    __syncthreads();
     gather(p, rows, rate, top, live);
   }
 
   __device__ static f32 *share_of(int row) { return reinterpret_cast<f32 *>(dynamic_shared) + row * pitch; }
 
-  // Merges the warps' shares, and then any cluster's.
-  __device__ static void gather(const Params &p, const SharedRows<Job> &rows, const Rate &rate, int top, int live) {
-    constexpr int runs = Width / 4;
-    u32 splits = p.splits.value, split = p.splits.remainder(blockIdx.x);
-    i64 first = p.tiles.quotient(p.splits.quotient(blockIdx.x)) * p.rows + top;
+  // Merges the warps' shares of each row, and calls take(row, column, share) for every four columns.
+  template <class Take> __device__ static void merge_warps(const Rate &rate, int live, Take take) {
+    __syncthreads();
     for (int item = threadIdx.x; item < live * runs; item += threads) {
       int row = item / runs, column = item % runs * 4;
-      Share share = Share::merge<KeyWarps>(rate, [&](int i) {
-        return Share::read(share_of(i * tile_rows + row) + column, share_of(i * tile_rows + row) + Width);
-      });
-      if (splits > 1) {
-        f32 *to = p.clustered ? share_of(row) : p.shares + ((first + row) * splits + split) * pitch;
-        store_run(to + column, share.sums);
-        if (column == 0) store_run(to + Width + 4, Vec<f32, 4>{share.top, share.weight});
-      } else if (column < p.job.width) {
-        share.finish(rows.of(p.job.out, top + row) + column);
-      }
+      take(row, column, Share::merge<KeyWarps>(rate, [&](int i) {
+             return Share::read(share_of(i * tile_rows + row) + column, share_of(i * tile_rows + row) + Width);
+           }));
     }
-#if __CUDA_ARCH__ >= 900
-    if (!p.clustered) return;
-    cluster_sync();
-    for (int item = split * threads + threadIdx.x; item < live * runs; item += splits * threads) {
-      int row = item / runs, column = item % runs * 4;
-      Share share = Share::merge<most_clustered>(rate, [&](u32 block) {
-        if (block >= splits) return Share::none();
-        auto totals = load_from(block, share_of(row) + Width + 4);
-        return Share{load_from(block, share_of(row) + column), totals.at[0], totals.at[1]};
-      });
-      if (column < p.job.width) share.finish(rows.of(p.job.out, top + row) + column);
-    }
-    __syncwarp();
-    cluster_arrive(), cluster_wait();  // another block may still be reading this one's shares
-#endif
   }
+
+  __device__ static void gather(const Params &p, const SharedRows<Job> &rows, const Rate &rate, int top, int live) {
+    u32 splits = p.splits.value, split = p.splits.remainder(blockIdx.x);
+    auto finish = [&](int row, int column, const Share &share) {
+      if (column < p.job.width) share.finish(rows.of(p.job.out, top + row) + column);
+    };
+#if __CUDA_ARCH__ >= 900
+    if (p.clustered) return gather_in_cluster(p.splits, rate, live, finish);
+#endif
+    i64 first = p.tiles.quotient(p.splits.quotient(blockIdx.x)) * p.rows + top;
+    merge_warps(rate, live, [&](int row, int column, const Share &share) {
+      if (splits == 1) return finish(row, column, share);
+      f32 *to = p.shares + ((first + row) * splits + split) * pitch;
+      store_run(to + column, share.sums);
+      if (column == 0) store_run(to + Width + 4, Vec<f32, 4>{share.top, share.weight});
+    });
+  }
+
+#if __CUDA_ARCH__ >= 900
+  // Rows are dealt to the blocks. The ring is free by now, so the mailbox and its mail lie there, after the warps'
+  // shares.
+  template <class Finish>
+  __device__ static void gather_in_cluster(const Divisor &splits, const Rate &rate, int live, Finish finish) {
+    u32 blocks = splits.value, block = splits.remainder(blockIdx.x), mine = splits.quotient(live + blocks - 1 - block);
+    Mailbox &box = *reinterpret_cast<Mailbox *>(share_of(threads / 2));
+    auto mail = [](u32 slot) { return reinterpret_cast<Vec<f32, 4> *>(share_of(threads / 2 + 1 + slot)); };
+    if (threadIdx.x == 0) box.init();
+    __syncwarp();
+    box.await_room();
+    merge_warps(rate, live, [&](u32 row, int column, const Share &share) {
+      u32 owner = splits.remainder(row);
+      box.send(owner, mail(row - owner + block) + column / 4, share.sums);
+      if (column == 0) box.send(owner, mail(row - owner + block) + runs, Vec<f32, 4>{share.top, share.weight});
+    });
+    if (threadIdx.x == 0) box.expect(mine * blocks * (runs + 1) * sizeof(Vec<f32, 4>));
+    box.await_mail();
+    for (int item = threadIdx.x; item < mine * runs; item += threads) {
+      int first = item / runs * blocks, run = item % runs;
+      finish(first + block, 4 * run, Share::merge<most_clustered>(rate, [&](u32 i) {
+               return i < blocks ? Share::read(mail(first + i)[run].at, mail(first + i)[runs].at) : Share::none();
+             }));
+    }
+  }
+#endif
 };
 
 }  // namespace gk

@@ -23,25 +23,10 @@ __device__ inline u32 address_in(u32 block, const void *pointer) {
   return address;
 }
 
-// Reads 16 aligned bytes from there.
-__device__ inline Vec<f32, 4> load_from(u32 block, const f32 *pointer) {
-  Vec<f32, 4> v;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.at[0]), "=f"(v.at[1]), "=f"(v.at[2]), "=f"(v.at[3])
-               : "r"(address_in(block, pointer))
-               : "memory");
-  return v;
-}
-
-// A barrier for all threads of a cluster, in two halves. Whole warps call each. It orders no memory.
+// A barrier for all threads of a cluster, in two halves. Whole warps call each. It orders no memory: that
+// would take a fence as slow as one for the whole GPU.
 __device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
-
-// The whole barrier, after this thread's earlier accesses. That takes a fence as slow as one for the whole GPU.
-__device__ inline void cluster_sync() {
-  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
-  cluster_wait();
-}
 
 // A phase ends once enough threads have arrived and all the bytes that they announced have landed. Phases alternate in
 // parity, starting from zero.
@@ -54,11 +39,6 @@ struct Barrier {
 
   // After the inits, before the copy engine or another block may use them.
   __device__ static void publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-
-  // Before its memory is initialised again.
-  __device__ void retire() {
-    asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-  }
 
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
@@ -97,12 +77,13 @@ struct Barrier {
 struct Mailbox {
   Barrier barrier;
 
-  // By one thread.
-  __device__ void expect(u32 bytes) { barrier.init(1), barrier.arrive_expecting(bytes), Barrier::publish(); }
+  // Each by one thread. Mail may arrive between the two.
+  __device__ void init() { barrier.init(1), Barrier::publish(); }
+  __device__ void expect(u32 bytes) { barrier.arrive_expecting(bytes); }
 
-  // By all threads, as early as possible.
+  // Both of those, by all threads and as early as possible.
   __device__ void open(u32 bytes) {
-    if (threadIdx.x == 0) expect(bytes);
+    if (threadIdx.x == 0) init(), expect(bytes);
     __syncwarp();
     cluster_arrive();
   }
@@ -110,7 +91,7 @@ struct Mailbox {
   // By all threads, before any send.
   __device__ void await_others() { cluster_wait(); }
 
-  // Both of those after expect, if the mail goes to memory that has had another use until now.
+  // After init, in place of those two, if the mail goes to memory that has had another use until now.
   __device__ void await_room() { cluster_arrive(), await_others(); }
 
   // Writes to the place that `slot` has in the given block's shared memory.

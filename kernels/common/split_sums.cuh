@@ -16,7 +16,7 @@ template <int Threads, int Ways, int Blocks, int Pieces, int Apart = 1> struct S
 
   // A cluster needs a Mailbox in each block. One thread readies it as the kernel starts.
   template <class Box> __device__ static void expect(Box &box) {
-    if constexpr (Blocks > 1) box.expect((Pieces + Blocks - 1 - block()) / Blocks * parts * piece_bytes);
+    if constexpr (Blocks > 1) box.init(), box.expect((Pieces + Blocks - 1 - block()) / Blocks * parts * piece_bytes);
   }
 
   // Each thread must have done with `room`. A cluster's other threads call the box's await_room.

@@ -17,6 +17,12 @@ func (j job) warpSharedBytes(t warpTiling) int64 {
 	return max(sheetBytes(16*t.rowWarps, depth)+ring, 16*t.rowWarps*t.keyWarps*(width+8)*4)
 }
 
+// meetingBytes returns the room in which a cluster merges: for a block's own shares, its mailbox and its mail.
+func (j job) meetingBytes(t warpTiling) int64 {
+	_, width := j.padded()
+	return (16*t.rowWarps*(t.keyWarps+1) + ops.MaxCluster) * (width + 8) * 4
+}
+
 func (j job) chooseWarps(gpu *driver.Properties, variant ops.Variant) warpTiling {
 	depth, width := j.padded()
 	t := warpTiling{rowWarps: 4, keyWarps: 1, keys: 64, stages: 2}
@@ -112,15 +118,15 @@ func (j job) planMma(b *ops.Builder, variant ops.Variant) error {
 	}
 	if variant == decode {
 		splits = b.Knob("splits", chosenSplits, 1, 1024)
-		possible := splits > 1 && splits <= ops.MaxCluster && b.GPU.Arch == 90
-		if clustered = b.Switch("clustered", clusters(b.GPU, pieces, splits)); clustered && !possible {
-			return b.Refuse("needs Hopper, and from 2 to %d splits, for them to be clustered", ops.MaxCluster)
+		possible := splits > 1 && splits <= ops.MaxCluster && b.GPU.Arch == 90 && j.meetingBytes(t) <= b.GPU.SharedPerBlock
+		if clustered = b.Switch("clustered", possible && clusters(b.GPU, pieces, splits)); clustered && !possible {
+			return b.Refuse("needs Hopper, from 2 to %d splits and room for their shares, for them to be clustered", ops.MaxCluster)
 		}
 	}
 	ahead := b.Knob("ahead", 1+64*ops.Bit(variant == decode), 1, 1024) - 1
 	depth, width := j.padded()
 	g, shares := ops.Line(pieces*splits, 1, 32*t.rowWarps*t.keyWarps), j.out
-	g.Shared, g.Cluster = j.warpSharedBytes(t), splits*ops.Bit(clustered)
+	g.Shared, g.Cluster = max(j.warpSharedBytes(t), j.meetingBytes(t)*ops.Bit(clustered)), splits*ops.Bit(clustered)
 	g.Shared = max(g.Shared, b.GPU.SharedForAtMost(b.Knob("resident", resident, 1, 16)))
 	merged := splits > 1 && !clustered
 	if merged {
