@@ -49,11 +49,6 @@ class Product(Case):
     def linear(self):
         return self.but(op=LINEAR)
 
-    @property
-    def needs_inner_contiguous(self):
-        """Whether at least one operand must be contiguous along k."""
-        return (self.variant, self.precision) == ("wgmma", "tf32")
-
     def rows(self, m):
         """Return m, or fewer if the variant takes only a few."""
         return 5 if self.variant == "few_rows" and m > 8 else m

@@ -1,4 +1,4 @@
-"""How torch allocates under compute-sanitizer, whose tool `make sanitize` names in GOKERN_TEST_SANITIZER."""
+"""How tests allocate and check under compute-sanitizer, whose tool `make sanitize` names in GOKERN_TEST_SANITIZER."""
 
 import contextlib
 import os
@@ -14,6 +14,11 @@ def allocate_singly():
     """Give each tensor an allocation of its own, so that the tool knows its bounds and what has been written."""
     torch.cuda.init()
     torch.cuda.caching_allocator_enable(False)
+
+
+def check_tightly(case, *args, out="dense", **kwargs):
+    """The peer runs on the CPU, so that the sanitizer sees none of torch's kernels."""
+    case.check(*args, out=out, guard=0, expected=case.expected(*args, peer="cpu", **kwargs), **kwargs)
 
 
 @contextlib.contextmanager

@@ -30,10 +30,6 @@ def test_accuracy_and_the_same_bits_every_time(case):
 @each("case", DESIGNS)
 @each("order", ["NT", "NN", "TT", "TN"])
 def test_transposed_operands_and_nan_just_outside_them(case, order):
-    if order == "TN" and case.needs_inner_contiguous:
-        args = case.operands(136, 264, 72, whole, order)
-        case.refuses(ValueError, ["wgmma"], *args, out=empty((136, 264), case.dtype))
-        return
     for aligned in True, False:
         for size in (129, 257, 63), (131, 259, 333):
             case.check_exactly(*case.operands(*size, whole, order, aligned=aligned))

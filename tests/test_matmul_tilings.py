@@ -2,10 +2,10 @@
 
 import pytest
 
-import gokern as gk
 import quantized
 from harness import each
-from products import on_gpu, skip_unless_present, whole
+from knobs import knobs, tuned
+from products import on_gpu, whole
 
 
 def wgmma(tile_m, tile_n, groups, **others):
@@ -14,13 +14,7 @@ def wgmma(tile_m, tile_n, groups, **others):
 
 
 def with_knobs(variant, dtype, knobs):
-    skip_unless_present(variant)
-    return on_gpu(gk.variant(variant, **knobs), dtype)
-
-
-def knobs(*settings):
-    ids = [",".join(f"{name}={value}" for name, value in each.items() if value != 1) for each in settings]
-    return pytest.mark.parametrize("knobs", settings, ids=ids)
+    return on_gpu(tuned(variant, **knobs), dtype)
 
 
 pytestmark = pytest.mark.gpu("torch")
@@ -76,6 +70,14 @@ def test_tf32_from_shared_memory_and_from_registers(knobs, order):
     case.check_exactly(*case.operands(300, 264, 200, whole, order))
 
 
+@each("m, n", [(520, 77), (76, 516)])
+def test_tf32_with_the_smaller_operand_turned(m, n):
+    case = with_knobs("wgmma", "tf32", {})
+    a, b = whole((3, 200, m), case.dtype).transpose(0, 2, 1), whole((3, 200, n), case.dtype, 1)
+    for args in (a, b), (a[0], b), (a, b[0]):
+        case.check_exactly(*args)
+
+
 @knobs(
     {"tile_m": 256, "tile_n": 128, "thread_m": 16, "thread_n": 8, "resident": 1},
     {"tile_m": 128, "tile_n": 256, "thread_m": 8, "thread_n": 16, "resident": 1, "depth": 8},
@@ -102,7 +104,16 @@ def test_clusters_on_tight_allocations(knobs):
 
 
 @pytest.mark.sanitize
+@knobs(wgmma(64, 64, 1), wgmma(64, 72, 2, turns=2), wgmma(128, 48, 2, cluster_m=2, cluster_n=2))
+@each("dtype, order, n", [("bfloat16", "NT", 1208), ("bfloat16", "NT", 1201), ("tf32", "TT", 1208)])
+def test_blocks_that_reuse_their_stages_and_buffers(knobs, dtype, order, n):
+    case = with_knobs("wgmma", dtype, knobs | {"stages": 2})
+    case.check_exactly(*case.operands(1208, n, 136, whole, order, guard=0), guard=0)
+
+
+@pytest.mark.sanitize
 @knobs(
+    {"tokens": 8, "groups": 1, "ways": 2, "split": 1, "resident": 1},
     {"tokens": 8, "groups": 1, "ways": 4, "split": 3},
     {"tokens": 32, "groups": 1, "ways": 2, "split": 8},
     {"tokens": 64, "groups": 2, "ways": 2, "split": 6},
@@ -111,6 +122,5 @@ def test_clusters_on_tight_allocations(knobs):
     {"tokens": 224, "groups": 2, "ways": 1, "split": 1},
 )
 def test_quantized_tiles(knobs):
-    skip_unless_present("wgmma")
-    case = quantized.DEFAULT.but(variant=gk.variant("wgmma", slabs=1, steps=2, **knobs))
-    case.check_exactly(case.x(233, 2200, guard=0), case.weight(201, 2200), guard=0)
+    case = quantized.DEFAULT.but(variant=tuned("wgmma", slabs=1, steps=2, **knobs))
+    case.check_exactly(case.x(233, 2200, guard=0), case.weight(329, 2200), guard=0)

@@ -30,15 +30,10 @@ from operations import (
     SOFTMAX,
 )
 from products import VARIANTS, on_gpu, whole
-from sanitizer import copy_engine_stores
+from sanitizer import check_tightly, copy_engine_stores
 from tilings import ACROSS, ROUTES
 
 pytestmark = pytest.mark.sanitize
-
-
-def check_tightly(case, *args, out="dense", **kwargs):
-    """The peer runs on the CPU, so that the sanitizer sees none of torch's kernels."""
-    case.check(*args, out=out, guard=0, expected=case.expected(*args, peer="cpu", **kwargs), **kwargs)
 
 
 def tight(shape, dtype, layout="dense"):
@@ -86,6 +81,11 @@ def test_rows_by_each_route(case, route):
     check_tightly(case, *case.arguments((route.rows, route.width), route.layout, only=0, guard=0))
 
 
+@each("case", cases([TORCH], [SOFTMAX, ADD_LAYER_NORM], ("bfloat16",)))
+def test_a_row_whose_blocks_take_several_tiles(case):
+    check_tightly(case, *case.arguments((1, (1 << 22) + 1), guard=0))
+
+
 @each("case", cases([TORCH], [SOFTMAX], ("bfloat16",)))
 @each("route", ACROSS)
 def test_softmax_across_rows(case, route):
@@ -122,9 +122,8 @@ def test_products(case):
     for size in (3, 3, 3), (129, 257, 63), (136, 264, 72), (9, 17, 4104):
         case.check_exactly(*case.operands(*size, whole, guard=0), guard=0)
     for size in (129, 257, 63), (136, 264, 72):
-        case.check_exactly(
-            *case.operands(*size, whole, "NN" if case.needs_inner_contiguous else "TN", guard=0), guard=0
-        )
+        for order in "NN", "TN":
+            case.check_exactly(*case.operands(*size, whole, order, guard=0), guard=0)
 
 
 @each("case", VARIANTS)

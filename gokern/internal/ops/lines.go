@@ -81,14 +81,5 @@ func (p *Params) Matrix(v View) *Params {
 	return p.Address(v).Int(v.Strides[v.Rank()-2]/v.Type.Size(), v.Strides[v.Rank()-1]/v.Type.Size())
 }
 
-// ScratchInLines returns scratch of a view's shape and type that is [InLines], with rows padded as need be.
-func (b *Builder) ScratchInLines(like View) View {
-	padded := like.Clone()
-	padded.Shape[like.Rank()-1] = RoundUp(like.Shape[like.Rank()-1], Alignment/like.Type.Size())
-	v := b.Scratch(tensor.Dense(like.Type, padded.Shape, nil))
-	v.Shape = like.Shape
-	return v
-}
-
 // RoundUp returns the least multiple of step that is not below n.
 func RoundUp(n, step int64) int64 { return CeilDiv(n, step) * step }

@@ -29,7 +29,7 @@ func (j job) plan(b *ops.Builder, variant ops.Variant) error {
 		if variant == mma {
 			return j.packed(b).planMma(b)
 		}
-		return j.packed(b).planWgmma(b)
+		return j.turned(b).packed(b).planWgmma(b)
 	}
 	return nil
 }
@@ -39,7 +39,7 @@ func (j job) fastest(gpu *driver.Properties) ops.Variant {
 	switch {
 	case j.k() == 0:
 		return naive
-	case j.offTensorCores(gpu, wgmma) == "" && (!few || (lieOf(j.a) != unaligned && lieOf(j.b) != unaligned)):
+	case j.offTensorCores(gpu, wgmma) == "" && (!j.mustTurn() || (!few && j.worthTurning(gpu))) && (!few || (lieOf(j.a) != unaligned && lieOf(j.b) != unaligned)):
 		return wgmma
 	case few:
 		return fewRows
@@ -60,8 +60,6 @@ func (j job) offTensorCores(gpu *driver.Properties, variant ops.Variant) string 
 		return fmt.Sprintf(`needs a 16-bit type, or float32 with precision="tf32", but the type is %v`, j.out.Type)
 	case j.k() == 0:
 		return "needs an inner dimension of 1 or more"
-	case variant == wgmma && j.tf32 && packedLie(j.a) == wide && packedLie(j.b) == wide:
-		return "needs, for TF32, the inner dimension to be contiguous in one of the operands"
 	case variant == wgmma && max(j.m(), j.n(), j.k()) > ops.MaxCoordinate:
 		return fmt.Sprintf("needs each dimension to be at most %d", ops.MaxCoordinate)
 	}

@@ -1,6 +1,10 @@
 package matmul
 
-import "gokern/gokern/internal/ops"
+import (
+	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/ops/elementwise"
+)
 
 // lie is how an operand lies in memory, as the tensor cores' loads see it.
 type lie int
@@ -51,6 +55,26 @@ func (j job) packed(b *ops.Builder) job {
 		} else {
 			*v = transpose(b.InLines(j.name, transpose(*v)))
 		}
+	}
+	return j
+}
+
+// mustTurn reports whether wgmma needs a transposed copy of an operand. Of TF32, it can transpose only one itself.
+func (j job) mustTurn() bool { return j.tf32 && packedLie(j.a) == wide && packedLie(j.b) == wide }
+
+// worthTurning reports whether that copy is small beside the product, or mma would leave most of the GPU idle for long.
+func (j job) worthTurning(gpu *driver.Properties) bool {
+	return max(j.m(), j.n()) > 512 || (j.k() >= 512 && j.out.Count() <= 64*64*gpu.SMs)
+}
+
+// turned returns the job with that copy, of the smaller operand.
+func (j job) turned(b *ops.Builder) job {
+	switch {
+	case !j.mustTurn():
+	case j.m() < j.n():
+		j.a = b.CopiedToLines(j.a, elementwise.Copy)
+	default:
+		j.b = b.CopiedToLines(j.b, elementwise.Copy)
 	}
 	return j
 }
