@@ -54,7 +54,7 @@ template <class T, class Mask> struct AttentionJob {
     else return score + convert<C>(entry);
   }
 
-  // From the product of query i and key j, for kernels that take one at a time.
+  // From the product of query i and key j, for a kernel that takes one at a time.
   template <class C> __device__ C score(C product, const Sight<i64> &seen, i64 batch, i64 head, i64 i, i64 j) const {
     if (i >= queries || j < seen.begin(i) || j >= seen.end(i)) return -infinity<C>();
     if constexpr (same<Mask, NoMask>) return product * C(scale);
@@ -64,7 +64,7 @@ template <class T, class Mask> struct AttentionJob {
 
 // exp(score - top), which is zero while no key has been seen.
 template <class C> __device__ inline C weight_below(C top, C score) {
-  return score == -infinity<C>() ? 0 : exp(score - top);
+  return exp(score - (top == -infinity<C>() ? 0 : top));
 }
 
 }  // namespace gk

@@ -5,13 +5,13 @@
 namespace gk {
 
 // Starts copying 16 aligned bytes, of which the first `valid` are read and the rest become zero. Before sm_80 it is
-// an ordinary copy, and `valid` must be 16.
+// an ordinary copy, and `valid` must be 16 or 0.
 __device__ inline void copy_16(void *to, const void *from, u32 valid = 16) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid)
                : "memory");
 #else
-  *static_cast<uint4 *>(to) = *static_cast<const uint4 *>(from);
+  *static_cast<uint4 *>(to) = valid ? *static_cast<const uint4 *>(from) : uint4{};
 #endif
 }
 

@@ -4,11 +4,11 @@
 
 namespace gk {
 
-// Each aligned group of Lanes threads of a warp. The whole warp must call together.
-template <int Lanes> struct LaneTeam {
+// Each group of Lanes threads that lie Apart in an aligned part of a warp. The whole warp must call together.
+template <int Lanes, int Apart = 1> struct LaneReduction {
   template <class T, class Combine> __device__ static T reduce(T x, Combine combine) {
 #pragma unroll
-    for (int step = Lanes / 2; step > 0; step /= 2) x = combine(x, __shfl_xor_sync(~0u, x, step));
+    for (int step = Lanes / 2; step > 0; step /= 2) x = combine(x, __shfl_xor_sync(~0u, x, step * Apart));
     return x;
   }
   template <class T> __device__ static T sum(T x) {
@@ -17,7 +17,10 @@ template <int Lanes> struct LaneTeam {
   template <class T> __device__ static T max(T x) {
     return reduce(x, [](T a, T b) { return fmax(a, b); });
   }
+};
 
+// Neighbours, which can scan too.
+template <int Lanes> struct LaneTeam : LaneReduction<Lanes> {
   // The sum of the lanes up to and including this one.
   template <class T> __device__ static T scan(T x) {
 #pragma unroll

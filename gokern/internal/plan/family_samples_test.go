@@ -33,6 +33,7 @@ func sampleAttention(add func(*ops.Op, ...ops.Arg)) {
 	add(attention.Attention, attentionArgs(tensor.BFloat16, 4, 32, 8, 4096, 4096, 64, tensor.Bool, 0)...)
 	add(attention.Attention, attentionArgs(tensor.BFloat16, 1, 32, 8, 1, 32768, 128, tensor.Invalid, 0)...)
 	add(attention.Attention, attentionArgs(tensor.BFloat16, 4, 32, 8, 4096, 4096, 128, tensor.Invalid, 1)...)
+	add(attention.Attention, attentionArgs(tensor.Float32, 4, 16, 16, 2048, 2048, 128, tensor.Float32, 1)...)
 }
 
 // weightArgs returns a quantised weight with zero points, as its operations take it.

@@ -25,8 +25,7 @@ func (j job) planGPU(b *ops.Builder) error {
 		j.planNaive(b)
 		return nil
 	case tiled:
-		j.planTiled(b)
-		return nil
+		return j.planTiled(b)
 	}
 	if why := j.offTensorCores(b.GPU, variant); why != "" {
 		return b.Refuse("%s", why)
@@ -153,15 +152,4 @@ func (j job) planNaive(b *ops.Builder) {
 	warps := j.batch() * j.heads() * j.queries() * chunks
 	b.Launch(j.kernel(naive, "naive", "AttentionNaive"), ops.Line(warps, 4, 128),
 		j.appendTo(new(ops.Params)).Int(warps).Divisor(chunks).Divisor(j.queries()).Divisor(j.heads()))
-}
-
-func (j job) planTiled(b *ops.Builder) {
-	const side, slice = 64, 16
-	size := j.out.Type.Compute().Size()
-	spans := 1 + ops.Bit(j.valueDim() > side && size == 4)
-	chunks, tiles := ops.CeilDiv(j.valueDim(), side*spans), ops.CeilDiv(j.queries(), side)
-	g := ops.Line(j.batch()*j.heads()*tiles*chunks, 1, 256)
-	g.Shared = (2*slice + side) * (side + 4) * size
-	b.Launch(j.kernel(tiled, "tiled", "AttentionTiled", spans), g,
-		j.appendTo(new(ops.Params)).Divisor(chunks).Divisor(tiles).Divisor(j.heads()))
 }

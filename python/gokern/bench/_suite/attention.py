@@ -69,4 +69,5 @@ def _full_size() -> list[Case]:
         prefill(4, plain, 2048, 128, mask=Random((2048, 2048), "bool")),
         prefill(1, plain, 8192, 128, causal=True, window=1024),
         prefill(4, plain, 1024, 64, dtype="float32"),
+        prefill(4, plain, 2048, 128, dtype="float32", causal=True),
     ]
