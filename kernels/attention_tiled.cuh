@@ -1,7 +1,7 @@
 // Attention on the plain cores, for any type, layout and head size: out = softmax(scale q kᵀ + mask) v.
 //
 // A team of Lanes threads has Rows queries, and each of its threads two runs of 16 bytes: of their scores for a tile of
-// keys, and of their result. A block takes as many columns of the result as a tile has keys. slices of q and k, and
+// keys, and of their result. A block takes as many columns of the result as a tile has keys. Slices of q and k, and
 // then of v, alternate between two stages of shared memory, where they keep their rows.
 //
 // Limited by the rate at which instructions issue, and by multiply-adds whose operands share a bank of registers.

@@ -36,10 +36,14 @@ func (j job) plan(b *ops.Builder, variant ops.Variant) error {
 
 func (j job) fastest(gpu *driver.Properties) ops.Variant {
 	few := min(j.m(), j.n()) <= mostFewRows
+	worthCopies := !j.mustTurn() || j.worthTurning(gpu)
+	if few {
+		worthCopies = !j.mustTurn() && lieOf(j.a) != unaligned && lieOf(j.b) != unaligned // only if there are none
+	}
 	switch {
 	case j.k() == 0:
 		return naive
-	case j.offTensorCores(gpu, wgmma) == "" && (!j.mustTurn() || (!few && j.worthTurning(gpu))) && (!few || (lieOf(j.a) != unaligned && lieOf(j.b) != unaligned)):
+	case j.offTensorCores(gpu, wgmma) == "" && worthCopies:
 		return wgmma
 	case few:
 		return fewRows

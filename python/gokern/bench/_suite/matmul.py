@@ -72,7 +72,10 @@ def _full_size(half: str) -> list[Case]:
 
 
 def _beside_torch_only() -> list[Case]:
+    tf32 = _matmul("float32", 4096, 4096, 4096, tf32=True)
+    transposed = Random((4096, 4096), "float32", swapped=(0, 1))
     return [
-        _matmul("float32", 4096, 4096, 4096, tf32=True),
+        tf32,
+        tf32._replace(title=f"{tf32.title}, the first operand transposed", args=(transposed, *tf32.args[1:])),
         *(linear("bfloat16", 8192, 4096, 1024, activation) for activation in ("gelu_tanh", "gelu")),
     ]
