@@ -1,94 +1,105 @@
-"""gokern's entry in transformers' attention interface. It takes the place of "sdpa", and the same masks."""
+"""Which of the functions that a model calls we stand in for: those that attend, and those that make their masks.
 
-import copy
+A stand-in decides at each call, and gives the original whatever does not suit the kernels.
+"""
+
+import functools
 import importlib
+import sys
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..._ops.attention import attention
+from ..._runtime._dynamo import constant
+from . import interface, masks
+from .attending import suits, visible_under
+from .masks import NAME as NAME
 
-NAME = "gokern"
+
+def substitute(function: Any, force: bool = False) -> Any:
+    """Return our stand-in for a function, or else the function. With `force` it also takes calls at which it is slower."""
+    if function is interface.TORCHS:
+        return functools.partial(_scaled_dot_product, force)
+    if isinstance(function, FunctionType) and (kind := _kind(function)):
+        return functools.partial(_STAND_INS[kind], function, force)
+    return function
 
 
-def attend(
-    module: nn.Module,
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "sdpa": interface.sdpa,
+    "eager": interface.eager,
+    "continuous": interface.continuous,
+    "mask": masks.make,
+}
+_KINDS = {
+    ("transformers.integrations.sdpa_attention", "sdpa_attention_forward"): "sdpa",
+    ("transformers.integrations.sdpa_paged", "sdpa_attention_paged_forward"): "continuous",
+    ("transformers.integrations.eager_paged", "eager_paged_attention_forward"): "continuous",
+} | {("transformers.masking_utils", name): "mask" for name in masks.MAKERS}
+
+
+@constant
+def _kind(function: Any) -> str:
+    """Go by where the code was written, which `functools.wraps` does not disguise."""
+    home, name = function.__globals__.get("__name__"), function.__code__.co_name
+    if home == "transformers.utils.deprecation" and hasattr(function, "__wrapped__"):  # it only renames keywords
+        return _kind(function.__wrapped__)
+    if name.endswith("eager_attention_forward") and "ALL_ATTENTION_FUNCTIONS" in function.__globals__:
+        return "eager"
+    return _KINDS.get((home, name), "")
+
+
+def _scaled_dot_product(
+    force: bool,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
-    dropout: float = 0.0,
-    scaling: Any = None,
-    is_causal: bool | None = None,
-    **kwargs: Any,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
 ) -> Any:
-    """Return the result as (batch, length, heads, dim), and no weights."""
-    if dropout or kwargs.get("position_bias") is not None or kwargs.get("output_attentions"):
-        options = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
-        return _torchs(module, query, key, value, attention_mask, **options, **kwargs)
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
-    # transformers leaves the mask out for a lone query that sees every key, and for a prompt at the start of its cache.
-    causal = "top_left" if is_causal and attention_mask is None and query.size(2) > 1 else False
-    mixed = attention(query, key, value, causal=causal, scale=scaling, mask=attention_mask)
-    return mixed.transpose(1, 2).contiguous(), None
+    known = all([name in ("scale", "enable_gqa") for name in options])
+    if known and not dropout_p and suits(query, key, value, force):
+        visible: masks.Visible | None = masks.Visible("top_left" if is_causal else False)
+        if attn_mask is not None:
+            visible = None if is_causal else visible_under(attn_mask, query, key, value)
+        shared = options.get("enable_gqa") or query.size(1) == key.size(1)
+        if visible is not None and visible.offsets is None and shared:
+            causal, window, lengths, mask, _ = visible
+            scale = options.get("scale")
+            return attention(
+                query, key, value, causal=causal, window=window, kv_lengths=lengths, mask=mask, scale=scale
+            )
+    return interface.TORCHS(query, key, value, attn_mask, dropout_p, is_causal, **options)
 
 
-def make_mask(*args: Any, **options: Any) -> Any:
-    """Return the mask that "sdpa" gets. A compiled step waits for a lone query's, which takes few calls here."""
-    padding = options.get("attention_mask")
-    if (
-        options.get("q_length") == 1
-        and options.get("mask_function") is _causal
-        and options.get("allow_is_causal_skip") is False
-        and options.get("kv_offset") == 0
-        and padding is not None
-    ):
-        keys = options["kv_length"]
-        seen = nn.functional.pad(padding, (0, keys - padding.size(1)))
-        return (seen & (torch.arange(keys, device=seen.device) <= options["q_offset"])).view(-1, 1, 1, keys)
-    return _their_mask(*args, **options)
-
-
-_torchs: Any = None
-_their_mask: Any = None
-_causal: Any = None
+def register() -> None:
+    """Tell transformers of the attention named "gokern", if its models are in use."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if hasattr(modeling, "AttentionInterface"):
+        transformers: Any = sys.modules["transformers"]
+        functions, fillers = transformers.AttentionInterface, transformers.AttentionMaskInterface
+        functions.register(NAME, functools.partial(interface.named, functions()["sdpa"]))
+        functions.register(f"paged|{NAME}", interface.named_continuous)
+        fillers.register(NAME, functools.partial(masks.fill, fillers()["sdpa"]))
 
 
 class Switch:
-    """Marks a model whose attention is ours. Making or loading one tells transformers of the name."""
+    """Pickled models whose configuration names our attention hold one, and loading it registers the name."""
 
     def __init__(self) -> None:
-        global _torchs, _their_mask, _causal
-        transformers = importlib.import_module("transformers")
-        _torchs, _their_mask = transformers.AttentionInterface()["sdpa"], transformers.AttentionMaskInterface()["sdpa"]
-        _causal = transformers.masking_utils.causal_mask_function
-        transformers.AttentionInterface.register(NAME, attend)
-        transformers.AttentionMaskInterface.register(NAME, make_mask)
+        importlib.import_module("transformers.modeling_utils")
+        register()
 
-    def __reduce__(self) -> Any:  # pickled models hold this class's name
+    def __reduce__(self) -> Any:
         return Switch, ()
 
 
-def switch_on(root: nn.Module, model: Any) -> None:
-    """Switch a model within `root`, which first gets a configuration of its own: another may share the one it has."""
-    model._gokern_attention = Switch()
-    _unshare(root, model.config)._attn_implementation = {"": NAME}
-
-
-def _unshare(root: nn.Module, shared: Any) -> Any:
-    """Put a copy of a configuration wherever `root` holds it, within a composite model's too, and return the copy."""
-    own = copy.copy(shared)
-    for module in root.modules():
-        config = vars(module).get("config")
-        if config is shared:
-            module.config = own
-        elif keys := [key for key in getattr(config, "sub_configs", ()) if getattr(config, key, None) is shared]:
-            vars(_unshare(root, config)).update(dict.fromkeys(keys, own))
-    return own
-
-
 def switch_off(model: Any) -> None:
+    """Set a model that holds a `Switch` back to "sdpa"."""
     if vars(model).pop("_gokern_attention", None) and model.config._attn_implementation == NAME:
         model.config._attn_implementation = {"": "sdpa"}

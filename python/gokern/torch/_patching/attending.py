@@ -1,0 +1,97 @@
+"""Whether gokern's attention suits a call, and the call itself."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._arrays._frameworks.torch import TRACING_TENSORS
+from ..._ops.attention import attention, attention_varlen
+from ..._runtime._dynamo import constant
+from .lazy import Lazy, values_of
+from .masks import Visible
+
+_HALVES = torch.float16, torch.bfloat16
+_FLOATS = *_HALVES, torch.float32, torch.float64
+_LARGEST_HEAD = 256  # on tensor cores
+
+_capability = functools.cache(torch.cuda.get_device_capability)
+
+
+@constant
+def _is_hopper(index: int) -> bool:
+    return _capability(index) == (9, 0)
+
+
+def _is_plain(x: Any) -> bool:
+    return (type(x) is Tensor or type(x) is torch.nn.Parameter or type(x) in TRACING_TENSORS) and not x.is_nested
+
+
+def needs_gradient(*tensors: Any) -> bool:
+    return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])
+
+
+def is_faster_on(x: Tensor) -> bool:
+    return x.is_cuda and x.dtype in _HALVES and _is_hopper(x.device.index)
+
+
+def suits(q: Any, k: Any, v: Any, force: bool) -> bool:
+    """Return whether the kernels take these operands and, unless forced, are faster than torch's."""
+    if not (_is_plain(q) and _is_plain(k) and _is_plain(v) and q.ndim == k.ndim == v.ndim == 4):
+        return False
+    (batch, heads, _, dim), shape, dtype = q.shape, k.shape, q.dtype
+    if force:
+        if dtype not in _FLOATS or not (q.is_cuda or q.is_cpu):
+            return False
+    elif not is_faster_on(q) or dim % 8 or max(dim, v.size(3)) > _LARGEST_HEAD or needs_gradient(q, k, v):
+        return False
+    kind = "cuda" if q.is_cuda else "cpu"
+    return (
+        dtype == k.dtype == v.dtype
+        and (not torch.is_autocast_enabled(kind) or torch.get_autocast_dtype(kind) == dtype)
+        and shape[:3] == v.shape[:3]
+        and (shape[0], shape[3]) == (batch, dim)
+        and shape[1] > 0
+        and heads % shape[1] == 0
+    )
+
+
+def visible_under(mask: Any, q: Tensor, k: Tensor, v: Tensor) -> Visible | None:
+    """Return a mask as the kernels take it, or None if they do not."""
+    scores = *q.shape[:3], k.size(2)
+    if isinstance(mask, Lazy) and not torch.compiler.is_compiling():
+        visible = mask.description
+        fits = visible is not None and mask.shape == (scores[0], 1, *scores[2:]) and mask.device == q.device
+        if fits and (visible.offsets is None or not needs_gradient(q, k, v)):  # packed attention has no gradient
+            return visible  # type: ignore[no-any-return]
+    mask = values_of(mask)
+    if not _is_plain(mask) or not 2 <= mask.ndim <= 4 or mask.device != q.device:
+        return None
+    if mask.dtype not in (torch.bool, q.dtype):
+        return None
+    fits = all([size == 1 or size == full for size, full in zip(mask.shape, scores[-mask.ndim :], strict=True)])
+    return Visible(mask=mask) if fits else None
+
+
+def by_token(q: Tensor, k: Tensor, v: Tensor, visible: Visible, scale: Any, softcap: Any, sinks: Any) -> Any:
+    """Return attention as a contiguous `(batch, length, heads, dim)`."""
+    causal, window, lengths, mask, offsets = visible
+    options = {"causal": causal, "window": window, "scale": scale, "softcap": softcap, "sinks": sinks}
+    batch, heads, queries, _ = q.shape
+    if offsets is not None and not needs_gradient(sinks):
+        packed = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
+        return attention_varlen(*packed, offsets, **options).contiguous().unflatten(0, (batch, queries))
+    if offsets is not None:
+        numbers = torch.bucketize(torch.arange(batch * queries, device=q.device), offsets, right=True)
+        mask = numbers.view(batch, 1, -1, 1) == numbers.view(batch, 1, 1, -1)
+    if (
+        torch.compiler.is_compiling()
+        or q.stride(1) < q.stride(2)
+        or queries == 1
+        or needs_gradient(q, k, v, mask, sinks)
+    ):
+        return attention(q, k, v, mask=mask, kv_lengths=lengths, **options).transpose(1, 2).contiguous()
+    out = q.new_empty(batch, queries, heads, v.size(3))  # the result would otherwise lie as q does
+    attention(q, k, v, mask=mask, kv_lengths=lengths, out=out.transpose(1, 2), **options)
+    return out

@@ -1,0 +1,66 @@
+"""Finds out what one of transformers' attention functions computes, by calling it on small random inputs."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..._ops.attention import attention
+
+_HEADS, _QUERIES, _KEYS, _DIM = 4, 5, 7, 8
+_SCALE, _SOFTCAP = 0.9, 1.5
+
+
+class _Module:
+    """Stands for the attention module. A function that reads anything else of it may depend on what we cannot vary."""
+
+    training = is_causal = False
+    head_dim = _DIM
+
+    def __init__(self, groups: int, sinks: torch.Tensor) -> None:
+        self.num_key_value_groups, self.sinks = groups, sinks
+
+    def __getattr__(self, name: str) -> Any:
+        raise LookupError(name)  # which neither `hasattr` nor a default hides
+
+
+def probe(function: Callable[..., Any]) -> tuple[bool, bool, bool] | None:
+    """Return whether a function honours `softcap`, adds `module.sinks` and shares KV heads, or None if it is not ours."""
+    with contextlib.ExitStack() as plain:
+        for context in _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+            plain.enter_context(context)
+        plain.enter_context(torch.autocast("cpu", enabled=False))
+        plain.enter_context(torch.random.fork_rng(devices=[]))
+        for caps, sinks in itertools.product((False, True), repeat=2):
+            if _agrees(function, caps, sinks, 1):
+                return caps, sinks, _agrees(function, caps, sinks, 2)
+    return None
+
+
+def _agrees(function: Callable[..., Any], caps: bool, has_sinks: bool, groups: int) -> bool:
+    dice = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=dice, dtype=torch.float32, device="cpu")
+
+    q, (k, v), sinks = draw(2, _HEADS, _QUERIES, _DIM), draw(2, 2, _HEADS // groups, _KEYS, _DIM), draw(_HEADS)
+    q[0] *= 30  # scores large enough to show a clamp
+    hiding = draw(2, 1, _QUERIES, _KEYS)
+    hiding[..., 1:].masked_fill_(hiding[..., 1:] < 0, torch.finfo(torch.float32).min)
+    extras = {"softcap": _SOFTCAP, "sliding_window": 2, "s_aux": sinks, "is_causal": False}
+    for mask, options in (None, {}), (hiding, extras):
+        try:
+            module = _Module(groups, sinks)
+            theirs = function(module, q.clone(), k.clone(), v.clone(), mask, scaling=_SCALE, dropout=0.0, **options)[0]
+        except Exception:  # whatever it wants, it is not what we would give it
+            return False
+        known = {"softcap": options.get("softcap") if caps else None, "sinks": sinks if has_sinks else None}
+        ours = attention(q, k, v, scale=_SCALE, mask=mask, **known).transpose(1, 2)
+        if not isinstance(theirs, torch.Tensor) or (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
+            return False
+        if not torch.allclose(theirs, ours, rtol=0, atol=2e-4):
+            return False
+    return True
