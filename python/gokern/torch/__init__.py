@@ -9,7 +9,7 @@ except ImportError as error:
     raise ImportError("gokern.torch needs PyTorch: pip install torch", name="torch") from error
 
 from .._runtime import _dynamo
-from . import _calls, _compile_cache  # noqa: F401
+from . import _compile_cache, _flops
 from ._modules import LayerNorm, Linear, RMSNorm
 from ._patching import PatchSummary, patch, unpatch
 from ._quantized_linear import QuantizedLinear
@@ -18,3 +18,4 @@ __all__ = ["LayerNorm", "Linear", "PatchSummary", "QuantizedLinear", "RMSNorm", 
 
 _dynamo.hide()
 _compile_cache.follow_the_build()
+_flops.register()

@@ -68,11 +68,16 @@ def _making_a_graph() -> bool:
     return proxy_mode is not None and proxy_mode() is not None
 
 
+def _counting_flops() -> bool:
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
+
+
 def is_traced(args: Sequence[Any]) -> bool:
-    """Return whether a call is for a tracer, such as make_fx or torch.export, or has tensors that only have shapes."""
+    """Return whether a call is for make_fx, torch.export or FlopCounterMode, or has tensors that only have shapes."""
     if not TRACING_TENSORS.isdisjoint(map(type, args)):
         return True
-    return _in_a_mode() and _making_a_graph()
+    return _in_a_mode() and (_making_a_graph() or _counting_flops())
 
 
 def must_know(args: Sequence[Any]) -> bool:

@@ -16,11 +16,12 @@ from .._progress import Progress
 from .._records import RECORDS
 from .._settings import compiling
 from .._tables import align, ceilings_line
-from . import add_table, backward, host, model, precompile, sampled, simulator, startup, workbench
+from . import add_table, backward, forward, host, model, precompile, sampled, simulator, startup, workbench
 from .harness import Bench, Job, Section
 
 _OF_OPERATIONS = ["streaming", "rows", "backward", "matmul", "quantized", "attention", "conv", "fft", "algorithms"]
 _OF_THE_REST = ["add", "overhead", "host", "startup", "workbench", "simulator", "model", "sampled"]
+_OF_THE_REST += ["forward", "forward-eager"]
 _NEW = [family for record in RECORDS.values() for family in record.cases if family not in _OF_THE_REST]
 
 #: Each family, with the function that lists its jobs. Most are just the cases that the records list under its name.
@@ -36,8 +37,11 @@ FAMILIES |= {
     "simulator": simulator.jobs,
     "model": model.jobs,
     "sampled": sampled.jobs,
+    "forward": forward.jobs,
+    "forward-eager": functools.partial(forward.jobs, compiled=False),
 }
-_USUAL = [family for family in FAMILIES if family not in ("simulator", "model", "sampled")]  # those are slow
+_SLOW = "simulator", "model", "sampled", "forward", "forward-eager"
+_USUAL = [family for family in FAMILIES if family not in _SLOW]
 
 _GPU_METHOD = """\
 Device time is between two events around calls that wait behind a delay kernel, so the host's time is left out.
@@ -75,6 +79,8 @@ def _run(bench: Bench, families: Sequence[str], only: Sequence[str], json_file: 
     try:
         with Progress(len(jobs)) as progress:
             precompile.fill_cache([job.compiled for _, job in jobs if job.compiled], device_name(bench.device))
+            if len(warmings := [job.warming for _, job in jobs if job.warming]) > 1:
+                precompile.run_apart(warmings)
             for family, job in jobs:
                 progress.show(len(done), job.title)
                 began = time.perf_counter()

@@ -51,6 +51,7 @@ class Job(NamedTuple):
     title: str
     run: Callable[[], Section]
     compiled: Case | None = None  # its case, if torch.compile is among the peers
+    warming: Callable[[], None] | None = None  # or else what compiles its peer, in another process
 
 
 class Bench:

@@ -8,7 +8,7 @@ import importlib
 import importlib.util
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import gokern as gk
@@ -70,7 +70,7 @@ def _race(
         runs = [mode(torch, model, sizes) for model in models]
         wanted, found = (run(True)[1].float() for run in runs)
         error = float((found - wanted).abs().max() / wanted.std())
-        samples = _in_turns(runs)
+        samples = in_turns(runs)
     times = [statistics.median(each) * 1e6 for each in samples]
     spreads = [(max(each) - min(each)) / statistics.median(each) for each in samples]
     correct, ratio = error <= _TOLERANCE, Ratio(title, times[1], "unpatched", times[0])
@@ -82,11 +82,20 @@ def _race(
     return Section("\n  ".join(lines), {"seconds_by_round": samples, "error": error}, correct, [ratio])
 
 
-def _in_turns(runs: list[Run]) -> list[list[float]]:
+def in_turns(runs: list[Run]) -> list[list[float]]:
     for run in runs:
         run(False)
     rounds = [[run(False)[0] for run in runs] for _ in range(_ROUNDS)]
     return [list(each) for each in zip(*rounds, strict=True)]
+
+
+@contextlib.contextmanager
+def seeded_on(torch: Any, device: str) -> Iterator[None]:
+    """Make new tensors on a device, the same ones each time, and leave torch's generators as they were."""
+    gpus = [torch.device(device).index] * (device != "cpu")
+    with torch.random.fork_rng(gpus), torch.device(device):
+        (torch.cuda.default_generators[gpus[0]] if gpus else torch.default_generator).manual_seed(0)
+        yield
 
 
 def _models(torch: Any, sizes: Sizes, quantize: str | None, device: str, dtype: str) -> tuple[Any, Any]:
@@ -103,9 +112,7 @@ def _models(torch: Any, sizes: Sizes, quantize: str | None, device: str, dtype: 
         tie_word_embeddings=True,
         eos_token_id=None,
     )
-    gpus = [torch.device(device).index] * (device != "cpu")
-    with torch.random.fork_rng(gpus), torch.device(device):
-        (torch.cuda.default_generators[gpus[0]] if gpus else torch.default_generator).manual_seed(0)
+    with seeded_on(torch, device):
         plain = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
     patched = copy.deepcopy(plain)
     ours.patch(patched, quantize=quantize, force=device == "cpu")
@@ -120,7 +127,7 @@ def _text(torch: Any, model: Any, length: int) -> Any:
     return torch.randint(model.config.vocab_size, (1, length), generator=seeded).to(model.device)
 
 
-def _now(torch: Any, model: Any) -> float:
+def now(torch: Any, model: Any) -> float:
     if model.device.type == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -141,7 +148,7 @@ def _generate(torch: Any, model: Any, sizes: Sizes, *, compiled: bool) -> Run:
         def watch(so_far: Any, logits: Any) -> Any:
             length = so_far.size(1)
             if length - sizes.prompt in (_UNTIMED - 1, sizes.tokens - 1):
-                marks.append((_now(torch, model), logits))
+                marks.append((now(torch, model), logits))
             return torch.zeros_like(logits).scatter_(1, text[:, length, None], 1) if fixed else logits
 
         if cache is not None:
@@ -165,10 +172,10 @@ def _captured(torch: Any, model: Any, sizes: Sizes) -> Run:
     def run(fixed: bool) -> tuple[float, Any]:
         cache.reset()
         forward(text[:, :-1])
-        began = _now(torch, model)
+        began = now(torch, model)
         for _ in range(sizes.tokens):
             graph.replay()
-        return (_now(torch, model) - began) / sizes.tokens, logits.clone()
+        return (now(torch, model) - began) / sizes.tokens, logits.clone()
 
     return run
 
@@ -177,8 +184,8 @@ def _prefill(torch: Any, model: Any, sizes: Sizes) -> Run:
     text = _text(torch, model, sizes.prefill)
 
     def run(fixed: bool) -> tuple[float, Any]:
-        began = _now(torch, model)
+        began = now(torch, model)
         logits = model(text, logits_to_keep=1).logits
-        return _now(torch, model) - began, logits
+        return now(torch, model) - began, logits
 
     return run
