@@ -3,101 +3,73 @@
 A module keeps its identity, parameters and hooks, and only its class is exchanged.
 """
 
-import sys
-from typing import Any, NoReturn
+import fnmatch
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
-from ..._ops import quantized as _quantized
-from ..._runtime import _dtypes
-from .._quantized_linear import QuantizedLinear
-from . import attention
-from .layers import Mixin
-from .rules import Rule, patched_class, rule_for
-from .rules import blank as blank
+from . import attention, blocks, classes, quantizing, reasons
+from .classes import Plan
+from .classes import blank as blank
+from .formulas import Product
+from .quantizing import refuse_to_save as refuse_to_save
 from .summary import PatchSummary
 
 __all__ = ["PatchSummary", "patch", "unpatch"]
 
-_BITS = {None: 0, "int8": 8, "int4": 4}
-_FLOATS = tuple(getattr(torch, name) for name in _dtypes.FLOATS)
-_ORIGINAL = "_gokern_original"  # the attribute in which a patched module remembers its class
 
-
-def patch(model: nn.Module, *, quantize: str | None = None, force: bool = False) -> PatchSummary:
+def patch(
+    model: nn.Module, *, quantize: str | None = None, skip: str | Iterable[str] = (), force: bool = False
+) -> PatchSummary:
     """Make a model's norms, activations, linear layers and attention run on gokern, and return what was done.
 
-    It changes this instance alone, and only modules that it recognises. Those at which torch is faster on the model's
-    present device and type are left, unless `force` is set. So move and cast the model first.
+    It changes this instance alone, and only modules whose arithmetic it recognises. Each call at which torch is faster,
+    for its device and type, stays with torch unless `force` is set. `skip` has patterns of the names of modules that are
+    to be left, with all that is in them.
 
     `quantize`, "int8" or "int4", also turns each linear layer into a `QuantizedLinear`, for good. A language model's
     output layer gets 8 bits either way. Without it, the state dict's keys are unchanged.
     """
     _check_model("patch", model)
-    if not isinstance(quantize, str | None) or quantize not in _BITS:
+    if not isinstance(quantize, str | None) or quantize not in quantizing.BITS:
         raise ValueError(f'patch: quantize is {quantize!r}, but must be None, "int8" or "int4"')
     if not isinstance(force, bool):
         raise TypeError(f"patch: force is {force!r}, but must be True or False")
 
     # Whatever can fail comes before the first change.
-    summary, chosen, packed = PatchSummary({}, {}, {}), [], {}
-    heads = _output_layers(model) if quantize else []
-    any_weight = next(model.parameters(), torch.empty(0, device="cpu"))
-    for name, module in model.named_modules():
-        kind = _unpatched_class(module)
-        rule = rule_for(kind)
-        if rule is None and next(module.children(), None) is not None:
-            continue
-        summary.classes[name] = kind.__name__
-        weight = next(module.parameters(), any_weight)
-        if rule is None:
-            summary.left[name] = "gokern's already" if kind.__module__ == "gokern.torch" else "no rule for it"
-        elif why := _unusable(module, rule) or rule.unfit(module, weight):
-            summary.left[name] = why
-        elif quantize and rule.rows and "weight" in module._parameters:
-            bits = 8 if module in heads else _BITS[quantize]
-            packed[module] = _quantized.quantize(rule.rows(module.get_parameter("weight").detach()), bits=bits)
-            summary.replaced[name] = f"int{bits} linear"
-        elif not force and (why := rule.slower(module, weight)):
-            summary.left[name] = why
-        else:
-            chosen.append((module, rule))
-            summary.replaced[name] = rule.does
+    skipped = _skipped(model, skip)
+    left = {module: why for module in model.modules() if (why := "skipped" if module in skipped else classes.objection(module))}
+    free = [module for module in _parts_first(model) if module not in left]
+    plans = {module: plan for module in free if (plan := classes.plan_layer(module, force))}
+    products = {
+        module: plan.record.formula
+        for module, plan in plans.items()
+        if isinstance(plan.record.formula, Product) and not reasons.unusable(module)
+    }
+    packed = quantizing.prepare(model, products, quantize)
+    plans = {module: plan for module, plan in plans.items() if module not in packed}
+    roles = {module: classes.role(module, plans[module].record if module in plans else None) for module in model.modules()}
+    roles |= dict.fromkeys(packed, "quantized")
+    for module in free:
+        if module not in plans and module not in packed and (plan := classes.plan_block(module, force, roles, skipped)):
+            plans[module], roles[module] = plan, classes.role(module, plan.record)
+    summary = _summary(model, plans, left, {module: f"int{weight.bits} linear" for module, weight in packed.items()})
 
     unpatch(model)
-    for module, codes in packed.items():
-        _become_quantized(module, codes)
-    for module in model.modules() if packed else ():
-        if hasattr(type(module), "save_pretrained"):
-            vars(module)["save_pretrained"] = refuse_to_save
-    for module, rule in chosen:
-        if rule.replacement is None:
-            attention.switch_on(model, module)
-        else:
-            vars(module)[_ORIGINAL], module.__class__ = type(module), patched_class(type(module), rule.replacement)
-    packed.clear()  # so that joining frees each weight as it goes
-    for module, _ in chosen:
-        if isinstance(module, Mixin):
-            module.arrange()
+    quantizing.carry_out(model, packed)
+    for module, plan in plans.items():
+        classes.carry_out(module, plan)
     return summary
 
 
 def unpatch(model: nn.Module) -> None:
     """Undo `patch`. Quantised layers stay as they are, since their weights are gone."""
     _check_model("unpatch", model)
-    for module in model.modules():  # a block comes before its parts, which it must still find patched
+    for module in model.modules():
         attention.switch_off(module)
-        if isinstance(module, Mixin):
-            module.disarrange()
-        if _unpatched_class(module) is not type(module):
-            module.__class__ = vars(module).pop(_ORIGINAL)
-
-
-def _unpatched_class(module: nn.Module) -> type[nn.Module]:
-    """Return the class to go back to. One that has since been subclassed, as a parametrisation does, must stay."""
-    original = vars(module).get(_ORIGINAL)
-    return next((base for base in type(module).__bases__ if base is original), type(module))
+        classes.undo(module)
 
 
 def _check_model(function: str, model: Any) -> None:
@@ -105,37 +77,44 @@ def _check_model(function: str, model: Any) -> None:
         raise TypeError(f"{function}: model is of type {type(model).__name__}, but must be a torch.nn.Module")
 
 
-def _output_layers(model: Any) -> list[nn.Module | None]:
-    """Return the output layer of a language model, or those of the ones within a wrapper."""
-    if hasattr(type(model), "get_output_embeddings"):
-        return [model.get_output_embeddings()]
-    return [layer for child in model.children() for layer in _output_layers(child)]
+def _skipped(model: nn.Module, skip: Any) -> set[nn.Module]:
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    named, skipped = dict(model.named_modules(remove_duplicate=False)), set[nn.Module]()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"patch: skip has {pattern!r}, but must have patterns of module names, such as '*.mlp'")
+        names = [name for name in named if fnmatch.fnmatchcase(name, pattern)]
+        if not names:
+            raise ValueError(f"patch: skip has {pattern!r}, which matches no name in model.named_modules()")
+        skipped.update(*(named[name].modules() for name in names))
+    return skipped
 
 
-def _unusable(module: nn.Module, rule: Rule) -> str:
-    """Return why no rule may touch a module, if none may."""
-    if rule.classes[0].startswith("transformers.models.") and sys.modules["transformers"].__version__.startswith("4."):
-        return "needs transformers 5"
-    if "forward" in vars(module):
-        return "its forward has been wrapped"
-    for parameter in module.parameters():
-        if type(parameter) is not nn.Parameter or parameter.dtype not in _FLOATS or parameter.layout != torch.strided:
-            return "its weights are not plain floats"
-        if not (parameter.is_cuda or parameter.is_cpu):
-            return f"its weights are on the {parameter.device.type} device"
-    return ""
+def _parts_first(model: nn.Module, seen: set[nn.Module] | None = None) -> Iterator[nn.Module]:
+    seen = set() if seen is None else seen
+    seen.add(model)
+    for part in model.children():
+        if part not in seen:
+            yield from _parts_first(part, seen)
+    yield model
 
 
-def refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    """Stand in for a quantised model's `save_pretrained`. Pickled models hold this function's name."""
-    raise ValueError(
-        "save_pretrained: the model is quantised, and from_pretrained would give its layers random weights. "
-        "Save its state_dict(), and load that into a model that is patched alike."
-    )
-
-
-def _become_quantized(module: Any, weight: _quantized.QuantizedWeight) -> None:
-    del module.weight
-    module.__class__ = QuantizedLinear
-    module.out_features, module.in_features = weight.shape
-    module._hold(weight._packed, weight._order, weight._format)
+def _summary(
+    model: nn.Module, plans: dict[nn.Module, Plan], left: dict[nn.Module, str], quantized: dict[nn.Module, str]
+) -> PatchSummary:
+    summary, any_weight = PatchSummary({}, {}, {}), next(model.parameters(), torch.empty(0, device="cpu"))
+    fused = {
+        module._modules.get(name) for module, plan in plans.items() if plan.block for name in plan.block.activations
+    }
+    for name, module in model.named_modules():
+        kind, does, why = classes.original_class(module), quantized.get(module, ""), left.get(module, "")
+        if module in plans:
+            does, why = reasons.describe(module, plans[module], next(module.parameters(), any_weight), module in fused)
+        elif not (does or why or module._modules):
+            why = "not recognised"
+        elif not (does or why) and kind.forward is not nn.Module.forward and not blocks.has_source(kind.forward):
+            why = "its forward has no source that matches it"
+        if does or why:
+            summary.classes[name] = kind.__name__
+            (summary.replaced if does else summary.left)[name] = does or why
+    return summary

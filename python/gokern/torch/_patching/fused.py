@@ -1,0 +1,217 @@
+"""What a rewritten `forward` calls. Each function does several parts' work at once, or calls them as the original did.
+
+It calls them if skipping one would show, as with a hook or an adapter, or if the call does not suit gokern.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._arrays._frameworks import autocast
+from ..._ops.elementwise import gelu_mul, silu_mul
+from ..._ops.matmul import gated_linear, linear, multi_linear
+from ..._ops.rows import add_layer_norm, add_rms_norm
+from .._quantized_linear import QuantizedLinear
+from . import attention, layers
+from .formulas import Activation, Norm, Product, Rotary
+from .records import PLAIN, Premises, attribute, bypassable, hold, is_unobserved, suits
+
+RESIDUAL = "_gokern_residual"  # the keyword by which `Record.adding` takes it
+
+_FUNCTIONS = (nn.functional.silu, "silu"), (nn.functional.gelu, "gelu"), (nn.functional.relu, "relu")
+_DROPOUT, _DROP, _KEEP = nn.functional.dropout, nn.Dropout.forward, nn.Identity.forward
+_QUANTIZED = QuantizedLinear.forward
+
+
+def activation_of_function(function: Any) -> str | None:
+    for known, kind in _FUNCTIONS:
+        if function is known:
+            return kind
+    return None
+
+
+def _activation(part: Any) -> str | None:
+    if not isinstance(part, nn.Module):
+        return activation_of_function(part)
+    record = bypassable(part)
+    return record.formula.kind if record is not None and type(record.formula) is Activation else None
+
+
+def _dense(part: Any, x: Any) -> Any:
+    """Return the weight and bias of a linear layer that need not be called."""
+    record = bypassable(part)
+    return layers.product_operands(part, record, x) if record is not None and type(record.formula) is Product else None
+
+
+def _weights(parts: Any, x: Any) -> Any:
+    """Return the weights and biases of linear layers that need not be called, if all are dense or all quantised."""
+    weights, biases, quantized = [], [], type(parts[0]) is QuantizedLinear
+    if quantized and not (suits(x, True) and QuantizedLinear.forward is _QUANTIZED):
+        return None
+    for part in parts:
+        if not quantized:
+            operands = _dense(part, x)
+        elif type(part) is QuantizedLinear and is_unobserved(part):
+            operands = part.weight, attribute(part, "bias")
+        else:
+            return None
+        if operands is None:
+            return None
+        weights.append(operands[0])
+        biases.append(operands[1])
+    return weights, biases
+
+
+def projections(x: Any, *parts: Any) -> Any:
+    """Return the results of linear layers, or None if they must be called."""
+    operands = _weights(parts, x)
+    if operands is None:
+        return None
+    weights, biases = operands
+    return multi_linear(x, weights, biases).split_with_sizes([weight.shape[0] for weight in weights], -1)
+
+
+def _gate(activation: Any, gate: Any, up: Any, force: bool) -> Any:
+    kind = _activation(activation)
+    if kind is None or kind == "relu" or not (suits(gate, force) and suits(up, force)):
+        return activation(gate) * up
+    if gate.dtype != up.dtype or gate.shape != up.shape:
+        return activation(gate) * up
+    return silu_mul(gate, up) if kind == "silu" else gelu_mul(gate, up, approximate=layers.APPROXIMATIONS[kind])
+
+
+def gate(block: Any, activation: Any, left: Any, right: Any, gate_left: bool) -> Any:
+    if not gate_left:
+        left, right = right, left
+    return _gate(activation, left, right, block._gokern.force)
+
+
+def gated(block: Any, gate: Any, activation: Any, up: Any, x: Any) -> Any:
+    kind = _activation(activation)
+    if kind is None:
+        return activation(gate(x)) * up(x)
+    operands = _weights((gate, up), x)
+    if operands is None or operands[0][0].shape != operands[0][1].shape:
+        return _gate(activation, gate(x), up(x), block._gokern.force)
+    return gated_linear(x, *operands[0], *operands[1], activation=kind)
+
+
+def gated_halves(block: Any, both: Any, activation: Any, x: Any, gate_first: bool) -> Any:
+    kind, operands, order = _activation(activation), _dense(both, x), 1 if gate_first else -1
+    if kind is None or operands is None or operands[0].size(0) % 2:
+        gate, up = both(x).chunk(2, -1)[::order]
+        return _gate(activation, gate, up, block._gokern.force)
+    weight, bias = operands
+    biases = () if bias is None else bias.chunk(2)[::order]
+    return gated_linear(x, *weight.chunk(2)[::order], *biases, activation=kind)
+
+
+def activated(layer: Any, activation: Any, x: Any) -> Any:
+    kind = _activation(activation)
+    operands = None if kind is None else _dense(layer, x)
+    return activation(layer(x)) if operands is None else linear(x, *operands, activation=kind)
+
+
+def _are_idle(dropouts: Any) -> bool:
+    for dropout in dropouts:
+        if type(dropout) is tuple:
+            idle = dropout[0] is _DROPOUT and not (dropout[2] and dropout[1])
+        elif type(dropout) is nn.Dropout:
+            idle = nn.Dropout.forward is _DROP and not (dropout.training and dropout.p) and is_unobserved(dropout)
+        else:
+            idle = type(dropout) is nn.Identity and nn.Identity.forward is _KEEP and is_unobserved(dropout)
+        if not idle:
+            return False
+    return True
+
+
+def _dropped(dropouts: Any, x: Any) -> Any:
+    for dropout in dropouts:
+        x = dropout[0](x, p=dropout[1], training=dropout[2]) if type(dropout) is tuple else dropout(x)
+    return x
+
+
+def plus(part: Any, dropouts: Any, residual: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Return `residual + dropouts(part(...))`. Autocast would round the residual."""
+    record = bypassable(part) if _are_idle(dropouts) else None
+    if record is not None and record.adding is not None and not record.adds_to_first:
+        return record.adding(part, *args, _gokern_residual=residual, **kwargs)
+    if record is not None and type(record.formula) is Product and len(args) == 1 and not kwargs:
+        x = args[0]
+        operands = layers.product_operands(part, record, x)
+        alike = operands is not None and type(residual) in PLAIN and residual.dtype == x.dtype
+        if alike and not autocast.may_be_on() and residual.shape == (*x.shape[:-1], operands[0].size(0)):  # type: ignore[index]
+            return linear(x, *operands, residual=residual)  # type: ignore[misc]
+    return residual + _dropped(dropouts, part(*args, **kwargs))
+
+
+def plus_first(part: Any, dropouts: Any, residual: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """As `plus`, for the first of a part's results."""
+    record = bypassable(part) if _are_idle(dropouts) else None
+    if record is not None and record.adding is not None and record.adds_to_first:
+        return record.adding(part, *args, _gokern_residual=residual, **kwargs)
+    first, *rest = part(*args, **kwargs)
+    return residual + _dropped(dropouts, first), *rest
+
+
+def add_norm(norm: Any, a: Any, b: Any) -> Any:
+    """Return `norm(a + b)` and the sum."""
+    record = bypassable(norm)
+    formula: Any = None if record is None else record.formula
+    operands = layers.norm_operands(norm, record, a) if type(formula) is Norm else None
+    if operands is not None and suits(b, record.force) and b.dtype == a.dtype and b.shape == a.shape:
+        rows = formula.shape is None or len(formula.shape) == 1
+        if rows and formula.kind == "rms_norm":
+            return add_rms_norm(a, b, operands[0], layers.epsilon(formula, a), offset=formula.offset)
+        if rows and not formula.offset:
+            return add_layer_norm(a, b, *operands, layers.epsilon(formula, a))
+    total = a + b
+    return norm(total), total
+
+
+@dataclass(frozen=True)
+class Rotation:
+    function: Callable[..., Any]
+    formula: Rotary
+    premises: Premises
+
+
+def rotate(block: Any, known: Rotation, function: Any, /, *args: Any, **options: Any) -> Any:
+    formula, tensors = known.formula, args[:-2]
+    cos, sin = (args[-1], args[-2]) if formula.sin_first else args[-2:]
+    if function is known.function and hold(known.premises, block) and _fit(formula, tensors, cos, sin, block):
+        return layers.rotate(formula, tensors, cos, sin)
+    return function(*args, **options)
+
+
+def _fit(formula: Rotary, tensors: Any, cos: Any, sin: Any, block: Any) -> bool:
+    """Return whether a rotary function's arguments are of the forms in which it was confirmed."""
+    if type(cos) not in PLAIN or type(sin) not in PLAIN or cos.shape != sin.shape or cos.dtype != sin.dtype:
+        return False
+    if not (cos.dim() == 3 or (formula.axis is None and 2 <= cos.dim() <= 4)):
+        return False
+    width = cos.size(-1) * (2 if formula.angles == "pair" else 1)
+    for x in tensors:
+        if not (suits(x, block._gokern.force) and x.dim() == 4 and x.dtype == tensors[0].dtype):
+            return False
+        if x.dtype != cos.dtype and not (cos.dtype == torch.float32 and x.dtype.itemsize == 2):
+            return False
+        if x.size(3) != width and not (formula.partial and x.size(3) > width):
+            return False
+    return bool(width > 0 and width % 2 == 0)
+
+
+def served(block: Any, function: Any) -> Any:
+    """Return what a block calls in place of an attention function, or of one that makes its mask."""
+    return attention.substitute(function, block._gokern.force)
+
+
+def attend_scaled(block: Any, function: Any, factor: Any, module: Any, query: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call an attention function with `query * factor`, and no further scaling."""
+    ours = served(block, function)
+    if ours is function or type(factor) is not float:
+        return ours(module, query * factor, *args, scaling=1.0, **kwargs)
+    return ours(module, query, *args, scaling=factor, **kwargs)
