@@ -28,6 +28,7 @@ nav:
       - ops/rows.md
       - ops/matmul.md
       - ops/quantized.md
+      - ops/projections.md
       - ops/attention.md
       - ops/conv.md
       - ops/reduce.md

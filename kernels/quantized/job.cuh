@@ -1,24 +1,33 @@
-// The arrays of a quantised linear layer, out = x wᵀ + bias. Go packs the struct in ops/quantized.
+// The arrays of a quantised linear layer, out = Activation(x wᵀ + bias) + residual. Go packs the struct in
+// ops/quantized.
 //
 // Kernels on tensor cores compute the transpose, as Machete does: weights are dequantised in registers as operand A,
 // and the rows of x, its tokens, are B. The layout gives a lane two neighbouring outputs of each token.
 #pragma once
+#include "common/activation.cuh"
+#include "common/operand.cuh"
 #include "quantized/weight.cuh"
 
 namespace gk {
 
-template <class Config> struct QuantizedJob {
+template <class T, bool Present> struct QuantizedResidual {};
+template <class T> struct QuantizedResidual<T, true> {
+  Matrix<const T> residual;
+};
+
+template <class Config> struct QuantizedJob : QuantizedResidual<typename Config::Out, Config::HasResidual> {
+  using Activation = typename Config::Activation;
   using X = typename Config::X;
   using T = typename Config::Out;
   using W = QuantizedWeight<Config>;
-  enum { of_out, of_x, of_bias, of_weight, of_x_scales };
+  enum { of_out, of_x, of_bias, of_weight, of_x_scales, of_residual };
 
   W w;
   Matrix<T> out;
   Matrix<const X> x;
   Matrix<const T> bias;
   i64 m, biased;
-  Walk<Config::BatchRank, 5> batch;
+  Walk<Config::BatchRank, 5 + Config::HasResidual> batch;
   TileScheduler scheduler;  // of tokens by outputs
 
   __device__ i64 offset(u32 matrix, int of) const { return batch.locate(matrix).offset[of]; }
@@ -26,7 +35,16 @@ template <class Config> struct QuantizedJob {
   template <class C> __device__ void store_one(u32 matrix, i64 token, i64 output, C sum) const {
     bool inside = token < m && output < w.n;
     if (inside && biased) sum += convert<C>(bias.at(token, output)[offset(matrix, of_bias)]);
+    sum = Activation::apply(sum);
+    if constexpr (Config::HasResidual)
+      if (inside) sum = rounded_sum(sum, convert<C>(this->residual.at(token, output)[offset(matrix, of_residual)]));
     store_if(inside, out.at(token, output) + offset(matrix, of_out), convert<T>(sum));
+  }
+
+  // A lane's two outputs of a token, of which so many are in bounds.
+  __device__ Vec<T, 2> read_residual(const T *from, int count) const {
+    if constexpr (!Config::PairedOutputs) return load<gathered, 2>(from, this->residual.column, count);
+    else return count > 0 ? load_run<2>(from) : Vec<T, 2>{};
   }
 
   // The epilogue of a warp's accumulators for 16 outputs and so many Tokens. PairedOutputs says that each two outputs
@@ -37,6 +55,8 @@ template <class Config> struct QuantizedJob {
     T *to = out.at(token, output) + offset(matrix, of_out);
     int valid[] = {output < w.n ? int(m) - token : 0, output + 1 < w.n ? int(m) - token : 0};
     f32 added[2];
+    constexpr int ahead = 8;  // a store could alias the residual, so its later loads cannot pass one
+    Vec<T, 2> residuals[ahead];
 #pragma unroll
     for (int i = 0; i < Tokens / 4; ++i) {
       int later = i / 2 * 8 + i % 2;
@@ -44,7 +64,22 @@ template <class Config> struct QuantizedJob {
       for (int j = 0; j < 2; ++j)
         if (!Config::PairedOutputs || i == 0)
           added[j] = biased && later < valid[j] ? widen(from[j * bias.column]) : -0.0f;
-      u32 pair = narrow_pair<T>(acc[i / 2 * 4 + i % 2] + added[0], acc[i / 2 * 4 + i % 2 + 2] + added[1]);
+      f32 values[] = {Activation::apply(acc[i / 2 * 4 + i % 2] + added[0]),
+                      Activation::apply(acc[i / 2 * 4 + i % 2 + 2] + added[1])};
+      if constexpr (Config::HasResidual) {
+        const T *next = this->residual.at(token + later, output) + offset(matrix, of_residual);
+#pragma unroll
+        for (int j = 0; j < ahead; ++j) {
+          if (i % ahead > 0 || i + j >= Tokens / 4) break;
+          int row = later + j / 2 * 8 + j % 2;
+          residuals[j] = read_residual(next, (row < valid[0]) + (row < valid[1]));
+          next += (j % 2 ? 7 : 1) * this->residual.row;
+          asm volatile("" : "+l"(next));
+        }
+#pragma unroll
+        for (int j = 0; j < 2; ++j) values[j] = rounded_sum(values[j], widen(residuals[i % ahead].at[j]));
+      }
+      u32 pair = narrow_pair<T>(values[0], values[1]);
       if constexpr (Config::PairedOutputs) store_if(later < valid[0], reinterpret_cast<u32 *>(to), pair);
       else
         store_if(later < valid[0], to, T{u16(pair)}), store_if(later < valid[1], to + out.column, T{u16(pair >> 16)});

@@ -30,6 +30,7 @@ from ._ops.fft import fft, fft2, ifft, ifft2, irfft, rfft
 from ._ops.gray import rgb_to_gray
 from ._ops.indexing import embedding, write_cache
 from ._ops.matmul import linear, matmul
+from ._ops.projections import gated_linear, multi_linear
 from ._ops.quantized import dequantize, quantize, quantized_linear
 from ._ops.reduce import amax, amin, argmax, dot, sum
 from ._ops.rows import add_layer_norm, add_rms_norm, layer_norm, log_softmax, rms_norm, softmax
@@ -91,6 +92,7 @@ __all__ = [
     "explain",
     "fft",
     "fft2",
+    "gated_linear",
     "gelu",
     "gelu_mul",
     "ifft",
@@ -102,6 +104,7 @@ __all__ = [
     "log_softmax",
     "matmul",
     "mul",
+    "multi_linear",
     "paged_attention",
     "quantize",
     "quantized_linear",

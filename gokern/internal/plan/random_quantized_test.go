@@ -49,9 +49,10 @@ func (d dice) quantized() Request {
 		x = d.array(oneOf(d, t, tensor.Int8), x.Shape...)
 		xScales = d.array(t, append(d.broadcasting(x.Shape[:x.Rank()-2]), oneOf(d, 1, m), oneOf(d, 1, groups, k))...)
 	}
-	r := Request{Op: quantized.QuantizedLinear, Args: slices.Concat([]ops.Arg{x}, weight, []ops.Arg{{}, xScales})}
+	r := Request{Op: quantized.QuantizedLinear, Args: slices.Concat([]ops.Arg{x}, weight, []ops.Arg{{}, xScales, {}, {}})}
 	if spec, err := check(r); err == nil {
 		r.Args[4] = d.optional(oneOf(d, d.array(t, n), d.array(t, d.broadcasting(spec.Results[0].Shape)...)))
+		r.Args[7] = d.optional(d.array(t, d.broadcasting(spec.Results[0].Shape)...))
 	}
 	return r
 }

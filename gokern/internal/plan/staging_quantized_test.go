@@ -16,7 +16,7 @@ func TestChunksKeepQuantizedWeightsAndSharedScalesWhole(t *testing.T) {
 	const slabs, slabBytes = n / 64, 64 * (k + 4)
 	product := func(scaledRows int64) []ops.Arg {
 		return []ops.Arg{samples.Array(tensor.Int8, m, k), samples.Array(tensor.Uint8, slabs, slabBytes), none, format,
-			samples.Array(tensor.Float32, n), samples.Array(tensor.Float32, scaledRows, 1)}
+			samples.Array(tensor.Float32, n), samples.Array(tensor.Float32, scaledRows, 1), none, none}
 	}
 	for _, c := range []struct {
 		op    *ops.Op

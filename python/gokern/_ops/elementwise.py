@@ -71,10 +71,20 @@ def gelu_mul(
     return caller()("gelu_mul", out, device, variant, gate, up, approximate)
 
 
-def rotary(x: Any, cos: Any, sin: Any, *, out: Any = None, device: Any = None, variant: str | None = None) -> Any:
+def rotary(
+    x: Any,
+    cos: Any,
+    sin: Any,
+    *,
+    interleaved: bool = False,
+    out: Any = None,
+    device: Any = None,
+    variant: str | None = None,
+) -> Any:
     """Return `x * cos + concat(-second, first) * sin`, rounded once. `first` and `second` are the halves of `x`'s rows.
 
-    This is the form of Llama and of transformers' `apply_rotary_pos_emb`. The three floating-point arrays have one even
-    last dimension. Their other axes broadcast, and their types promote.
+    This is the form of Llama and of transformers' `apply_rotary_pos_emb`. With `interleaved` each two neighbours are a
+    pair instead, as in GPT-J. `cos` and `sin` have a value for each rotated column, of which there is an even number;
+    any further columns of `x` are copied. The floating-point arrays' other axes broadcast, and their types promote.
     """
-    return caller()("rotary", out, device, variant, x, cos, sin)
+    return caller()("rotary", out, device, variant, x, cos, sin, interleaved)

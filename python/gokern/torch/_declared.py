@@ -241,11 +241,12 @@ DECLARATIONS: list[dict[str, Any]] = [
     {
         'name': 'rotary',
         'family': 'elementwise',
-        'shapes': 'x[...,dim%2] cos[...,dim] sin[...,dim] -> [...,dim]',
+        'shapes': 'x[...,dim] cos[...,rotated%2] sin[...,rotated] -> [...,dim]',
         'params': [
             {'name': 'x', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
             {'name': 'cos', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
             {'name': 'sin', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'interleaved', 'role': 'flag', 'optional': True, 'default': 'None', 'accepts': 'True, False or None'},
         ],
         'results': [
             {'name': 'out', 'promoted': True, 'order': ['x', 'cos', 'sin']},
@@ -478,6 +479,51 @@ DECLARATIONS: list[dict[str, Any]] = [
         ],
     },
     {
+        'name': 'gated_linear',
+        'family': 'projections',
+        'autocast': ['x', 'gate', 'gate_bias', 'up', 'up_bias'],
+        'variants': ['composed', 'wgmma'],
+        'params': [
+            {'name': 'x', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'gate', 'role': 'tensor', 'types': ['uint8'], 'like': 'x'},
+            {'name': 'gate_order', 'role': 'tensor', 'optional': True, 'types': ['int32']},
+            {'name': 'gate_format', 'role': 'word', 'optional': True, 'accepts': 'a str'},
+            {'name': 'gate_bias', 'role': 'tensor', 'optional': True, 'like': 'x'},
+            {'name': 'up', 'role': 'tensor', 'types': ['uint8'], 'like': 'x'},
+            {'name': 'up_order', 'role': 'tensor', 'optional': True, 'types': ['int32']},
+            {'name': 'up_format', 'role': 'word', 'optional': True, 'accepts': 'a str'},
+            {'name': 'up_bias', 'role': 'tensor', 'optional': True, 'like': 'x'},
+            {'name': 'activation', 'role': 'word', 'optional': True, 'choices': ['gelu', 'gelu_tanh', 'relu', 'silu'], 'accepts': 'None, "gelu", "gelu_tanh", "relu" or "silu"'},
+        ],
+        'results': [
+            {'name': 'out'},
+        ],
+    },
+    {
+        'name': 'multi_linear',
+        'family': 'projections',
+        'autocast': ['x', 'weight0', 'bias0', 'weight1', 'bias1', 'weight2', 'bias2'],
+        'variants': ['composed', 'wgmma'],
+        'params': [
+            {'name': 'x', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'weight0', 'role': 'tensor', 'types': ['uint8'], 'like': 'x', 'shown': 'weights[0]'},
+            {'name': 'weight0_order', 'role': 'tensor', 'optional': True, 'types': ['int32']},
+            {'name': 'weight0_format', 'role': 'word', 'optional': True, 'accepts': 'a str'},
+            {'name': 'bias0', 'role': 'tensor', 'optional': True, 'like': 'x', 'shown': 'biases[0]'},
+            {'name': 'weight1', 'role': 'tensor', 'optional': True, 'types': ['uint8'], 'like': 'x', 'shown': 'weights[1]'},
+            {'name': 'weight1_order', 'role': 'tensor', 'optional': True, 'types': ['int32']},
+            {'name': 'weight1_format', 'role': 'word', 'optional': True, 'accepts': 'a str'},
+            {'name': 'bias1', 'role': 'tensor', 'optional': True, 'like': 'x', 'shown': 'biases[1]'},
+            {'name': 'weight2', 'role': 'tensor', 'optional': True, 'types': ['uint8'], 'like': 'x', 'shown': 'weights[2]'},
+            {'name': 'weight2_order', 'role': 'tensor', 'optional': True, 'types': ['int32']},
+            {'name': 'weight2_format', 'role': 'word', 'optional': True, 'accepts': 'a str'},
+            {'name': 'bias2', 'role': 'tensor', 'optional': True, 'like': 'x', 'shown': 'biases[2]'},
+        ],
+        'results': [
+            {'name': 'out'},
+        ],
+    },
+    {
         'name': 'dequantize',
         'family': 'quantized',
         'params': [
@@ -505,7 +551,7 @@ DECLARATIONS: list[dict[str, Any]] = [
     {
         'name': 'quantized_linear',
         'family': 'quantized',
-        'autocast': ['x', 'bias'],
+        'autocast': ['x', 'bias', 'residual'],
         'variants': ['reference', 'mma', 'wgmma'],
         'params': [
             {'name': 'x', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64', 'int8']},
@@ -514,6 +560,8 @@ DECLARATIONS: list[dict[str, Any]] = [
             {'name': 'format', 'role': 'word', 'accepts': 'a str'},
             {'name': 'bias', 'role': 'tensor', 'optional': True, 'types': ['uint8', 'int32', 'int64', 'float16', 'bfloat16', 'float32', 'float64']},
             {'name': 'x_scales', 'role': 'tensor', 'optional': True, 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'activation', 'role': 'word', 'optional': True, 'choices': ['gelu', 'gelu_tanh', 'relu', 'silu'], 'default': 'None', 'accepts': 'None, "gelu", "gelu_tanh", "relu" or "silu"'},
+            {'name': 'residual', 'role': 'tensor', 'optional': True, 'types': ['uint8', 'int32', 'int64', 'float16', 'bfloat16', 'float32', 'float64'], 'default': 'None'},
         ],
         'results': [
             {'name': 'out'},

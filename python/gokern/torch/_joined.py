@@ -108,7 +108,7 @@ def _one_format(formats: str) -> str | None:
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, format: str) -> Any:
     if format:
-        return _entry.call("quantized_linear", None, None, None, x, weight, None, format, bias, None)
+        return _entry.call("quantized_linear", None, None, None, x, weight, None, format, bias, None, None, None)
     return _entry.call("linear", None, None, None, x, weight, bias, None, None, "exact")
 
 

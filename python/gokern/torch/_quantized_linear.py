@@ -116,7 +116,7 @@ class QuantizedLinear(nn.Module):
         return QuantizedWeight(_packed=self._packed, _order=self._order, _format=parse(self._text))
 
     def forward(self, input: Tensor) -> Any:
-        args = input, self._packed, self._order, self._text, self.bias, None
+        args = input, self._packed, self._order, self._text, self.bias, None, None, None
         if _has_only_a_shape(_NAME, input):
             return OPERATORS["quantized_linear"].operation.on_shapes(args)[0]
         return caller()("quantized_linear", None, None, None, *args)

@@ -95,7 +95,7 @@ def test_shape_rules():
         assert_rule_holds("dequantize", *packed)
         for x in torch.ones(10), torch.ones(10, 3).T, torch.ones(4, 3, 10, dtype=torch.int8):
             for scales in None, torch.ones(1, dtype=torch.bfloat16):
-                assert_rule_holds("quantized_linear", x, *packed, None, scales)
+                assert_rule_holds("quantized_linear", x, *packed, None, scales, None, None)
 
 
 @each(

@@ -33,28 +33,10 @@ func (w *worker[T]) finish(b *outputBlock, activation string, acc []T) {
 		if b.bias.Cols > 0 {
 			vec.Add(run, run, w.Read(buffer, b.bias.Part(row, 0, height, cols)))
 		}
-		activate(activation, run, buffer)
+		Activate(activation, run, buffer)
 		if b.residual.Cols > 0 {
 			vec.Add(run, run, w.Read(buffer, b.residual.Part(row, 0, height, cols)))
 		}
 		w.Store(out, run)
-	}
-}
-
-func activate[T vec.Float](activation string, run, buffer []T) {
-	switch activation {
-	case "relu":
-		for i, x := range run {
-			run[i] = max(x, 0) // which keeps NaN
-		}
-	case "gelu":
-		vec.Gelu(run, run, nil)
-	case "gelu_tanh":
-		vec.GeluTanh(run, run, nil)
-	case "silu":
-		for i := range buffer {
-			buffer[i] = 1
-		}
-		vec.SiluMul(run, run, buffer)
 	}
 }

@@ -128,7 +128,7 @@ const (
 
 // config returns a MatmulJob's arguments, for a kernel that holds its accumulators in vectors of that length.
 func (j job) config(vector int64) ops.Config {
-	bias, residual, activation := absent, absent, "Identity"
+	bias, residual := absent, absent
 	if present(j.bias) && (rowStride(j.bias) == 0 || j.m() == 1) {
 		bias = byColumn
 	} else if present(j.bias) {
@@ -137,11 +137,8 @@ func (j job) config(vector int64) ops.Config {
 	if present(j.residual) {
 		residual = byElement
 	}
-	if j.activation != "" {
-		activation = ops.Template(activations[j.activation], j.out.Type)
-	}
 	return ops.Config{
-		"Element": j.a.Type, "Out": j.out.Type, "Activation": activation, "Bias": bias, "Residual": residual,
+		"Element": j.a.Type, "Out": j.out.Type, "Activation": ActivationFormula(j.activation, j.out.Type), "Bias": bias, "Residual": residual,
 		"VectorEpilogue": vector > 1 && j.hasVectorEpilogue(vector), "BatchRank": j.batchLoops().KernelRank(), "IsIm2col": j.im2col != nil,
 	}
 }

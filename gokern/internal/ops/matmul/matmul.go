@@ -2,7 +2,6 @@
 package matmul
 
 import (
-	"maps"
 	"slices"
 
 	"gokern/gokern/internal/ops"
@@ -37,7 +36,7 @@ var Linear = define(linearOf, &ops.Op{
 		{Name: "x", Types: tensor.Floats, Apart: true},
 		{Name: "weight", Like: "x", Apart: true},
 		{Name: "bias", Like: "x", Optional: true, Apart: true},
-		{Name: "activation", Role: ops.Word, Optional: true, Choices: slices.Sorted(maps.Keys(activations))},
+		ActivationParam,
 		{Name: "residual", Like: "x", Optional: true},
 		precision,
 	},
@@ -85,9 +84,6 @@ const (
 	wgmma         ops.Variant = "wgmma"
 	fewRows       ops.Variant = "few_rows"
 )
-
-// activations gives each one's formula in kernels/common/activation.cuh, which is a template on the result's type.
-var activations = map[string]string{"relu": "Relu", "gelu": "Gelu", "gelu_tanh": "GeluTanh", "silu": "Silu"}
 
 // call is either operation's arguments. One that it lacks is None.
 type call struct {

@@ -62,13 +62,13 @@ var Dequantize = ops.Register(&ops.Op{
 		return func(m ops.Memory) error { return w.dequantize(m, out[0]) }
 	},
 	Samples: func(add func(...ops.Arg)) {
-		q, format := sampleWeight(tensor.BFloat16, 4096, 4096, 4, 128)
+		q, format := SampleWeight(tensor.BFloat16, 4096, 4096, 4, 128)
 		add(q, samples.None, format)
 	},
 })
 
-// sampleWeight returns a weight with zero points.
-func sampleWeight(t tensor.DType, n, k, bits, group int64) (q, format ops.Arg) {
+// SampleWeight returns a weight with zero points.
+func SampleWeight(t tensor.DType, n, k, bits, group int64) (q, format ops.Arg) {
 	format = samples.Text(fmt.Sprintf("v1 %d %d uint%d %d packed %v %v", n, k, bits, group, t, t))
 	return ops.View{Layout: must(parseFormat(format)).packedLayout(nil)}.AsArg(), format
 }

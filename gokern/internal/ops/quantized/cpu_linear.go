@@ -7,6 +7,7 @@ import (
 	"gokern/gokern/internal/cpu"
 	"gokern/gokern/internal/cpu/vec"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/ops/matmul"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -54,10 +55,15 @@ func multiply[T vec.Float](j *job, m ops.Memory, workers *sync.Pool) error {
 			}
 			s := j.w.slab(m, matrix*slabs+number%slabs)
 			acc := w.multiply(d, s, out.Rows)
-			if present(j.bias) {
-				bias := m.Matrix(j.bias, matrix).Part(top, s.top, height, slabRows)
-				vec.Add(acc, acc, w.Read(w.spare.Take(int64(len(acc))), bias))
+			spare := w.spare.Take(int64(len(acc)))
+			add := func(v ops.View) {
+				if present(v) {
+					vec.Add(acc, acc, w.Read(spare, m.Matrix(v, matrix).Part(top, s.top, height, slabRows)))
+				}
 			}
+			add(j.bias)
+			matmul.Activate(j.activation, acc, spare)
+			add(j.residual)
 			w.Store(out, acc)
 		}
 	}

@@ -157,7 +157,7 @@ func TestPackedBytesAreAsSpecifiedAndMeanTheirParts(t *testing.T) {
 		for at := range cputest.Indices(x.Shape) {
 			x.Set(at, cputest.Float(float64(rng.IntN(9)-4)))
 		}
-		run, results = prepare(t, rng, QuantizedLinear, x, packed, s.order, text, nil, nil)
+		run, results = prepare(t, rng, QuantizedLinear, x, packed, s.order, text, nil, nil, nil, nil)
 		results[0].Check(t, run(), func(at []int64) cputest.Value {
 			var sum float64
 			for column := range s.k {
@@ -212,7 +212,7 @@ func TestBatchAxesThatShareTheWeightBecomeRows(t *testing.T) {
 	x, scales := cputest.Dense(tensor.Int8, 2, 5, 4, 64), cputest.Dense(tensor.Float32, 2, 5, 2, 4)
 	for _, c := range []struct{ weights, want tensor.Shape }{{nil, tensor.Shape{40, 3}}, {tensor.Shape{2, 1}, tensor.Shape{2, 20, 3}}} {
 		packed := cputest.Dense(tensor.Uint8, append(c.weights, 1, 2368)...)
-		args, _ := argumentsOf(x, packed, nil, "v1 3 64 uint4 32 packed float16 float16", nil, scales)
+		args, _ := argumentsOf(x, packed, nil, "v1 3 64 uint4 32 packed float16 float16", nil, scales, nil, nil)
 		j := must(readCall(args)).job(ops.View{Layout: must(QuantizedLinear.Check(args)).Results[0]})
 		if !slices.Equal(j.out.Shape, c.want) || j.xRows != 2 || j.xGroup != 16 || rows(j.xScales) != j.m()/2 {
 			t.Errorf("weights %v give %+v", c.weights, j)
@@ -233,7 +233,7 @@ func BenchmarkCPU(b *testing.B) {
 	for _, height := range []int64{1, 256} {
 		x := weight
 		x.Array = x.Slice(0, 0, height)
-		run, _ := prepare(b, nil, QuantizedLinear, x, packed[0], nil, text, nil, nil)
+		run, _ := prepare(b, nil, QuantizedLinear, x, packed[0], nil, text, nil, nil, nil, nil)
 		cputest.Benchmark(b, fmt.Sprint(height, " rows"), run, weight)
 	}
 }
@@ -247,7 +247,7 @@ func TestCPULongSumsDoNotDrift(t *testing.T) {
 		quantize, packed := prepare(s, nil, Quantize, ones, 4, nil, 0)
 		text := fmt.Sprintf("v1 1 %d uint4 %[1]d packed %v %[2]v", x.Shape[1], s.Type)
 		dequantize, values := prepare(s, nil, Dequantize, packed[0], nil, text)
-		multiply, out := prepare(s, nil, QuantizedLinear, x.Array, packed[0], nil, text, nil, nil)
+		multiply, out := prepare(s, nil, QuantizedLinear, x.Array, packed[0], nil, text, nil, nil, nil, nil)
 		err := errors.Join(quantize(), dequantize(), multiply())
 		s.Check(out[0], err, 4, 32, func(i []int64) float64 { return x.Sum(i[0]) * values[0].Get([]int64{0, 0}).Float() })
 	})

@@ -131,6 +131,15 @@ func readWeight(args []ops.Arg) (weight, error) {
 	return w, err
 }
 
+// ShapeOf checks the three arguments that stand for a weight, and returns its (..., n, k).
+func ShapeOf(q, order, format ops.Arg) (tensor.Shape, error) {
+	w, err := readWeight([]ops.Arg{q, order, format})
+	if err != nil {
+		return nil, err
+	}
+	return w.shape(), nil
+}
+
 var errGaps = fault.New(fault.Value, "q is packed with a strided last axis, but must be dense along it")
 
 // checkAligned refuses bytes that kernels cannot load 16 at a time.

@@ -5,6 +5,7 @@ import (
 
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/ops/matmul"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -91,15 +92,19 @@ func (j job) orOut(v ops.View) ops.View {
 
 func (j job) batchLoops() ops.Loops {
 	views := []ops.View{j.out, j.x, j.bias, j.w.packed, j.xScales}
+	if present(j.residual) {
+		views = append(views, j.residual)
+	}
 	for i, v := range views {
 		views[i] = ops.BatchOf(j.orOut(v))
 	}
 	return ops.NewLoops(-1, views...)
 }
 
-// pairedOutputs reports whether the epilogue can write pairs, and read one bias for all tokens.
+// pairedOutputs reports whether the epilogue can write pairs, read pairs of the residual, and read one bias for all tokens.
 func (j job) pairedOutputs() bool {
-	return j.w.n%2 == 0 && ops.InVectors(j.out, 2) && (!present(j.bias) || j.m() == 1 || j.bias.Strides[j.bias.Rank()-2] == 0)
+	return j.w.n%2 == 0 && ops.InVectors(j.out, 2) && ops.InVectors(j.orOut(j.residual), 2) &&
+		(!present(j.bias) || j.m() == 1 || j.bias.Strides[j.bias.Rank()-2] == 0)
 }
 
 func (j job) kernel(variant ops.Variant, design string, config ops.Config) ops.Kernel {
@@ -108,6 +113,7 @@ func (j job) kernel(variant ops.Variant, design string, config ops.Config) ops.K
 		Header: fmt.Sprintf("quantized/%s.cuh", variant), Design: design,
 		Config: config.With(j.w.config()).With(ops.Config{
 			"X": j.x.Type, "Out": j.out.Type, "PairedOutputs": variant != reference && j.pairedOutputs(), "BatchRank": j.batchLoops().KernelRank(),
+			"Activation": matmul.ActivationFormula(j.activation, j.out.Type), "HasResidual": present(j.residual),
 		}),
 	}
 }
@@ -119,7 +125,11 @@ func (j job) tiles(tokens, slabs int64) ops.TileScheduler {
 
 // params returns a QuantizedJob.
 func (j job) params(tiles ops.TileScheduler) *ops.Params {
-	return new(ops.Params).Struct("w", j.w.params()).Matrix("out", j.out).Matrix("x", j.x).Matrix("bias", j.orOut(j.bias)).
+	p := new(ops.Params)
+	if present(j.residual) {
+		p.Matrix("residual", j.residual)
+	}
+	return p.Struct("w", j.w.params()).Matrix("out", j.out).Matrix("x", j.x).Matrix("bias", j.orOut(j.bias)).
 		Int("m", j.m()).Bool("biased", present(j.bias)).Walk("batch", j.batchLoops()).TileScheduler("scheduler", tiles)
 }
 

@@ -5,6 +5,7 @@ import (
 
 	"gokern/gokern/internal/fault"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/ops/matmul"
 	"gokern/gokern/internal/samples"
 	"gokern/gokern/internal/tensor"
 )
@@ -18,9 +19,8 @@ const (
 
 // QuantizedLinear multiplies by a weight's values, as they are in x's type if that is a float.
 var QuantizedLinear = ops.Register(&ops.Op{
-	Name: "quantized_linear", Family: family,
-	Params: slices.Concat([]ops.Param{{Name: "x", Types: tensor.Floats.And(tensor.Int8)}}, weightParams,
-		[]ops.Param{{Name: "bias", Optional: true}, {Name: "x_scales", Types: tensor.Floats, Optional: true}}),
+	Name: "quantized_linear", Family: family, InPlace: true,
+	Params:  linearParams(),
 	Results: []ops.Result{{Name: "out"}},
 	Refine: func(args []ops.Arg, spec *ops.Spec) error {
 		c, err := readCall(args)
@@ -29,7 +29,7 @@ var QuantizedLinear = ops.Register(&ops.Op{
 		}
 		return err
 	},
-	Autocast: []string{"x", "bias"},
+	Autocast: []string{"x", "bias", "residual"},
 	Variants: []ops.Variant{reference, mma, wgmma},
 	GPU: func(b *ops.Builder, args []ops.Arg, out []ops.View) error {
 		c := must(readCall(args))
@@ -41,24 +41,39 @@ var QuantizedLinear = ops.Register(&ops.Op{
 	CPU: func(args []ops.Arg, out []ops.View) ops.Task { return must(readCall(args)).job(out[0]).onCPU },
 	Samples: func(add func(...ops.Arg)) {
 		sample := func(t tensor.DType, m, n, k, bits, group int64, order ops.Arg) {
-			q, format := sampleWeight(t, n, k, bits, group)
-			add(samples.Array(t, m, k), q, order, format, samples.None, samples.None)
+			q, format := SampleWeight(t, n, k, bits, group)
+			add(samples.Array(t, m, k), q, order, format, samples.None, samples.None, samples.None, samples.None)
 		}
 		sample(tensor.BFloat16, 1, 4096, 4096, 4, 128, samples.Array(tensor.Int32, 4096))
 		sample(tensor.BFloat16, 2048, 14335, 4000, 8, 32, samples.None)
 		sample(tensor.Float16, 2048, 4096, samples.Long, 4, 128, samples.None)
+		t := tensor.BFloat16
+		q, format := SampleWeight(t, 4096, 4096, 4, 128)
+		add(samples.Array(t, 4096, 4096), q, samples.None, format, samples.Array(t, 4096), samples.None, samples.Text("gelu"), samples.Array(t, 4096, 4096))
 	},
 })
 
+func linearParams() []ops.Param {
+	activation := matmul.ActivationParam
+	activation.Default = "None"
+	params := slices.Concat([]ops.Param{{Name: "x", Types: tensor.Floats.And(tensor.Int8)}}, weightParams,
+		[]ops.Param{{Name: "bias", Optional: true}, {Name: "x_scales", Types: tensor.Floats, Optional: true}, activation})
+	for i := range params {
+		params[i].Apart = true
+	}
+	return append(params, ops.Param{Name: "residual", Optional: true, Default: "None"})
+}
+
 // call is the arguments as they came. One that is None has an Invalid type.
 type call struct {
-	w                weight
-	x, bias, xScales ops.View
+	w                          weight
+	x, bias, xScales, residual ops.View
+	activation                 string
 }
 
 func readCall(args []ops.Arg) (call, error) {
 	w, err := readWeight(args[1:])
-	return call{w, args[0].View, args[4].View, args[5].View}, err
+	return call{w, args[0].View, args[4].View, args[5].View, args[7].View, args[6].Text}, err
 }
 
 // asMatrix returns a view with at least two axes.
@@ -76,11 +91,17 @@ func (c call) resultType() (tensor.DType, error) {
 			result = c.w.dtype
 		}
 	}
-	if present(c.bias) && c.bias.Type != result {
-		return result, fault.New(fault.Type, "bias is %v and the result is %v, but they must be alike", c.bias.Type, result)
+	for i, v := range c.addends() {
+		if present(v) && v.Type != result {
+			return result, fault.New(fault.Type, "%s is %v and the result is %v, but they must be alike", addendNames[i], v.Type, result)
+		}
 	}
 	return result, nil
 }
+
+var addendNames = [2]string{"bias", "residual"}
+
+func (c call) addends() [2]ops.View { return [2]ops.View{c.bias, c.residual} }
 
 func broadcastsTo(from, to tensor.Shape) bool {
 	both, ok := tensor.Broadcast(from, to)
@@ -107,8 +128,10 @@ func (c call) check() (ops.Spec, error) {
 	if c.x.Rank() == 1 {
 		shape = slices.Delete(shape, len(lead), len(lead)+1)
 	}
-	if !broadcastsTo(c.bias.Shape, shape) {
-		return ops.Spec{}, fault.New(fault.Value, "bias has shape %v, but must broadcast to the result's %v", c.bias.Shape, shape)
+	for i, v := range c.addends() {
+		if !broadcastsTo(v.Shape, shape) {
+			return ops.Spec{}, fault.New(fault.Value, "%s has shape %v, but must broadcast to the result's %v", addendNames[i], v.Shape, shape)
+		}
 	}
 	if s := asMatrix(c.xScales); present(s) && (!broadcastsTo(batch(s), lead) || !divides(rows(s), rows(x)) ||
 		(columns(s) != c.w.groups() && !divides(columns(s), c.w.k))) {
@@ -135,10 +158,11 @@ func (c call) split(lead, rank int) *ops.Split {
 	}
 	return &ops.Split{Keeps: keeps, Follows: [][]int{
 		inBatch(c.x, lead), inBatch(c.w.packed, ops.Uncut), nil, nil, ops.Broadcasting(c.bias.Rank(), rank), inBatch(c.xScales, scaledRow),
+		nil, ops.Broadcasting(c.residual.Rank(), rank),
 	}}
 }
 
-// job is a checked call: out = (x * xScales) wᵀ + bias, for each index of the batch.
+// job is a checked call: out = activation((x * xScales) wᵀ + bias) + residual, for each index of the batch.
 //
 // Every view but the weight's order has the batch's axes and two more, with strides of zero where it is broadcast. Batch
 // axes that share one weight are folded into the rows where the strides allow. A view that the call lacks has an Invalid
@@ -146,14 +170,19 @@ func (c call) split(lead, rank int) *ops.Split {
 type job struct {
 	w                     weight
 	out, x, bias, xScales ops.View // (m, n), (m, k), (m, n) and (m/xRows, ceil(k/xGroup))
-	xRows, xGroup         int64    // the rows and columns of x that share one of xScales
+	residual              ops.View // (m, n)
+	activation            string
+	xRows, xGroup         int64 // the rows and columns of x that share one of xScales
 }
 
 func (c call) job(out ops.View) job {
-	j := job{w: c.w, out: out, bias: c.bias.With(c.bias.BroadcastTo(out.Shape))}
-	if c.x.Rank() == 1 {
-		j.out, j.bias = j.out.WithAxis(out.Rank()-1), j.bias.WithAxis(out.Rank()-1)
+	likeOut := func(v ops.View) ops.View {
+		if v = v.With(v.BroadcastTo(out.Shape)); c.x.Rank() == 1 {
+			return v.WithAxis(out.Rank() - 1)
+		}
+		return v
 	}
+	j := job{w: c.w, out: likeOut(out), bias: likeOut(c.bias), residual: likeOut(c.residual), activation: c.activation}
 	inBatch := func(v ops.View) ops.View {
 		v = asMatrix(v)
 		return v.With(v.BroadcastTo(append(batch(j.out), rows(v), columns(v))))
@@ -163,7 +192,7 @@ func (c call) job(out ops.View) job {
 	if groups := columns(j.xScales); groups != c.w.groups() {
 		j.xGroup = max(c.w.k/groups, 1)
 	}
-	ops.FoldIntoRows(&j.w.packed, &j.out, &j.x, &j.bias, &j.xScales)
+	ops.FoldIntoRows(&j.w.packed, &j.out, &j.x, &j.bias, &j.xScales, &j.residual)
 	return j
 }
 

@@ -85,35 +85,39 @@ def quantized_linear(
     q: QuantizedWeight,
     bias: Any = None,
     *,
+    activation: str | None = None,
+    residual: Any = None,
     x_scales: Any = None,
     out: Any = None,
     device: Any = None,
     variant: str | None = None,
 ) -> Any:
-    """Return `x @ dequantize(q).T + bias`, rounded once, with batches that broadcast as in `matmul`.
+    """Return `activation(x @ dequantize(q).T + bias) + residual`, rounded once, with batches as in `matmul`.
 
     `x` is a float, whose type the weight and the result take, or int8. `x_scales` `(..., M or M/r, groups)` multiply
     groups of its rows and columns. With int8, the result has their type, or else the weight's. Under torch's autocast,
-    a float `x` and the bias are cast as for `linear`.
+    a float `x`, the bias and the residual are cast as for `linear`, whose `activation` and `residual` these are.
     """
     if not isinstance(q, QuantizedWeight):
         raise not_quantized("quantized_linear", "q", q)
     if type(x) in _LISTS:
         x = _beside(q, "x", x, q._format.dtype)
-    if type(bias) in _LISTS or type(x_scales) in _LISTS:
-        bias, x_scales = _in_the_results_type(x, q, bias, x_scales)
-    return caller()("quantized_linear", out, device, variant, x, q._packed, q._order, q._text, bias, x_scales)
+    if type(bias) in _LISTS or type(x_scales) in _LISTS or type(residual) in _LISTS:
+        bias, x_scales, residual = _in_the_results_type(x, q, bias, x_scales, residual)
+    return caller()(
+        "quantized_linear", out, device, variant, x, q._packed, q._order, q._text, bias, x_scales, activation, residual
+    )
 
 
 @opaque
-def _in_the_results_type(x: Any, q: QuantizedWeight, bias: Any, x_scales: Any) -> tuple[Any, Any]:
-    """Give lists the type of the first float among x, x_scales, the bias and the weight."""
-    given = {"x": x, "x_scales": x_scales, "bias": bias}
+def _in_the_results_type(x: Any, q: QuantizedWeight, bias: Any, x_scales: Any, residual: Any) -> tuple[Any, Any, Any]:
+    """Give lists the type of the first float among x, x_scales, the bias, the residual and the weight."""
+    given = {"x": x, "x_scales": x_scales, "bias": bias, "residual": residual}
     arrays = {name: value for name, value in given.items() if value is not None and type(value) not in _LISTS}
     types = [_shape_and_type(array, "quantized_linear", name)[1] for name, array in arrays.items()]
     dtype = next(found for found in (*types, q._format.dtype) if found in _dtypes.FLOATS)
     typed = {name: _beside(q, name, value, dtype) if type(value) in _LISTS else value for name, value in given.items()}
-    return typed["bias"], typed["x_scales"]
+    return typed["bias"], typed["x_scales"], typed["residual"]
 
 
 @opaque

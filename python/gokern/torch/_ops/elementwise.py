@@ -10,16 +10,23 @@ from .._gradients import MUL, About, Gradient, Needs, Values, cast, keep_factors
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
-def _keep_rotary(needs: Needs, result: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> Values:
-    return x if needs[1] or needs[2] else None, *((cos, sin) if needs[0] else (None, None))
+def _keep_rotary(needs: Needs, result: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleaved: Any) -> Values:
+    return x if needs[1] or needs[2] else None, *((cos, sin) if needs[0] else (None, None)), cos.size(-1), interleaved
 
 
-def _rotary(needs: Needs, grad: Tensor, x: Any, cos: Any, sin: Any) -> Values:
-    half = grad.size(-1) // 2
+def _partners(values: Tensor, interleaved: Any, negate_first: bool = False) -> Tensor:
+    """Return the array with the two elements of each pair exchanged."""
+    half = values.size(-1) // 2
+    first, second = (values[..., ::2], values[..., 1::2]) if interleaved else (values[..., :half], values[..., half:])
+    pair = [-second if negate_first else second, first]
+    return torch.stack(pair, -1).flatten(-2) if interleaved else torch.cat(pair, -1)
+
+
+def _rotary(needs: Needs, grad: Tensor, x: Any, cos: Any, sin: Any, rotated: int, interleaved: Any) -> Values:
     return (
-        run("rotary", grad, cos, -torch.cat([sin[..., half:], sin[..., :half]], -1)) if needs[0] else None,
-        run("mul", grad, x) if needs[1] else None,
-        run("mul", grad, torch.cat([-x[..., half:], x[..., :half]], -1)) if needs[2] else None,
+        run("rotary", grad, cos, -_partners(sin, interleaved), interleaved) if needs[0] else None,
+        run("mul", grad[..., :rotated], x[..., :rotated]) if needs[1] else None,
+        run("mul", grad[..., :rotated], _partners(x[..., :rotated], interleaved, True)) if needs[2] else None,
     )
 
 
@@ -51,6 +58,6 @@ GRADIENTS = {
     "rotary": Gradient(
         _keep_rotary,
         _rotary,
-        About("`gk.rotary` for `x`, and `gk.mul` for the angles", "the operands", "exchanging the halves", "yes"),
+        About("`gk.rotary` for `x`, and `gk.mul` for the angles", "the operands", "exchanging the partners", "yes"),
     ),
 }

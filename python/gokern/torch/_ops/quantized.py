@@ -31,22 +31,46 @@ def _linear(x: Tensor, q: Tensor, format: str, x_scales: Tensor | None, **_: Any
 
 
 def _keep(
-    needs: Needs, result: Tensor, x: Tensor, q: Tensor, order: Any, format: str, bias: Any, x_scales: Any
+    needs: Needs,
+    result: Tensor,
+    x: Tensor,
+    q: Tensor,
+    order: Any,
+    format: str,
+    bias: Any,
+    x_scales: Any,
+    activation: Any,
+    residual: Any,
 ) -> Values:
+    if activation is not None and any(needs[:6]):
+        return x, x.dim() == 1, q, order, format, x_scales, bias, activation
     weight = (q, order) if needs[0] or needs[5] else (None, None)
-    return x if needs[5] else None, x.dim() == 1, *weight, format, x_scales
+    return x if needs[5] else None, x.dim() == 1, *weight, format, x_scales, None, None
 
 
 def _backward(
-    needs: Needs, grad: Tensor, x: Any, is_vector: bool, q: Any, order: Any, format: str, x_scales: Any
+    needs: Needs,
+    grad: Tensor,
+    x: Any,
+    is_vector: bool,
+    q: Any,
+    order: Any,
+    format: str,
+    x_scales: Any,
+    bias: Any,
+    activation: Any,
 ) -> Values:
     of_x = of_scales = None
-    if q is not None:
+    of_residual = grad
+    if activation is not None:
+        inner = run("quantized_linear", x, q, order, format, bias, x_scales, None, None)
+        grad = run("activation_backward", grad, inner, 0.0, activation)
+    if needs[0] or needs[5]:
         weight = cast(run("dequantize", q, order, format), grad.dtype)
         of_x = run("matmul", grad.unsqueeze(-2) if is_vector else grad, weight, "exact")
         if x_scales is not None:
             of_x, of_scales = _through_scales(needs, of_x, x, x_scales, parse(format))
-    return of_x, None, None, None, grad, of_scales
+    return of_x, None, None, None, grad, of_scales, None, of_residual
 
 
 def _through_scales(needs: Needs, of_scaled: Tensor, x: Any, x_scales: Tensor, format: Format) -> Values:
@@ -71,10 +95,10 @@ def _through_scales(needs: Needs, of_scaled: Tensor, x: Any, x_scales: Tensor, f
 
 
 _ABOUT = About(
-    "`gk.dequantize` and `gk.matmul` for `x`. The weight gets none.",
-    "the packed weight; `x` only for `x_scales`",
+    "`gk.dequantize` and `gk.matmul` for `x`, and as for `linear` with an activation. The weight gets none.",
+    "the packed weight; `x` only for `x_scales` or an activation",
     "the sum for `bias`; the products and sums for `x_scales`",
-    "yes",
+    "without an activation",
     "gokern; the weight gets none",
 )
 
