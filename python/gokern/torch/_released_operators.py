@@ -13,7 +13,12 @@ def _joined_linear(x: Tensor, weights: list[Tensor], biases: list[Tensor], forma
     """Return up to three linear layers' results side by side. It has no gradient."""
     layers: list[Any] = [None] * 12
     for i, weight in enumerate(weights):
-        layers[4 * i : 4 * i + 4] = weight, None, formats.split(",")[i] if formats else None, biases[i] if biases else None
+        layers[4 * i : 4 * i + 4] = (
+            weight,
+            None,
+            formats.split(",")[i] if formats else None,
+            biases[i] if biases else None,
+        )
     return _entry.call("multi_linear", None, None, None, x, *layers).contiguous()
 
 

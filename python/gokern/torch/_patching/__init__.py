@@ -40,7 +40,11 @@ def patch(
 
     # Whatever can fail comes before the first change.
     skipped = _skipped(model, skip)
-    left = {module: why for module in model.modules() if (why := "skipped" if module in skipped else classes.objection(module))}
+    left = {
+        module: why
+        for module in model.modules()
+        if (why := "skipped" if module in skipped else classes.objection(module))
+    }
     free = [module for module in _parts_first(model) if module not in left]
     plans = {module: plan for module in free if (plan := classes.plan_layer(module, force))}
     products = {
@@ -50,8 +54,10 @@ def patch(
     }
     packed = quantizing.prepare(model, products, quantize)
     plans = {module: plan for module, plan in plans.items() if module not in packed}
-    roles = {module: classes.role(module, plans[module].record if module in plans else None) for module in model.modules()}
-    roles |= dict.fromkeys(packed, "quantized")
+    roles = {
+        module: classes.role(module, plans[module].record if module in plans else None) for module in model.modules()
+    }
+    roles |= dict.fromkeys(packed, "linear")
     for module in free:
         if module not in plans and module not in packed and (plan := classes.plan_block(module, force, roles, skipped)):
             plans[module], roles[module] = plan, classes.role(module, plan.record)

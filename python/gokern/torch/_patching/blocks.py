@@ -41,11 +41,23 @@ def _value(function: Any, path: str) -> Any:
     return value
 
 
+def _choices(node: Any) -> list[str]:
+    """Return the dotted names whose value an expression may have."""
+    return _choices(node.body) + _choices(node.orelse) if isinstance(node, ast.IfExp) else [dotted(node)]
+
+
+def _is_served(function: Any) -> bool:
+    return inspect.isroutine(function) and attention.substitute(function) is not function
+
+
 @functools.cache
 def _callees(forward: Any) -> tuple[str, ...] | None:
-    """Return the dotted names that a function calls, or None if it has no source."""
-    tree = source.tree_of(forward)
-    return tree and tuple({dotted(node.func): 0 for node in ast.walk(tree) if isinstance(node, ast.Call)})
+    """Return the dotted names that a function may call, or None if it has no source."""
+    if (tree := source.tree_of(forward)) is None:
+        return None
+    nodes: list[Any] = [node for node in ast.walk(tree) if isinstance(node, ast.Call) or target_of(node)]
+    callees = [node.func if isinstance(node, ast.Call) else node.value for node in nodes]
+    return tuple(dict.fromkeys(path for callee in callees for path in _choices(callee) if path))
 
 
 def has_source(forward: Any) -> bool:
@@ -103,28 +115,32 @@ def _rewritten(forward: Any, tree: ast.FunctionDef, parts: Any) -> tuple[Callabl
         return forward, block, ()
     block.roles = {f"{block.self.id}.{name}": role for name, role in parts}
     block.roles |= {path: role for path, value in functions.items() if (role := role_of_function(value))}
-    interfaces = [
-        target.id
-        for node in ast.walk(tree)
-        if isinstance(target := target_of(node), ast.Name) and _INTERFACE in map(dotted, ast.walk(node))
-    ]
-    block.roles |= dict.fromkeys(interfaces, "attention")
+    served = {path: "mask" if "mask" in path else "attention" for path in functions if _is_served(functions[path])}
+    for node in ast.walk(tree):
+        if isinstance(target := target_of(node), ast.Name):
+            value: Any = node.value  # type: ignore[attr-defined]
+            if _INTERFACE in map(dotted, ast.walk(value)):
+                served[target.id] = block.roles[target.id] = "attention"
+            elif kinds := [served[path] for path in _choices(value) if path in served]:
+                served[target.id] = kinds[0]
     peepholes.fuse(block)
     unknown = []
     for call in [node for node in ast.walk(tree) if isinstance(node, ast.Call)]:
         function = functions.get(path := dotted(call.func))
         if path == f"{FUSED}.attend_scaled":
             block.does.append("attention")
-        elif path in interfaces or (inspect.isroutine(function) and attention.substitute(function) is not function):
+        elif path in served:
             call.func = ast.copy_location(peepholes.fused("served", block.self, call.func), call.func)
-            block.does.append("mask" if "mask" in path else "attention")
+            block.does.append(served[path])
         elif takes_angles(function) and not _rotate(block, call, function, values):
             unknown.append(path)
     return source.rebuilt(forward, tree, values), block, tuple(dict.fromkeys(unknown))
 
 
 def _rotate(block: Block, call: ast.Call, function: Any, values: dict[str, Any]) -> bool:
-    options = {each.arg: each.value.value for each in call.keywords if each.arg and isinstance(each.value, ast.Constant)}
+    options = {
+        each.arg: each.value.value for each in call.keywords if each.arg and isinstance(each.value, ast.Constant)
+    }
     own = function.__code__.co_name == dotted(call.func).rpartition(".")[2]
     formula = rotary_of(function, **options) if own and len(options) == len(call.keywords) else None
     if formula is None or len(call.args) != formula.tensors + 2 or ast.Starred in map(type, call.args):
@@ -144,7 +160,9 @@ def role_of_function(function: Any) -> str:
 
 def roles(module: nn.Module, known: dict[nn.Module, str], skipped: Container[nn.Module]) -> dict[str, str]:
     """Return what a block's attributes are. `known` has the roles of the modules that are being patched."""
-    found = {name: "number" if type(value) is float else role_of_function(value) for name, value in vars(module).items()}
+    found = {
+        name: "number" if type(value) is float else role_of_function(value) for name, value in vars(module).items()
+    }
     for name, part in module._modules.items():
         if part is not None and part not in skipped:
             found[name] = known.get(part) or ("dropout" if type(part) in (nn.Dropout, nn.Identity) else "")

@@ -62,13 +62,15 @@ def plan_block(
     if forward is nn.Module.forward or (block := blocks.rewrite(forward, blocks.roles(module, roles, skipped))) is None:
         return None
     patched, premises = _patched_class(kind, forward, False), Premises(((kind, "forward", forward),))
-    return Plan(patched, Record(force, premises, patched.forward, block.run, None, block.adding, block.adds_to_first), block)
+    return Plan(
+        patched, Record(force, premises, patched.forward, block.run, None, block.adding, block.adds_to_first), block
+    )
 
 
 def role(module: nn.Module, record: Record | None) -> str:
     """Return what a part is to the block that holds it. One with a `__call__` of its own is always called."""
     if type(module) is QuantizedLinear:
-        return "quantized"
+        return "linear"
     if record is None or type(module).__call__ is not nn.Module.__call__:
         return ""
     if record.adding is not None:

@@ -12,7 +12,9 @@ from torch import nn
 
 from ..._arrays._frameworks import autocast
 from ..._ops.elementwise import gelu_mul, silu_mul
-from ..._ops.matmul import gated_linear, linear, multi_linear
+from ..._ops.matmul import linear
+from ..._ops.projections import gated_linear, multi_linear
+from ..._ops.quantized import quantized_linear
 from ..._ops.rows import add_layer_norm, add_rms_norm
 from .._quantized_linear import QuantizedLinear
 from . import attention, layers
@@ -40,29 +42,30 @@ def _activation(part: Any) -> str | None:
     return record.formula.kind if record is not None and type(record.formula) is Activation else None
 
 
-def _dense(part: Any, x: Any) -> Any:
-    """Return the weight and bias of a linear layer that need not be called."""
+def _operands(part: Any, x: Any) -> Any:
+    """Return the weight and bias of a linear layer that need not be called, and otherwise None."""
+    if type(part) is QuantizedLinear:
+        fits = QuantizedLinear.forward is _QUANTIZED and is_unobserved(part) and suits(x, True)
+        return (part.weight, attribute(part, "bias")) if fits else None
     record = bypassable(part)
     return layers.product_operands(part, record, x) if record is not None and type(record.formula) is Product else None
 
 
 def _weights(parts: Any, x: Any) -> Any:
-    """Return the weights and biases of linear layers that need not be called, if all are dense or all quantised."""
-    weights, biases, quantized = [], [], type(parts[0]) is QuantizedLinear
-    if quantized and not (suits(x, True) and QuantizedLinear.forward is _QUANTIZED):
-        return None
+    """Return the weights and the biases of linear layers, if none need be called."""
+    weights, biases = [], []
     for part in parts:
-        if not quantized:
-            operands = _dense(part, x)
-        elif type(part) is QuantizedLinear and is_unobserved(part):
-            operands = part.weight, attribute(part, "bias")
-        else:
-            return None
-        if operands is None:
+        operands = _operands(part, x)
+        if operands is None or (operands[1] is not None and operands[1].dtype != x.dtype and not autocast.may_be_on()):
             return None
         weights.append(operands[0])
         biases.append(operands[1])
     return weights, biases
+
+
+def _product(x: Any, operands: Any, activation: str | None, residual: Any) -> Any:
+    multiply = linear if type(operands[0]) in PLAIN else quantized_linear
+    return multiply(x, operands[0], operands[1], activation=activation, residual=residual)
 
 
 def projections(x: Any, *parts: Any) -> Any:
@@ -100,8 +103,8 @@ def gated(block: Any, gate: Any, activation: Any, up: Any, x: Any) -> Any:
 
 
 def gated_halves(block: Any, both: Any, activation: Any, x: Any, gate_first: bool) -> Any:
-    kind, operands, order = _activation(activation), _dense(both, x), 1 if gate_first else -1
-    if kind is None or operands is None or operands[0].size(0) % 2:
+    kind, operands, order = _activation(activation), _operands(both, x), 1 if gate_first else -1
+    if kind is None or operands is None or type(operands[0]) not in PLAIN or operands[0].size(0) % 2:
         gate, up = both(x).chunk(2, -1)[::order]
         return _gate(activation, gate, up, block._gokern.force)
     weight, bias = operands
@@ -111,8 +114,8 @@ def gated_halves(block: Any, both: Any, activation: Any, x: Any, gate_first: boo
 
 def activated(layer: Any, activation: Any, x: Any) -> Any:
     kind = _activation(activation)
-    operands = None if kind is None else _dense(layer, x)
-    return activation(layer(x)) if operands is None else linear(x, *operands, activation=kind)
+    operands = None if kind is None else _operands(layer, x)
+    return activation(layer(x)) if operands is None else _product(x, operands, kind, None)
 
 
 def _are_idle(dropouts: Any) -> bool:
@@ -134,17 +137,24 @@ def _dropped(dropouts: Any, x: Any) -> Any:
     return x
 
 
+def _is_result(y: Any, x: Any, weight: Any) -> bool:
+    """Return whether a value has the type and shape of a product."""
+    return suits(y, True) and y.dtype == x.dtype and y.shape == (*x.shape[:-1], weight.shape[0])
+
+
 def plus(part: Any, dropouts: Any, residual: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Return `residual + dropouts(part(...))`. Autocast would round the residual."""
-    record = bypassable(part) if _are_idle(dropouts) else None
-    if record is not None and record.adding is not None and not record.adds_to_first:
-        return record.adding(part, *args, _gokern_residual=residual, **kwargs)
-    if record is not None and type(record.formula) is Product and len(args) == 1 and not kwargs:
-        x = args[0]
-        operands = layers.product_operands(part, record, x)
-        alike = operands is not None and type(residual) in PLAIN and residual.dtype == x.dtype
-        if alike and not autocast.may_be_on() and residual.shape == (*x.shape[:-1], operands[0].size(0)):  # type: ignore[index]
-            return linear(x, *operands, residual=residual)  # type: ignore[misc]
+    if _are_idle(dropouts):
+        x = args[0] if len(args) == 1 and not kwargs else None
+        record = None if type(part) is QuantizedLinear else bypassable(part)
+        if record is None:
+            operands = _operands(part, x) if type(part) is QuantizedLinear else None
+        elif record.adding is not None and not record.adds_to_first:
+            return record.adding(part, *args, _gokern_residual=residual, **kwargs)
+        else:
+            operands = layers.product_operands(part, record, x) if type(record.formula) is Product else None
+        if operands is not None and _is_result(residual, x, operands[0]) and not autocast.may_be_on():
+            return _product(x, operands, None, residual)
     return residual + _dropped(dropouts, part(*args, **kwargs))
 
 

@@ -12,7 +12,6 @@ from typing import Any
 from .dataflow import Flow, is_alias, stores, target_of
 
 FUSED = "_gokern"  # the name by which a rewritten function knows the module `fused`
-PRODUCTS = "linear", "quantized"
 _NORMS = "rms_norm", "layer_norm"
 _RESHAPES = "view", "reshape", "unflatten"
 _PERMUTATIONS = "transpose", "permute"
@@ -86,8 +85,8 @@ def operands(node: Any, operator: type) -> list[tuple[Any, Any]]:
 def gate_split(block: Block, node: Any) -> bool:
     """`activation(gate(x)) * up(x)`"""
     for left, right in operands(node, ast.Mult):
-        activation, up = block.applied(left, "activation"), block.applied(right, *PRODUCTS)
-        gate = activation and block.applied(activation.args[0], *PRODUCTS)
+        activation, up = block.applied(left, "activation"), block.applied(right, "linear")
+        gate = activation and block.applied(activation.args[0], "linear")
         if not (gate and up and isinstance(x := gate.args[0], ast.Name) and dotted(up.args[0]) == x.id):
             continue
         if block.flow.is_steady(x.id, gate, up) and block.flow.are_adjacent(activation, gate, up, node):
@@ -108,7 +107,7 @@ def gate_merged(block: Block, node: Any) -> bool:
         if not (gate and up and set(getattr(pair := flow.parent[gate], "elts", ())) == {gate, up}):
             continue
         chunk = flow.statement(gate).value
-        both = method(chunk, "chunk") and block.applied(chunk.func.value, *PRODUCTS)
+        both = method(chunk, "chunk") and block.applied(chunk.func.value, "linear")
         if not both or [ast.unparse(arg) for arg in chunk.args + chunk.keywords] not in (["2", "-1"], ["2", "dim=-1"]):
             continue
         if flow.are_adjacent(both, chunk, activation, node):
@@ -262,7 +261,7 @@ def _may_write(statement: ast.stmt) -> bool:
 def projections(block: Block, node: Any) -> bool:
     """`q(x)`, `k(x)` and `v(x)`"""
     flow = block.flow
-    if not (block.role(node) in PRODUCTS and _is_unary(node) and isinstance(x := node.args[0], ast.Name)):
+    if not (block.role(node) == "linear" and _is_unary(node) and isinstance(x := node.args[0], ast.Name)):
         return False
     calls, views = [], []
     for call in flow.expressions():
@@ -273,7 +272,7 @@ def projections(block: Block, node: Any) -> bool:
         span, found = flow.span([node, call]), list[ast.Attribute]()
         # Another function that is given x could change it.
         given = [flow.parent[each] for line in span for each in ast.walk(line) if dotted(each) == x.id]
-        kept = all(not isinstance(user, ast.Call | ast.keyword) or block.role(user) in PRODUCTS for user in given)
+        kept = all(not isinstance(user, ast.Call | ast.keyword) or block.role(user) == "linear" for user in given)
         if kept and not any(map(_may_write, span)) and _takes_any_strides(block, call, found):
             calls.append(call)
             views += found

@@ -235,7 +235,10 @@ def _rotary(function: FunctionType, options: tuple[tuple[str, Any], ...], helper
     tensors, sin_first = min(names.index("cos"), names.index("sin")), names.index("sin") < names.index("cos")
     smooth = False
     with _trying():
-        traces = [(tracer := Tracer()).run(call, *(tracer.symbol(name, dtype) for name in names[: tensors + 2])) for dtype in _TYPES]
+        traces = [
+            (tracer := Tracer()).run(call, *(tracer.symbol(name, dtype) for name in names[: tensors + 2]))
+            for dtype in _TYPES
+        ]
         smooth = all(map(is_smooth, traces))
     if not smooth or tensors not in (1, 2):
         return None
