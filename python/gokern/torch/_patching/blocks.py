@@ -12,6 +12,7 @@ from torch import nn
 
 from . import attention, fused, peepholes, source
 from .dataflow import Flow, stores, target_of
+from .formulas import Rotary
 from .peepholes import FUSED, Block, dotted, load
 from .recognition import rotary_of, takes_angles
 from .records import Premises
@@ -26,6 +27,7 @@ class Rewritten:
     run: Callable[..., Any]
     does: tuple[str, ...]
     activations: frozenset[str]  # the parts that it fuses, by name
+    rotations: tuple[Rotary, ...]
     unknown: tuple[str, ...]  # the functions of angles that it still calls
     adding: Callable[..., Any] | None
     adds_to_first: bool
@@ -86,7 +88,7 @@ def _rewrite(forward: Any, parts: tuple[tuple[str, str], ...], *functions: Any) 
     if not (block.does or adding or unknown):
         return None
     activations = frozenset(path.partition(".")[2] for path in block.activations)
-    return Rewritten(run, tuple(dict.fromkeys(block.does)), activations, unknown, adding, first)
+    return Rewritten(run, tuple(dict.fromkeys(block.does)), activations, tuple(block.rotations), unknown, adding, first)
 
 
 def _adding(forward: Any, parts: Any) -> tuple[Callable[..., Any] | None, bool]:
@@ -149,6 +151,7 @@ def _rotate(block: Block, call: ast.Call, function: Any, values: dict[str, Any])
     call.args = [block.self, load(name), call.func, *call.args]
     call.func = ast.copy_location(peepholes.fused("rotate").func, call.func)
     block.does.append("rotary")
+    block.rotations.append(formula)
     return True
 
 

@@ -40,7 +40,7 @@ def objection(module: nn.Module) -> str:
         return "gokern's already"
     if "forward" in vars(module):
         return "its forward has been wrapped"
-    if kind.forward is not nn.Module.forward and not source.is_own_forward(kind):
+    if getattr(kind, "forward", None) is not nn.Module.forward and not source.is_own_forward(kind):
         return "its forward has been replaced"
     return "its class has been extended since it was patched" if hasattr(kind, _ORIGINAL) else ""
 
@@ -124,6 +124,8 @@ def _patched_class(kind: type[nn.Module], original: Callable[..., Any], is_layer
 
 
 def _pickled(module: Any, protocol: Any) -> Any:
+    if _ORIGINAL not in vars(type(module)):  # a further subclass, which a copy must keep
+        return object.__reduce_ex__(module, protocol)
     state = dict(module.__getstate__())
     record = state.pop(RECORD, None)
     return blank, (getattr(module, _ORIGINAL),), state | {_FORCE: None if record is None else record.force}

@@ -79,9 +79,11 @@ class Flow:
         return block[min(places) : max(places) + 1]
 
     def are_adjacent(self, *nodes: ast.AST) -> bool:
-        """Return whether nothing is computed between these nodes' statements."""
-        own = [self.statement(node) for node in nodes]
-        return all(statement in own or is_alias(statement) for statement in self.span(nodes))
+        """Return whether nothing else is called between the statement of the first of these nodes and the last node."""
+        own, span = [self.statement(node) for node in nodes], self.span(nodes)
+        calls = [each for statement in span[1:] for each in ast.walk(statement) if isinstance(each, ast.Call)]
+        alone = all(call in nodes or nodes[-1] in ast.walk(call) for call in calls)
+        return alone and all(statement in own or is_alias(statement) for statement in span)
 
     def is_steady(self, name: str, *nodes: ast.AST) -> bool:
         """Return whether a name has one value at all these nodes."""

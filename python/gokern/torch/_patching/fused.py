@@ -46,7 +46,8 @@ def _operands(part: Any, x: Any) -> Any:
     """Return the weight and bias of a linear layer that need not be called, and otherwise None."""
     if type(part) is QuantizedLinear:
         fits = QuantizedLinear.forward is _QUANTIZED and is_unobserved(part) and suits(x, True)
-        return (part.weight, attribute(part, "bias")) if fits else None
+        training = fits and x.requires_grad and torch.is_grad_enabled()  # a fused backward pass multiplies again
+        return (part.weight, attribute(part, "bias")) if fits and not training else None
     record = bypassable(part)
     return layers.product_operands(part, record, x) if record is not None and type(record.formula) is Product else None
 
@@ -89,6 +90,8 @@ def _gate(activation: Any, gate: Any, up: Any, force: bool) -> Any:
 def gate(block: Any, activation: Any, left: Any, right: Any, gate_left: bool) -> Any:
     if not gate_left:
         left, right = right, left
+    if isinstance(activation, nn.Module) and activation.__dict__.get("inplace"):  # others may read its input
+        return activation(left) * right
     return _gate(activation, left, right, block._gokern.force)
 
 

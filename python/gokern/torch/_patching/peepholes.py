@@ -9,7 +9,8 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any
 
-from .dataflow import Flow, is_alias, stores, target_of
+from .dataflow import Flow, is_alias, target_of
+from .formulas import Rotary
 
 FUSED = "_gokern"  # the name by which a rewritten function knows the module `fused`
 _NORMS = "rms_norm", "layer_norm"
@@ -25,6 +26,7 @@ class Block:
     roles: dict[str, str]  # by the source of a callee, such as "self.up_proj"
     does: list[str] = field(default_factory=list)  # for the summary
     activations: set[str] = field(default_factory=set)  # those that are fused
+    rotations: list[Rotary] = field(default_factory=list)
     names: int = 0
 
     @property
@@ -127,12 +129,14 @@ def gate(block: Block, node: Any) -> bool:
     """`activation(a) * b`"""
     for left, right in operands(node, ast.Mult):
         activation = block.applied(left, "activation")
-        if activation and block.flow.are_adjacent(activation, node):
+        # The other operand is now computed first, so it must be unable to change the activation's input.
+        safe = activation and (isinstance(right, ast.Name) or isinstance(activation.args[0], ast.Call))
+        if safe and block.flow.are_adjacent(activation, node):
             block.strip(activation)
             ordered = node.left, node.right, ast.Constant(node.right is right)
             block.flow.replace(node, fused("gate", block.self, activation.func, *ordered))
             block.activations.add(dotted(activation.func))
-            block.does.append("gate")
+            block.does.append("gated activation")
             return True
     return False
 
@@ -318,7 +322,7 @@ def scaled_query(block: Block, node: Any) -> bool:
     while inner := method(query, *_RESHAPES, *_PERMUTATIONS):
         query = flow.source(inner)
     for value, factor in operands(query, ast.Mult):
-        if block.roles.get(dotted(factor)) == "number" and not stores(flow.function, block.self.id):
+        if block.roles.get(dotted(factor)) == "number":
             flow.replace(query, value)
             keywords = [each for each in node.keywords if each.arg != "scaling"]
             flow.replace(node, fused("attend_scaled", block.self, node.func, factor, *node.args, keywords=keywords))

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._ops.matmul import linear
 from . import layers
@@ -41,10 +42,15 @@ class _Dice:
 
 
 @contextlib.contextmanager
-def _trying() -> Iterator[None]:
-    """Run someone else's function on inputs that it may not take. Any error only means that it is not a match."""
-    with contextlib.suppress(Exception), torch.no_grad(), torch.autocast("cpu", enabled=False):
+def _plainly() -> Iterator[None]:
+    """Keep the caller's modes from changing an answer, which is cached."""
+    with _disable_current_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
         yield
+
+
+def _trying() -> contextlib.suppress:
+    """Run someone else's function on inputs that it may not take. Any error only means that it is not a match."""
+    return contextlib.suppress(Exception)
 
 
 def _agree(ours: Any, theirs: Any) -> bool:
@@ -73,17 +79,17 @@ class _Subject:
         return tracer.run(self.call, tracer.symbol("input", dtype), weights, training)
 
     def computes(
-        self, ours: Callable[..., Any], inputs: list[Tensor], weights: dict[str, Tensor], types: Any = _TYPES
+        self, ours: Callable[..., Any], inputs: list[Tensor], weights: dict[str, Tensor]
     ) -> bool:
         """Return whether it gives what `ours` gives for an input and the weights, and leaves the input as it was."""
-        with _trying():
-            for x, dtype in [*((x, types[0]) for x in inputs), *((inputs[-1], dtype) for dtype in types[1:])]:
-                cast, given = {name: weight.to(dtype) for name, weight in weights.items()}, x.to(dtype, copy=True)
-                wanted = ours(given, cast)
-                if not (_agree(wanted, self.call(given, cast)) and torch.equal(given, x.to(dtype))):
-                    return False
-            return True
-        return False
+        for x, dtype in [*((x, _TYPES[0]) for x in inputs), *((inputs[-1], dtype) for dtype in _TYPES[1:])]:
+            cast, given = {name: weight.to(dtype) for name, weight in weights.items()}, x.to(dtype, copy=True)
+            wanted, agrees = ours(given, cast), False
+            with _trying():
+                agrees = _agree(wanted, self.call(given, cast)) and torch.equal(given, x.to(dtype))
+            if not agrees:
+                return False
+        return True
 
 
 def _comparable(value: Any) -> Any:
@@ -111,7 +117,8 @@ def recognise(module: nn.Module, kind: type[nn.Module]) -> tuple[Layer, Premises
     known = _known.setdefault((kind, *subject.shapes, *sizes), [])
     entry = next((entry for entry in known if _is_set_alike(module, kind, entry[0])), None)
     if entry is None:
-        formula = _formula(subject)
+        with _plainly():
+            formula = _formula(subject)
         entry = _premises(subject, kind), formula
         if formula is not None or all(isinstance(value, int | float | str | None) for value in subject.read.values()):
             known.append(entry)
@@ -189,7 +196,7 @@ def _norm(subject: _Subject, trace: list[fx.Node]) -> Norm | None:
     shape = next(iter(subject.shapes.values()), None)
     if shape is None and given and all(isinstance(size, int) for size in given[0]):
         shape = given[0]
-    if shape is not None and (not shape or min(shape) < 2):
+    if shape is not None and (not shape or min(shape) < 2 or set(subject.shapes.values()) - {shape}):
         return None
     dice, names = _Dice(), [*subject.shapes, None, None]
     weights = {name: dice(*size) for name, size in subject.shapes.items()}
@@ -199,7 +206,7 @@ def _norm(subject: _Subject, trace: list[fx.Node]) -> Norm | None:
         return layers.normalise(formula, x, weights.get(formula.weight), weights.get(formula.bias))
 
     epsilons = [*{value for value in arguments if type(value) is float and 0 < value < 0.5}, None]
-    for eps, kind, offset in itertools.product(epsilons, ("rms_norm", "layer_norm"), (0.0, 1.0)):
+    for eps, kind, offset in itertools.product(epsilons, ("rms_norm", "layer_norm"), (0.0, 1.0) if weights else (0.0,)):
         formula = Norm(kind, eps, offset, names[0], names[1], shape)
         inputs = [rows[0] * layers.epsilon(formula, rows[0]) ** 0.5, rows[0] * 100, *rows[1:]]  # eps shows in the first
         if subject.computes(functools.partial(ours, formula), inputs, weights):
@@ -225,7 +232,8 @@ def rotary_of(function: Any, **options: Any) -> Rotary | None:
     """Return what a function of tensors, `cos` and `sin` computes with these further arguments, if it rotates them."""
     if not takes_angles(function) or hasattr(function, "__wrapped__"):
         return None
-    return _rotary(function, tuple(options.items()), tuple(value for _, value in globals_of([function])))
+    with _plainly():
+        return _rotary(function, tuple(options.items()), tuple(value for _, value in globals_of([function])))
 
 
 @functools.cache

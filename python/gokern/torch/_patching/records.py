@@ -56,7 +56,7 @@ def hold(premises: Premises, module: Any) -> bool:
             return False
     for name, value in premises.settings:
         found = attribute(module, name)
-        if type(found) is not type(value) or (value is not None and found != value):
+        if found is not value and (type(found) is not type(value) or found != value):
             return False
     for read, function in premises.functions:  # noqa: SIM110
         if read() is not function:

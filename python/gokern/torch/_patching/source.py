@@ -20,7 +20,7 @@ _FILLERS = frozenset({"PUSH_NULL", "EXTENDED_ARG", "NOP"})
 def is_own_forward(kind: type) -> bool:
     """Return whether a class's `forward` was written in it or in a base, and not put there by other code."""
     owner = next(base for base in kind.__mro__ if "forward" in vars(base))
-    function = inspect.unwrap(vars(owner)["forward"])
+    function = isinstance(vars(owner)["forward"], FunctionType) and inspect.unwrap(vars(owner)["forward"])
     return isinstance(function, FunctionType) and function.__code__.co_qualname.endswith(f"{owner.__name__}.forward")
 
 
