@@ -82,8 +82,8 @@ def quantized(rng: random.Random) -> tuple[Call, float]:
     m = rng.choice([1, 1, 16, 32, length(rng, 33, 4096, (1, 64)), length(rng, 33, 4096, (1, 64))])
     n, k, bits = length(rng, 1024, 32768, (64, 1024)), length(rng, 1024, 16384, (256, 1024)), rng.choice([4, 4, 4, 8])
     packed = array("uint8", n // 64, 8 * k * bits + k // 128 * (128 + 8 * bits))
-    args = [array("bfloat16", m, k), packed, None, f"v1 {n} {k} uint{bits} 128 packed bfloat16 bfloat16", None, None]
-    return {"op": "quantized_linear", "args": args}, 2.0 * m * n * k
+    args = [array("bfloat16", m, k), packed, None, f"v1 {n} {k} uint{bits} 128 packed bfloat16 bfloat16"]
+    return {"op": "quantized_linear", "args": [*args, *[None] * 4]}, 2.0 * m * n * k
 
 
 def attention(rng: random.Random, dtype: str, queries: int, keys: int, batch: int) -> tuple[Call, float]:

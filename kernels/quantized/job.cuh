@@ -32,6 +32,27 @@ template <class Config> struct QuantizedJob : QuantizedResidual<typename Config:
 
   __device__ i64 offset(u32 matrix, int of) const { return batch.locate(matrix).offset[of]; }
 
+  // The slabs that a tile of so many loads, of which `count` are in bounds.
+  template <int TileSlabs> struct Source {
+    static constexpr int staged = TileSlabs;
+    const u8 *first;
+    int count;
+
+    __device__ Source(const QuantizedJob &job, TileScheduler::Tile tile)
+        : first(job.w.slab(job.offset(tile.matrix, of_weight), tile.column * TileSlabs)),
+          count(min(int(u32(job.w.n + 63) / 64 - tile.column * TileSlabs), TileSlabs)) {}
+
+    __device__ const u8 *slab(const QuantizedJob &job, int i) const { return first + i * job.w.slab_stride; }
+
+    // Whose codes in a stage a thread decodes, as its warpgroup's slab i.
+    struct Codes {
+      int first;
+      __device__ int slab(int i) const { return first + i; }
+      __device__ u32 thread(int) const { return threadIdx.x % 128; }
+    };
+    __device__ static Codes codes(const QuantizedJob &, u32, int first) { return {first}; }
+  };
+
   template <class C> __device__ void store_one(u32 matrix, i64 token, i64 output, C sum) const {
     bool inside = token < m && output < w.n;
     if (inside && biased) sum += convert<C>(bias.at(token, output)[offset(matrix, of_bias)]);

@@ -73,8 +73,7 @@ template <class Job, int Slabs, int Tokens, int Steps, int GroupSize> struct ali
     using Row = RowDecoder<T, W>;
     Row rows[2];
 
-    __device__ void read(const W &w, const u8 *record) {
-      int pair = threadIdx.x % 128 / 4;
+    __device__ void read(const W &w, const u8 *record, int pair) {
       auto scales = load_run<2>(reinterpret_cast<const typename W::Scale *>(record) + 2 * pair);
       u32 zeros = w.common_zero * (1 + (1 << W::bits));
       if constexpr (W::zeros == packed_zeros)
@@ -89,18 +88,19 @@ template <class Job, int Slabs, int Tokens, int Steps, int GroupSize> struct ali
     }
   };
 
-  // The four fragments of a step, for a lane that has decoded the stage's earlier steps, or none if Fresh.
+  // The four fragments of a step, for a lane that has decoded the stage's earlier steps, or none if Fresh. `thread` is
+  // the one of a warpgroup whose codes it takes.
   template <bool Fresh = false>
-  __device__ void decode(const W &w, int slab, int step, Decoder &decoder, Vec<u32, 4> (&fragments)[4]) const {
+  __device__ void decode(const W &w, int slab, int step, Decoder &decoder, Vec<u32, 4> (&fragments)[4],
+                         u32 thread = threadIdx.x % 128) const {
     Vec<u32, 4> words[W::bits / 4];
 #pragma unroll
     for (int i = 0; i < W::bits / 4; ++i)
-      words[i] = load_run<4>(reinterpret_cast<const u32 *>(codes[slab] + step * W::step_bytes + i * 2048) +
-                             threadIdx.x % 128 * 4);
+      words[i] = load_run<4>(reinterpret_cast<const u32 *>(codes[slab] + step * W::step_bytes + i * 2048) + thread * 4);
 #pragma unroll
     for (int pair = 0; pair < 16; ++pair) {
       if (int column = 64 * step + 4 * pair; Fresh ? 4 * pair % GroupSize == 0 : column % GroupSize == 0)
-        decoder.read(w, records[slab] + column / GroupSize * W::record_bytes);
+        decoder.read(w, records[slab] + column / GroupSize * W::record_bytes, thread / 4);
       u32 word = words[pair / W::pairs / 4].at[pair / W::pairs % 4];
       fragments[pair / 4].at[pair % 4] = decoder.rows[pair % 2].decode(word >> pair % W::pairs * W::bits);
     }

@@ -1,4 +1,5 @@
-// A warp-specialised, weight-only quantised GEMM on Hopper's wgmma: out = x wᵀ + bias, for 16-bit x.
+// A warp-specialised, weight-only quantised GEMM on Hopper's wgmma, for 16-bit x. Its Job has one weight or
+// several, and the epilogue.
 //
 // One producer thread loads stages of codes, records and x by TMA. Each consumer warpgroup has Slabs times 64 outputs
 // by Tokens, and dequantises one step of a slab while the tensor cores multiply the last.
@@ -16,12 +17,11 @@
 
 namespace gk {
 
-template <class Config> struct QuantizedWgmma : Config {
+template <class Config, class Job = QuantizedJob<Config>> struct QuantizedWgmma : Config {
   using Config::GroupSize;
   using Config::KSlices, Config::ClusterK, Config::BlocksPerSM, Config::PromotionInterval;
   using Config::RaggedK;  // k ends inside a stage
   using Config::Warpgroups, Config::Slabs, Config::Tokens, Config::Steps, Config::Stages;
-  using Job = QuantizedJob<Config>;
 
   static constexpr int tile_slabs = Warpgroups * Slabs, consumers = Warpgroups * KSlices, resident = BlocksPerSM;
   static constexpr bool moves_registers = consumers > 1 && (Slabs * Tokens) > (consumers == 2 ? 192 : 128),
@@ -30,7 +30,8 @@ template <class Config> struct QuantizedWgmma : Config {
   static_assert(Stages % KSlices == 0 && Steps * Slabs % 2 == 0);
 
   using T = typename Job::T;
-  using Stage = QuantizedStage<Job, tile_slabs, Tokens, Steps, GroupSize>;
+  using Source = typename Job::template Source<tile_slabs>;
+  using Stage = QuantizedStage<Job, Source::staged, Tokens, Steps, GroupSize>;
   using X = typename Stage::X;
   using Mainloop = Pipeline<Stages, 1>;
   using Reduction = SplitKReduction<Warpgroups * 128, KSlices, ClusterK, Slabs * Tokens / 8>;
@@ -52,16 +53,6 @@ template <class Config> struct QuantizedWgmma : Config {
     return u32(job.w.k + Stage::columns - 1) / Stage::columns * i / ClusterK * Stage::columns;
   }
 
-  // The tile's slabs that are in bounds.
-  struct Source {
-    const u8 *first;
-    int count;
-
-    __device__ Source(const Job &job, TileScheduler::Tile tile)
-        : first(job.w.slab(job.offset(tile.matrix, Job::of_weight), tile.column * tile_slabs)),
-          count(min(int(u32(job.w.n + 63) / 64 - tile.column * tile_slabs), tile_slabs)) {}
-  };
-
   // Safe before the PDL wait: L2 is coherent with any later write.
   __device__ static void prefetch(const Params &p) {
     const Job &job = p.job;
@@ -71,7 +62,7 @@ template <class Config> struct QuantizedWgmma : Config {
          column += Stage::columns) {
       typename Stage::Extent extent(job.w, column);
       for (int i = 0; i < source.count; ++i) {
-        u64 slab = reinterpret_cast<u64>(source.first + i * job.w.slab_stride);
+        u64 slab = reinterpret_cast<u64>(source.slab(job, i));
         prefetch_to_l2(slab + extent.codes, extent.code_bytes),
             prefetch_to_l2(slab + extent.records, extent.record_bytes);
       }
@@ -93,8 +84,8 @@ template <class Config> struct QuantizedWgmma : Config {
         Mbarrier &mbar = s.pipeline.producer_acquire(
             state, Steps * x.bytes + source.count * (extent.code_bytes + extent.record_bytes));
 #pragma unroll
-        for (int i = 0; i < tile_slabs; ++i) {
-          const u8 *slab = source.first + i * job.w.slab_stride;
+        for (int i = 0; i < Source::staged; ++i) {
+          const u8 *slab = source.slab(job, i);
           if (i >= source.count) break;
           bulk_load(stage.codes[i], slab + extent.codes, extent.code_bytes, mbar);
           bulk_load(stage.records[i], slab + extent.records, extent.record_bytes, mbar);
@@ -115,6 +106,7 @@ template <class Config> struct QuantizedWgmma : Config {
       Totals<f32, Slabs * Tokens / 2, PromotionInterval, true> totals;
       Vec<u32, 4> fragments[2][4];
       typename Stage::Decoder decoders[Slabs];
+      auto codes = Source::codes(job, index, slab);
       u32 last = 0;
       int column = begin;
 #pragma unroll 1
@@ -126,7 +118,7 @@ template <class Config> struct QuantizedWgmma : Config {
           int step = n / Slabs, i = n % Slabs, remaining = int(job.w.k) - column - 64 * step;
           wgmma_wait<1>();
           if (n == 1) s.pipeline.consumer_release_each_if(column != begin, last);
-          stage.decode(job.w, slab + i, step, decoders[i], fragments[n % 2]);
+          stage.decode(job.w, codes.slab(i), step, decoders[i], fragments[n % 2], codes.thread(i));
           if (RaggedK && remaining < 64) Stage::trim(fragments[n % 2], remaining);
           fence_operand(fragments[n % 2]), wgmma_fence();
 #pragma unroll

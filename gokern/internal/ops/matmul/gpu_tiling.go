@@ -38,7 +38,12 @@ func (j job) hasBiasOrResidual() bool { return present(j.bias) || present(j.resi
 func (j job) skinny(gpu *driver.Properties) tiling {
 	t := tiling{m: 64, warpgroups: 1, clusterM: 1, clusterN: 1, clusterK: 1, blocksPerSM: 3, pdl: true}
 	t.n = max(ops.PowerOfTwo(min(j.n(), maxSwapped)), 8)
-	switch tiles := j.scheduler(t.m, t.n, 1).Count(); {
+	if j.joined.Gated && j.joined.alongM {
+		t.m = 128 // of the gate and of up, which one warpgroup must hold
+	}
+	switch tiles := j.clusterScheduler(t, 1).Count(); {
+	case t.m == 128 && 4*tiles > 3*gpu.SMs:
+		t.blocksPerSM, t.pdl = 2+ops.Bit(ops.CeilDiv(tiles, gpu.SMs) == 3), tiles <= gpu.SMs
 	case tiles > 2*gpu.SMs:
 		t.blocksPerSM, t.pdl = 4, false
 	case 2*tiles > 3*gpu.SMs:
@@ -122,6 +127,9 @@ func (j job) tiles() iter.Seq[tiling] {
 		grain = 64 // anything else would straddle swizzle atoms
 	} else if how == transposedTMAStore {
 		grain = 8 // along the result's rows, that would store halves of sectors
+	}
+	if j.joined.Gated && how == tmaStore {
+		grain = 32 // for the half as many columns of the result
 	}
 	if (how == tmaStore && !present(j.residual) && j.hasVectorEpilogue(2)) || (how == transposedTMAStore && !j.hasBiasOrResidual()) {
 		maxColumns = 384

@@ -76,6 +76,12 @@ func (j job) oriented(t tiling) job {
 
 func (j job) kTiles() int64 { return ops.CeilDiv(j.k()*j.size(), swizzleBytes) }
 
+// clusterScheduler returns the order of the clusters' tiles.
+func (j job) clusterScheduler(t tiling, groupM int64) ops.TileScheduler {
+	tilesM, tilesN := j.joined.tiles(j.m(), j.n(), t)
+	return ops.NewTileScheduler(append(batch(j.out), tilesM, tilesN), t.clusterM, t.clusterN, groupM)
+}
+
 // tensorCoreInterval returns the steps between promotions, if k is split so many ways.
 func (j job) tensorCoreInterval(b *ops.Builder, clusterK int64) int64 {
 	return b.PromotionInterval(ops.CeilDiv(j.k(), clusterK), swizzleBytes/j.size(), ops.MaxChain(j.a.Type))
@@ -86,7 +92,7 @@ func (j job) fits(gpu *driver.Properties, t tiling) bool {
 	return (t.pingpong || t.mmaM()*64*t.warpgroups == t.m) &&
 		t.mmaM()*t.n <= []int64{1: 384, 2: 384, 3: 192}[t.warpgroups] && (!t.pingpong || t.warpgroups == 2) &&
 		(t.clusterM == 1 || t.n%16 == 0) && (!j.tf32 || majorOf(j.b) == kMajor) && (j.im2col == nil || (!t.swap && t.clusterN == 1)) &&
-		t.cluster() <= gpu.Cluster && (t.clusterK == 1 || (t.clusterK <= j.kTiles() && !t.pingpong))
+		j.joined.fits(t) && t.cluster() <= gpu.Cluster && (t.clusterK == 1 || (t.clusterK <= j.kTiles() && !t.pingpong))
 }
 
 func (j job) store(t tiling) store {
@@ -143,7 +149,7 @@ func (j job) planWgmma(b *ops.Builder) error {
 	if j = j.oriented(t); !j.fits(b.GPU, t) {
 		return b.Refuse("has no kernel for this input with the tiling %+v", t)
 	}
-	scheduler := j.scheduler(t.m*t.clusterM, t.n*t.clusterN, b.Knob("group_m", t.groupM(), 1, 1024))
+	scheduler := j.clusterScheduler(t, b.Knob("group_m", t.groupM(), 1, 1024))
 	if scheduler.Count() > ops.MaxCoordinate {
 		return b.Refuse("needs %d tiles for this input, and has at most %d", scheduler.Count(), ops.MaxCoordinate)
 	}
@@ -163,31 +169,43 @@ func (j job) planWgmma(b *ops.Builder) error {
 	}
 	g := ops.Grid(clusters*t.cluster(), 1, t.threads())
 	g.Shared, g.Cluster = shared.total(stages, epilogueStages), t.cluster()*ops.Bit(t.cluster() > 1)
-	kernel := j.kernel(wgmma, "MatmulWgmma", 2, ops.Config{
+	config := ops.Config{
 		"Warpgroups": t.warpgroups, "MmaM": t.mmaM(), "TileN": t.n, "Pingpong": t.pingpong,
 		"ClusterM": t.clusterM, "ClusterN": t.clusterN, "ClusterK": t.clusterK,
 		"KMajorA": majorOf(j.a) == kMajor, "KMajorB": majorOf(j.b) == kMajor, "Stages": stages, "Store": j.store(t), "EpilogueStages": epilogueStages,
 		"BlocksPerSM": t.blocksPerSM, "PromotionInterval": j.tensorCoreInterval(b, t.clusterK),
-	})
+	}
+	design := j.plainWgmma
+	if j.joined.Layers != nil {
+		design = j.layersWgmma
+	}
+	kernel, params := design(t, scheduler, config)
 	kernel.NoPDL, kernel.Ranking = !b.Switch("pdl", t.pdl), ranking
-	b.Launch(kernel, g, j.wgmmaParams(t, scheduler))
+	b.Launch(kernel, g, params)
 	return nil
 }
 
-func (j job) wgmmaParams(t tiling, scheduler ops.TileScheduler) *ops.Params {
-	outMap := func(width int64) ops.TensorMap {
-		if j.store(t) == transposedTMAStore {
-			return ops.TensorMapOf(transpose(j.out), 16, width)
+// outMaps returns the maps of an oriented result for tiles of so many columns: for their whole chunks, and for the rest.
+func outMaps(out ops.View, how store, columns int64) (whole, rest ops.TensorMap) {
+	of := func(width int64) ops.TensorMap {
+		if how == transposedTMAStore {
+			return ops.TensorMapOf(transpose(out), 16, width)
 		}
-		return ops.TensorMapOf(j.out, width, 16*ops.Bit(j.store(t) == tmaStore))
+		return ops.TensorMapOf(out, width, 16*ops.Bit(how == tmaStore))
 	}
+	return of(chunk * ops.Bit(columns >= chunk)), of(columns % chunk)
+}
+
+// plainWgmma returns the kernel of kernels/matmul/wgmma.cuh, given its mainloop's arguments.
+func (j job) plainWgmma(t tiling, scheduler ops.TileScheduler, config ops.Config) (ops.Kernel, *ops.Params) {
+	whole, rest := outMaps(j.out, j.store(t), t.n)
 	p := new(ops.Params)
 	if j.im2col != nil {
 		p.Struct("a", new(ops.Params).Im2colMap("whole", j.im2col.tensorMap(t.m)).TensorMap("edge", ops.TensorMapOf(j.b, 0, 0)))
 	} else {
 		p.Struct("a", operandMaps(j.a, t.m, t.clusterN))
 	}
-	p.Struct("b", operandMaps(j.b, t.n, t.clusterM)).TensorMap("out", outMap(chunk*ops.Bit(t.n >= chunk))).TensorMap("out_rest", outMap(t.n%chunk))
+	p.Struct("b", operandMaps(j.b, t.n, t.clusterM)).TensorMap("out", whole).TensorMap("out_rest", rest)
 	p.Struct("job", j.params()).TileScheduler("scheduler", scheduler)
 
 	// The batch's own loops, with each stride counted along its tensor map's third axis.
@@ -202,7 +220,7 @@ func (j job) wgmmaParams(t tiling, scheduler ops.TileScheduler) *ops.Params {
 		}
 		offsets.Views, offsets.Strides = append(offsets.Views, all.Views[i]), append(offsets.Strides, strides)
 	}
-	return p.Walk("map_offsets", offsets)
+	return j.kernel(wgmma, "MatmulWgmma", 2, config), p.Walk("map_offsets", offsets)
 }
 
 // operandMaps returns the OperandMaps for tiles of so many rows, of which each of several blocks multicasts a slice.

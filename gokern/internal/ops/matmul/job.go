@@ -16,6 +16,7 @@ type job struct {
 	out, a, b, bias, residual ops.View
 	activation                string  // a key of activations, or empty
 	im2col                    *Im2col // if set, what a stands for
+	joined                    joined  // if it has layers, what b stands for, or a in the transpose
 	tf32                      bool    // float32 operands may be rounded to TF32
 }
 
@@ -47,7 +48,7 @@ func (j job) k() int64 { return columns(j.a) }
 
 // transposed returns the job that computes the transpose, into the same memory.
 func (j job) transposed() job {
-	j.a, j.b = j.b, j.a
+	j.a, j.b, j.joined.alongM = j.b, j.a, !j.joined.alongM
 	j.out, j.bias, j.residual = transpose(j.out), transpose(j.bias), transpose(j.residual)
 	return j
 }

@@ -182,8 +182,3 @@ func (c call) spec(args []ops.Arg) ops.Spec {
 		Split: &ops.Split{Follows: follows, Keeps: []int{last}},
 	}
 }
-
-func (c call) planGPU(b *ops.Builder, out ops.View) error {
-	c.planComposed(b, out)
-	return nil
-}

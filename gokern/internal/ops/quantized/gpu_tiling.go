@@ -40,7 +40,7 @@ func (j job) candidates() iter.Seq[tiling] {
 				for _, clusterK := range []int64{1, 2, 3, 4, 6, 8} {
 					t := tiling{warpgroups: shape[0], slabs: 1, tokens: tokens, steps: steps, kSlices: shape[1], clusterK: clusterK, blocksPerSM: 1}
 					roomy := tokens <= 128 || (t.warpgroups == 2 && t.kSlices*clusterK == 1)
-					if roomy && !yield(t) {
+					if roomy && j.stagedSlabs(t) < 2*t.warpgroups && !yield(t) {
 						return
 					}
 				}
@@ -78,7 +78,7 @@ func (j job) nanoseconds(gpu *driver.Properties, c *wgmmaCosts, t tiling) float6
 	slabs := warpgroups * float64(t.slabs)
 	weights, x := slabs*float64(j.w.stepBytes()), float64(min(t.tokens, j.m()))*128
 	compute := slabs * max(c.PerToken*max(tokens, 16)+c.PerStep+c.PerBit*float64(j.w.bits)+c.DecodingGap/(warpgroups*float64(t.kSlices*t.slabs)), c.ShortestStep)
-	step := ops.SmoothMax(compute, busySMs*weights/c.BytesPerNs, (weights+x)/c.SMBytesPerNs)
+	step := ops.SmoothMax(compute, busySMs*weights/c.BytesPerNs, (float64(j.stagedSlabs(t)*j.w.stepBytes())+x)/c.SMBytesPerNs)
 
 	parts := t.kSlices * t.clusterK
 	steps, splitK := float64(ops.CeilDiv(j.kTiles(t), parts)*t.kSlices*t.steps), float64(ops.Bit(parts > 1))

@@ -30,10 +30,17 @@ func (t tiling) threads() int64 {
 // kTiles returns how many stages k fills.
 func (j job) kTiles(t tiling) int64 { return ops.CeilDiv(j.w.k, t.steps*stepColumns) }
 
+// stagedSlabs returns how many slabs a tile loads. Those of a gate and of up come in pairs.
+func (j job) stagedSlabs(t tiling) int64 {
+	return ops.RoundUp(t.warpgroups*t.slabs, 1+ops.Bit(j.joined.Gated))
+}
+
+func (j job) stageBytes(t tiling) int64 { return j.w.stageBytes(j.stagedSlabs(t), t.tokens, t.steps) }
+
 // maxStages returns how many stages fit shared memory. The driver reserves 1 KiB for each block.
 func (j job) maxStages(gpu *driver.Properties, t tiling) int64 {
 	room := (gpu.SharedPerBlock+1024)/t.blocksPerSM - 3*1024
-	return min(room/j.w.stageBytes(t.warpgroups*t.slabs, t.tokens, t.steps), 16) / t.kSlices * t.kSlices
+	return min(room/j.stageBytes(t), 16) / t.kSlices * t.kSlices
 }
 
 // fits reports whether the kernel can be built with a tiling and so many stages.
@@ -42,7 +49,7 @@ func (j job) fits(gpu *driver.Properties, t tiling, stages int64) bool {
 	if consumers > 4 || t.clusterK > gpu.Cluster || t.steps == 3 || t.steps > j.w.maxSteps() || (t.tokens != 8 && t.tokens%16 != 0) {
 		return false
 	}
-	pipeline := stages * j.w.stageBytes(t.warpgroups*t.slabs, t.tokens, t.steps)
+	pipeline := stages * j.stageBytes(t)
 	return t.steps*t.slabs%2 == 0 && parts <= j.kTiles(t) && stages%t.kSlices == 0 && stages >= 2*t.kSlices && stages <= j.maxStages(gpu, t) &&
 		t.slabs*t.tokens <= []int64{1: 320, 2: 320, 3: 192, 4: 64}[consumers] &&
 		(t.blocksPerSM == 1 || (t.threads()%128 != 0 && t.blocksPerSM*consumers*(t.slabs*t.tokens+80) <= 1024)) &&
@@ -69,7 +76,7 @@ func (j job) planWgmma(b *ops.Builder) error {
 		g.Grid[0] = min(g.Grid[0], b.GPU.SMs*t.blocksPerSM)
 	}
 	// The next kernel's blocks must find no room beside these, or under PDL they would crowd onto the SMs that are idle.
-	g.Shared = max(stages*j.w.stageBytes(t.warpgroups*t.slabs, t.tokens, t.steps)+2*1024, b.GPU.SharedForAtMost(t.blocksPerSM))
+	g.Shared = max(stages*j.stageBytes(t)+2*1024, b.GPU.SharedForAtMost(t.blocksPerSM))
 	g.Cluster = t.clusterK * ops.Bit(t.clusterK > 1)
 	prefetchStages := b.Knob("prefetch_stages", 1+ops.CeilDiv(48<<10, codes)*ops.Bit(t.tokens <= fewTokens), 1, 1024) - 1
 
@@ -81,7 +88,10 @@ func (j job) planWgmma(b *ops.Builder) error {
 		"KSlices": t.kSlices, "ClusterK": t.clusterK, "BlocksPerSM": t.blocksPerSM, "PromotionInterval": j.promotionInterval(b, t.steps, t.kSlices*t.clusterK),
 		"GroupSize": j.w.stagedGroup(t.steps), "RaggedK": j.w.k%(t.steps*stepColumns) != 0,
 	})
-	kernel.Ranking = ranking
-	b.Launch(kernel, g, new(ops.Params).Struct("x", maps).Struct("job", j.params(tiles)).Int("prefetch_stages", prefetchStages))
+	params := j.params(tiles)
+	if kernel.Ranking = ranking; j.joined.Layers != nil {
+		j.addLayers(&kernel, params)
+	}
+	b.Launch(kernel, g, new(ops.Params).Struct("x", maps).Struct("job", params).Int("prefetch_stages", prefetchStages))
 	return nil
 }

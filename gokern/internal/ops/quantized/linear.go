@@ -172,7 +172,8 @@ type job struct {
 	out, x, bias, xScales ops.View // (m, n), (m, k), (m, n) and (m/xRows, ceil(k/xGroup))
 	residual              ops.View // (m, n)
 	activation            string
-	xRows, xGroup         int64 // the rows and columns of x that share one of xScales
+	joined                matmul.Product // if it has layers, what w stands for
+	xRows, xGroup         int64          // the rows and columns of x that share one of xScales
 }
 
 func (c call) job(out ops.View) job {
