@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils import flop_counter
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from ._calls import OPERATORS
+from . import _calls  # noqa: F401  # it defines the operators
 
 
 def _product(x: Tensor, *rest: Any, out_val: Tensor, **options: Any) -> Any:
@@ -71,9 +71,8 @@ def register() -> None:
     """A counter copies the formulas when it is made, which may be before its first call of gokern imports this."""
     counters = [getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack()]
     for name, formula in _FORMULAS.items():
-        if name in OPERATORS or name == "conv_backward":
-            operator = getattr(torch.ops.gokern, name)
-            flop_counter.register_flop_formula(operator, get_raw=True)(formula)
-            for counter in counters:
-                if isinstance(counter, flop_counter.FlopCounterMode):
-                    counter.flop_registry.setdefault(operator, formula)
+        operator = getattr(torch.ops.gokern, name)
+        flop_counter.register_flop_formula(operator, get_raw=True)(formula)
+        for counter in counters:
+            if isinstance(counter, flop_counter.FlopCounterMode):
+                counter.flop_registry.setdefault(operator, formula)

@@ -15,6 +15,7 @@ from .._ops.quantized.format import Format, parse, quantized
 from .._ops.quantized.parts import Reader
 from ._calls import OPERATORS
 from ._modules import _has_only_a_shape
+from ._pretrained import guard_against
 from ._saved_fields import linked_fields
 from ._tensors import type_name
 
@@ -28,11 +29,11 @@ def _keys(weight: QuantizedWeight, prefix: str) -> list[str]:
     return [prefix + name for name in (*saved.header(*known), *saved.layouts(*known))]
 
 
-class QuantizedLinear(nn.Module):
+class QuantizedLinear(nn.Linear):
     """A linear layer computed by `gokern.quantized_linear`. Its weight is fixed, and its bias is a parameter.
 
     `from_linear` and `from_weight` make one. The constructor makes one of zeros, for `load_state_dict`, which takes the
-    bits and groups from the checkpoint.
+    bits and groups from the checkpoint. It is an `nn.Linear` so that adapters, such as peft's, can be put around it.
     """
 
     __module__ = "gokern.torch"
@@ -54,7 +55,7 @@ class QuantizedLinear(nn.Module):
         group_size: int | None = 128,
         symmetric: bool = False,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         read = Reader(_NAME)
         for name, size in ("in_features", in_features), ("out_features", out_features):
             if read.integer(name, size) < 0:
@@ -71,6 +72,7 @@ class QuantizedLinear(nn.Module):
         self.register_buffer("_packed", packed, persistent=False)
         self.register_buffer("_order", order, persistent=False)
         self._text = format.text()
+        guard_against(QuantizedLinear)
 
     @classmethod
     def from_weight(cls, weight: QuantizedWeight, bias: Tensor | None = None) -> Self:
@@ -100,7 +102,9 @@ class QuantizedLinear(nn.Module):
     def from_linear(
         cls, linear: nn.Linear, *, bits: int = 4, group_size: int | None = 128, symmetric: bool = False
     ) -> Self:
-        """Return a layer with another's weight, by `gokern.quantize`, and its very bias."""
+        """Return a layer with another's weight, by `gokern.quantize`, and its very bias. A quantised one is returned."""
+        if isinstance(linear, cls):
+            return linear
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"from_linear: linear is of type {type(linear).__name__}, but must be a torch.nn.Linear")
         options: dict[str, Any] = {"bits": bits, "group_size": group_size, "symmetric": symmetric}
@@ -114,6 +118,21 @@ class QuantizedLinear(nn.Module):
     def weight(self) -> QuantizedWeight:
         """The weight, over the layer's own memory."""
         return QuantizedWeight(_packed=self._packed, _order=self._order, _format=parse(self._text))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A tensor that is assigned to `weight`, as tying does, is quantised with the layer's bits and groups."""
+        if name != "weight":
+            return super().__setattr__(name, value)
+        read, held = Reader(_NAME), self.weight
+        if not isinstance(value, Tensor | QuantizedWeight):
+            raise read.wrong(
+                "weight", f"is of type {type(value).__name__}", "be a tensor or a QuantizedWeight", TypeError
+            )
+        if tuple(value.shape) != held.shape:
+            raise read.wrong("weight", f"has shape {tuple(value.shape)}", f"have the layer's {held.shape}")
+        if isinstance(value, Tensor):
+            value = quantize(value, bits=held.bits, group_size=held.group_size, symmetric=held.signed)
+        self._hold(value._packed, value._order, value._format)
 
     def forward(self, input: Tensor) -> Any:
         args = input, self._packed, self._order, self._text, self.bias, None, None, None

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -224,6 +224,12 @@ class QuantizedWeight:
     def nbytes(self) -> int:
         """All the memory that it takes."""
         return int(self._packed.nbytes + (0 if self._order is None else self._order.nbytes))
+
+    @property
+    def data(self) -> NoReturn:
+        raise AttributeError(
+            "a QuantizedWeight has no floats to read or change; merge adapters into an unquantised model"
+        )
 
     def __repr__(self) -> str:
         return (

@@ -3,6 +3,7 @@
 A module keeps its identity, parameters and hooks, and only its class is exchanged.
 """
 
+import dataclasses
 import fnmatch
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from .classes import Plan
 from .classes import blank as blank
 from .formulas import Product
 from .quantizing import refuse_to_save as refuse_to_save
-from .summary import PatchSummary
+from .summary import PatchSummary, shares, unquantized
 
 __all__ = ["PatchSummary", "patch", "unpatch"]
 
@@ -62,7 +63,10 @@ def patch(
         if module not in plans and module not in packed and (plan := classes.plan_block(module, force, roles, skipped)):
             plans[module], roles[module] = plan, classes.role(module, plan.record)
     summary = _summary(model, plans, left, {module: f"int{weight.bits} linear" for module, weight in packed.items()})
+    if quantize:
+        summary = dataclasses.replace(summary, unquantized=unquantized(model, packed))
 
+    attention.register()
     unpatch(model)
     quantizing.carry_out(model, packed)
     for module, plan in plans.items():
@@ -112,6 +116,7 @@ def _summary(
     fused = {
         module._modules.get(name) for module, plan in plans.items() if plan.block for name in plan.block.activations
     }
+    running = set[nn.Module]()
     for name, module in model.named_modules():
         kind, does, why = classes.original_class(module), quantized.get(module, ""), left.get(module, "")
         if module in plans:
@@ -123,4 +128,7 @@ def _summary(
         if does or why:
             summary.classes[name] = kind.__name__
             (summary.replaced if does else summary.left)[name] = does or why
-    return summary
+        if kind.__module__ == "gokern.torch" or (does and (module in quantized or plans[module].block is None)):
+            running.add(module)
+    parameter_share, flop_share = shares(model, running)
+    return dataclasses.replace(summary, parameter_share=parameter_share, flop_share=flop_share)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 _ONLY_ASKS = frozenset(
-    [Tensor.size, Tensor.dim, Tensor.is_floating_point, Tensor.numel]
+    [Tensor.size, Tensor.dim, Tensor.is_floating_point, Tensor.numel, Tensor.untyped_storage]
     + [getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")]
 )
 
@@ -36,7 +36,7 @@ class Lazy(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_compiling() and func in _ONLY_ASKS:
+        if not torch.compiler.is_dynamo_compiling() and func in _ONLY_ASKS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         return _on_values(func, args, kwargs)
