@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from gokern import bench
-from gokern.bench import _progress
+from gokern._runtime import _progress
 
 pytestmark = pytest.mark.usefixtures("brief")
 

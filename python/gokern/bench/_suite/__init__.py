@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from ..._runtime._operand import device_name
 from .. import _info
-from .._progress import Progress
+from ..._runtime._progress import Progress
 from .._records import RECORDS
 from .._settings import compiling
 from .._tables import align, ceilings_line
