@@ -1,0 +1,1 @@
+"""The decoder: a language model whose token loop runs in Go."""

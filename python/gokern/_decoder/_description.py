@@ -1,0 +1,129 @@
+"""A decoder-only transformer, as the engine takes it. gokern/internal/decoder/model.go has the same fields.
+
+Arrays are of any one framework and on one device, and are read where they lie. All have the embedding's type, which is
+float32, float16 or bfloat16, except for the rotary tables.
+"""
+
+import dataclasses
+import functools
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .._arrays._frameworks import describe
+from .._ops.quantized import QuantizedWeight
+from .._runtime._operand import Operand
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """`weight` is `(outputs, inputs)`: an array or a `QuantizedWeight`. `bias` is `(outputs,)`."""
+
+    weight: Any
+    bias: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """The arguments of `rms_norm`."""
+
+    weight: Any
+    eps: float
+    offset: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """Row-major float32 tables of `(positions, rotated / 2)`, with any scaling in them.
+
+    A head's first `rotated` columns are turned, and column i is paired with i + rotated / 2.
+    """
+
+    cos: Any
+    sin: Any
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Block:
+    """One layer: `x += post_attention_norm(attention(input_norm(x)))`, then `x += post_mlp_norm(mlp(mlp_norm(x)))`."""
+
+    input_norm: Norm
+    qkv: tuple[Linear, ...]  # q, k and v, or one that has their outputs in that order
+    q_norm: Norm | None = None  # of each head, before the rotation. It is given if and only if k_norm is.
+    k_norm: Norm | None = None
+    rotary: Rotary
+    scale: float  # of the attention scores
+    window: int | None = None  # as for `attention`
+    softcap: float | None = None
+    output: Linear
+    post_attention_norm: Norm | None = None
+    mlp_norm: Norm
+    gate_up: tuple[Linear, ...]  # gate and up, or one that has their outputs in that order
+    activation: str  # "silu", "gelu" or "gelu_tanh"
+    down: Linear
+    post_mlp_norm: Norm | None = None
+
+
+class Encoded(NamedTuple):
+    """A description as Go reads it, and its arrays by name."""
+
+    text: str
+    arrays: list[tuple[str, Operand]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Description:
+    """A whole model.
+
+    Its arrays' addresses are read at first use, which takes some milliseconds, and are then kept. Their values may
+    change between jobs, but once an array may have moved, make a new description.
+    """
+
+    embedding: Any  # a dense (vocabulary, hidden) array
+    embedding_scale: float = 1.0  # is rounded to the embedding's type before it multiplies, as Gemma has it
+    heads: int
+    kv_heads: int
+    head_dim: int
+    blocks: tuple[Block, ...]
+    final_norm: Norm
+    head: Linear
+    softcap: float | None = None  # of the logits
+
+    @property
+    def vocabulary(self) -> int:
+        return int(self.embedding.shape[0])
+
+    @property
+    def positions(self) -> int:
+        """Return how many tokens of a sequence the rotary tables serve."""
+        return min(int(block.rotary.cos.shape[0]) for block in self.blocks)
+
+    @functools.cached_property
+    def _by_stream(self) -> dict[int, Encoded]:
+        return {}
+
+    def encoded(self) -> Encoded:
+        """Return the description with its arrays on their framework's current stream. The embedding is the first."""
+        stream = describe(self.embedding, "decoder", "embedding").stream
+        if stream not in self._by_stream:
+            arrays: list[tuple[str, Operand]] = []
+            self._by_stream[stream] = Encoded(json.dumps(_plain(self, "", arrays), allow_nan=False), arrays)
+        return self._by_stream[stream]
+
+
+def _plain(value: Any, name: str, arrays: list[tuple[str, Operand]]) -> Any:
+    if value is None or isinstance(value, (int, float, str)):
+        return value
+    if isinstance(value, (tuple, list)):
+        return [_plain(item, f"{name}[{i}]", arrays) for i, item in enumerate(value)]
+    if isinstance(value, Linear) and isinstance(weight := value.weight, QuantizedWeight):
+        fields = {"weight": weight._packed, "order": weight._order, "format": weight._text, "bias": value.bias}
+    elif isinstance(value, (Linear, Norm, Rotary, Block, Description)):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    else:
+        array = describe(value, "decoder", name)
+        if array.swapped:
+            raise TypeError(f"decoder: {name} is byte-swapped, but must be in the machine's byte order")
+        arrays.append((name, array))
+        return {"address": array.address, "type": array.dtype, "shape": array.shape, "strides": array.strides}
+    return {key: _plain(item, f"{name}.{key}" if name else key, arrays) for key, item in fields.items()}
