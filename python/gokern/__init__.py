@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ._arrays._array import Array
 from ._arrays._memory import asarray, asnumpy, copy, empty
 from ._call._plans import Launch, Plan, Variant, variant
+from ._decoder._decoder import Decoder
 from ._ops._explain import explain, variants
 from ._ops.quantized import QuantizedWeight
 from ._runtime._caches import clear_caches
@@ -51,6 +52,7 @@ __all__ = [
     "Array",
     "CompileError",
     "CudaError",
+    "Decoder",
     "Elementwise",
     "Event",
     "Findings",
