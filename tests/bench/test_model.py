@@ -7,7 +7,7 @@ import torch
 
 import gokern as gk
 from gokern.__main__ import main
-from gokern.torch._patching import llama
+from gokern.torch._patching import fused
 
 pytest.importorskip("transformers")
 
@@ -21,5 +21,5 @@ def test_the_model_is_checked_and_timed(tmp_path, capsys):
 
 
 def test_a_wrong_fusion_fails_the_suite(monkeypatch):
-    monkeypatch.setattr(llama, "add_rms_norm", lambda x, residual, *rest: gk.add_rms_norm(x, x, *rest))
+    monkeypatch.setattr(fused, "add_rms_norm", lambda x, _, *rest, **more: gk.add_rms_norm(x, x, *rest, **more))
     assert main(["bench", "model", "--quick", "--only", "prefill"]) == 1

@@ -93,7 +93,9 @@ def test_the_programs_hold_every_operator_of_the_first_release():
 @each("name", ["patched_layers.pt", "patched_convolutions.pt", "patched_llama.pt", "patched_gpt2.pt"])
 def test_a_patched_model_is_still_patched_and_can_be_unpatched(name):
     def ours():
-        return [module for module in model.modules() if type(module).__module__ == "gokern.torch"]
+        return [
+            module for module in model.modules() if type(module).forward.__code__.co_filename.startswith(gk.__path__[0])
+        ]
 
     model = opened(FIRST / name)
     assert len(ours()) >= 3

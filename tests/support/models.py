@@ -1,10 +1,14 @@
 """Small transformers models with random weights, and what the tests of `patch` ask of them."""
 
 import collections
+import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
+
+from gokern._call import _entry
 
 transformers = pytest.importorskip("transformers")
 
@@ -34,10 +38,14 @@ def make(family="llama", device="cpu", dtype=torch.float32, **settings):
     torch.manual_seed(0)
     auto = transformers.AutoModelForMaskedLM if family in ENCODERS else transformers.AutoModelForCausalLM
     model = auto.from_config(config).eval()
+    return shaken(model).to(device, dtype)
+
+
+def shaken(model):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.3 if parameter.dim() == 1 else 0.08)
-    return model.to(device, dtype)
+    return model
 
 
 def twins(*args, **kwargs):
@@ -68,3 +76,21 @@ def generated(model, inputs, tokens=8, **options):
 
 def counts(summary):
     return dict(collections.Counter(summary.replaced.values()))
+
+
+@contextlib.contextmanager
+def operations():
+    """Count the calls of gokern's operations, and those of `linear` with an "activation" and with a "residual"."""
+    _entry._bind()
+    ran, call = collections.Counter(), _entry._with_autocast
+
+    def counting(name, *args):
+        ran[name] += 1
+        if name == "linear":
+            ran.update(
+                part for part, given in zip(("activation", "residual"), args[6:], strict=False) if given is not None
+            )
+        return call(name, *args)
+
+    with mock.patch.object(_entry, "_with_autocast", counting):
+        yield ran

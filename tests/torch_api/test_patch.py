@@ -19,48 +19,40 @@ from support.models import (
     generated,
     logits,
     make,
+    operations,
     prompts,
     transformers,
     twins,
 )
 from support.tensors import on_each_device
 
-BLOCKS = {"joined projections and silu_mul": LAYERS, "add_rms_norm": LAYERS}
-LLAMA = {"linear": 7 * LAYERS + 1, "rms_norm": 2 * LAYERS + 1, "joined projections and rotary": LAYERS} | BLOCKS
-BERT = {"linear": 6 * LAYERS + 2, "layer_norm": 2 * LAYERS + 2, "gelu": LAYERS + 1}
-REPLACED = {
-    "llama": LLAMA,
-    "mistral": LLAMA,
-    "qwen2": LLAMA,
-    "qwen3": {"linear": 7 * LAYERS + 1, "rms_norm": 4 * LAYERS + 1} | BLOCKS,
-    "gemma": {"linear": 7 * LAYERS + 1, "gelu": LAYERS},
-    "gpt2": {"linear": 4 * LAYERS + 1, "layer_norm": 2 * LAYERS + 1, "gelu": LAYERS},
-    "bert": BERT,
-    "roberta": BERT | {"gelu": LAYERS},
-    "distilbert": BERT,
-}
-FUSED = "llama", "mistral", "qwen2"
+LLAMA = {"linear": 7 * LAYERS + 1, "rms_norm": 2 * LAYERS + 1, "silu": LAYERS, "gated_linear": LAYERS, "mask": 1}
+LLAMA |= {"multi_linear, rotary, attention": LAYERS, "linear with residual, add_rms_norm": LAYERS}
+PRODUCTS = {"llama": 7 * LAYERS + 1, "qwen2": 7 * LAYERS + 1, "gpt2": 4 * LAYERS + 1, "bert": 6 * LAYERS + 2}
 
 
 @on_each_device
 @each("family", FAMILIES)
 def test_logits_match(family, device):
     model, reference = twins(family, device)
-    assert counts(patch(model, force=True)) == REPLACED[family] | {"attention": 1}
-    assert list(model.state_dict()) == list(reference.state_dict())
-    for padded in True, False:
-        assert_same_logits(model, reference, prompts(device, padded))
-
-
-@each("family", [*FUSED, "gpt2", "bert"])
-def test_torch_is_left_no_product_norm_or_attention(family):
-    model = make(family)
     patch(model, force=True)
-    with torch.profiler.profile() as profile:
+    assert list(model.state_dict()) == list(reference.state_dict())
+    assert_same_logits(model, reference, prompts(device, padded=False))
+    with operations() as ran:
+        assert_same_logits(model, reference)
+    assert ran["attention"] == LAYERS
+
+
+@each("quantize", [None, "int4"])
+def test_a_llama_layer_is_nine_calls(quantize):
+    model, product = make(), "quantized_linear" if quantize else "linear"
+    summary = patch(model, quantize=quantize, force=True)
+    assert quantize or counts(summary) == LLAMA
+    with operations() as ran:
         logits(model)
-    ran = {event.name.removeprefix("aten::") for event in profile.events()}
-    assert "embedding" in ran
-    assert not ran & {"linear", "addmm", "layer_norm", "rsqrt", "scaled_dot_product_attention", "gelu", "tanh", "silu"}
+    layer = {"rms_norm": 1, "multi_linear": 1, "rotary": 2, "attention": 1, "add_rms_norm": 1, "gated_linear": 1}
+    around = {"rms_norm": LAYERS + 1, product: 2 * LAYERS + 1} | ({} if quantize else {"residual": LAYERS})
+    assert ran == {name: count * LAYERS for name, count in layer.items()} | around
 
 
 @on_each_device
@@ -72,16 +64,6 @@ def test_greedy_tokens_are_the_same_with_both_caches(family, device):
         wanted = generated(reference, inputs)
         assert generated(model, inputs) == wanted
         assert generated(model, inputs, cache_implementation="static") == wanted
-
-
-@each("known", [1, 5, 8, 11])
-def test_a_lone_querys_mask_is_the_one_that_sdpa_gets(known):
-    patch(make(), force=True)
-    masks, padding = transformers.AttentionMaskInterface(), torch.arange(known) >= torch.tensor([[0], [2]])
-    options = {"batch_size": 2, "q_length": 1, "kv_length": 8, "q_offset": torch.tensor(4), "kv_offset": 0}
-    options |= {"mask_function": transformers.masking_utils.causal_mask_function, "allow_is_causal_skip": False}
-    ours, theirs = (masks[name](attention_mask=padding, **options) for name in ("gokern", "sdpa"))
-    assert torch.equal(ours, theirs)
 
 
 @on_each_device
@@ -122,7 +104,7 @@ def test_attention_dropout_still_drops():
 @each("family, bits", [("llama", 4), ("qwen2", 8), ("gpt2", 4), ("bert", 8)])
 def test_a_quantised_model_is_the_dense_one_with_rounded_weights(family, bits, device):
     model, reference = twins(family, device)
-    found, products = counts(patch(model, quantize=f"int{bits}", force=True)), REPLACED[family]["linear"]
+    found, products = counts(patch(model, quantize=f"int{bits}", force=True)), PRODUCTS[family]
     assert (found.get("int4 linear", 0), found["int8 linear"]) == ((products - 1, 1) if bits == 4 else (0, products))
     for name, layer in model.named_modules():
         if isinstance(layer, QuantizedLinear):
@@ -143,16 +125,21 @@ def test_the_output_layer_of_a_wrapped_model_gets_8_bits():
     assert [name for name, does in replaced.items() if does == "int8 linear"] == ["policy.lm_head"]
 
 
-def test_what_is_not_recognised_is_left_and_named():
-    summary = patch(make("gemma"), force=True)
-    assert summary.left["model.norm"] == "no rule for it"
-    assert f"{2 * LAYERS + 1}  GemmaRMSNorm" in repr(summary).partition("Left")[2]
-    assert "not SiLU" in patch(make(hidden_act="relu"), force=True).left["model.layers.0.mlp"]
-
-    model, reference = twins(attn_implementation="eager")
-    assert "eager" in patch(model, force=True).left["model"]
-    assert_same_logits(model, reference)
-    assert len(model(**prompts(), output_attentions=True).attentions) == LAYERS
+@each("quantize", [None, "int8"])
+def test_what_is_skipped_is_neither_changed_nor_fused(quantize):
+    model, reference = twins()
+    skip = ["*.0.mlp", "*.1.self_attn.k_proj", "*.post_attention_layernorm"]
+    summary = patch(model, quantize=quantize, skip=skip, force=True)
+    skipped = [name for name, why in summary.left.items() if why == "skipped"]
+    assert len(skipped) == 5 + 1 + LAYERS
+    assert all(type(model.get_submodule(name)) is type(reference.get_submodule(name)) for name in skipped)
+    with operations() as ran, torch.profiler.profile() as profile:
+        logits(model)
+    assert (ran["gated_linear"], ran["add_rms_norm"], ran["rms_norm"]) == (1, 0, LAYERS + 1)
+    assert sum(event.name == "aten::linear" for event in profile.events()) == 4
+    if not quantize:
+        assert_same_logits(model, reference)
+    assert patch(model, skip="lm_head", force=True).left["lm_head"] == "skipped"
 
 
 @on_each_device
@@ -166,8 +153,8 @@ def test_torchs_own_modules(device):
     reference = nn.Sequential(*layers, nn.RMSNorm((5, 8)), Doubled(8, 3)).to(device, torch.float64)
     model, x = copy.deepcopy(reference), torch.randn(2, 4, 8, 8, device=device, dtype=torch.float64)
     summary = patch(model, force=True)
-    assert counts(summary) == {"convolution": 2, "gelu": 2, "layer_norm": 1, "linear": 1, "rms_norm": 1}
-    assert summary.left == {"1": "pads with other than zeros", "2": "no rule for it", "9": "no rule for it"}
+    assert counts(summary) == {"convolution": 2, "gelu": 1, "gelu_tanh": 1, "layer_norm": 1, "linear": 1, "rms_norm": 1}
+    assert summary.left == dict.fromkeys("129", "not recognised")
     torch.testing.assert_close(model(x), reference(x))
 
 
@@ -184,15 +171,30 @@ def test_torchs_transformer_which_reads_its_layers_weights(quantize):
 
 
 def test_without_force_a_cpu_model_is_left_to_torch():
-    summary = patch(make())
-    assert not summary.replaced and set(summary.left.values()) == {"not on a GPU", "no rule for it"}
+    model, reference = twins()
+    summary = patch(model)
+    assert not summary.replaced and set(summary.left.values()) == {"not on a GPU", "not recognised"}
+    with operations() as ran:
+        assert torch.equal(logits(model), logits(reference))
+    assert not ran
 
 
 @pytest.mark.gpu("torch")
-def test_without_force_products_are_replaced_only_where_ours_are_as_fast():
-    assert counts(patch(make(device="cuda"))) == {"rms_norm": 2 * LAYERS + 1, "add_rms_norm": LAYERS}
-    found = counts(patch(make(device="cuda", dtype=torch.bfloat16)))
-    assert (found == LLAMA | {"attention": 1}) == (torch.cuda.get_device_capability() == (9, 0))
+def test_without_force_each_call_goes_where_it_is_faster():
+    def run(gradients=False):
+        with operations() as ran, torch.set_grad_enabled(gradients):
+            model(**prompts("cuda"))
+        return set(ran)
+
+    model, anywhere = make().train(), {"rms_norm", "add_rms_norm", "rotary", "silu_mul"}
+    patch(model)
+    model.cuda().eval()
+    assert run() == anywhere
+    model.bfloat16()
+    assert run(gradients=True) - {"attention"} == anywhere
+    on_hopper = anywhere - {"silu_mul"} | {"linear", "multi_linear", "gated_linear", "attention"}
+    assert run() == (on_hopper if torch.cuda.get_device_capability() == (9, 0) else anywhere)
+    assert (counts(patch(model)) == LLAMA) == (torch.cuda.get_device_capability() == (9, 0))
 
 
 def test_refusals_and_failures_change_nothing(monkeypatch):
@@ -201,6 +203,10 @@ def test_refusals_and_failures_change_nothing(monkeypatch):
         patch(model, quantize="int2")
     with pytest.raises(TypeError, match="force"):
         patch(model, force="yes")
+    with pytest.raises(TypeError, match="skip has 3"):
+        patch(model, skip=[3])
+    with pytest.raises(ValueError, match="'mlp', which matches no name"):
+        patch(model, skip=["lm_head", "mlp"])
     for function in patch, unpatch:
         with pytest.raises(TypeError, match="type dict"):
             function({})

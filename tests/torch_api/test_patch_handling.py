@@ -1,17 +1,18 @@
 """What people do with a patched model: undo, copy, save, edit, move, hook, compile and capture it."""
 
 import copy
+import inspect
 import io
 
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
 
 from gokern.torch import patch, unpatch
-from gokern.torch._joined import _as_one
 from support.harness import each
-from support.models import LAYERS, assert_same_logits, generated, logits, make, prompts, transformers, twins
+from support.models import LAYERS, assert_same_logits, generated, logits, make, operations, prompts, transformers, twins
 from support.tensors import on_each_device
+from support.tracing import operators_in
 
 
 def patched(*args, quantize=None, **kwargs):
@@ -20,10 +21,10 @@ def patched(*args, quantize=None, **kwargs):
     return model, reference
 
 
-def is_joined(model):
-    mlp = model.model.layers[0].mlp
-    gate, up = (getattr(layer.weight, "_packed", layer.weight) for layer in (mlp.gate_proj, mlp.up_proj))
-    return _as_one([gate, up]) is not None
+def is_fused(model):
+    with operations() as ran:
+        logits(model)
+    return ran["gated_linear"] == ran["multi_linear"] == LAYERS
 
 
 @each("family", ["llama", "gpt2", "bert"])
@@ -34,30 +35,26 @@ def test_unpatch_restores_every_bit_even_after_patching_twice(family):
     unpatch(model)
     assert [type(module) for module in model.modules()] == [type(module) for module in reference.modules()]
     assert all(now is before for now, before in zip(model.parameters(), parameters, strict=True))
-    assert all(p.untyped_storage().nbytes() == p.nbytes and p.untyped_storage().resizable() for p in parameters)
-    assert model.config._attn_implementation == "sdpa"
+    assert [vars(module).keys() for module in model.modules()] == [vars(each).keys() for each in reference.modules()]
     assert torch.equal(logits(model), logits(reference))
 
 
-def test_a_model_with_the_same_configuration_is_unchanged():
+def test_no_weight_moves_and_no_configuration_is_copied():
     model = make()
-    other = type(model)(model.config).eval()
-    before = logits(other)
-    patch(model, force=True)
-    assert (model.config._attn_implementation, other.config._attn_implementation) == ("gokern", "sdpa")
-    assert torch.equal(logits(other), before)
+    config, said, state = model.config, model.config.to_dict(), model.state_dict()
+    patch(model.model, force=True)
+    assert all(module.config is config for module in model.modules() if hasattr(module, "config"))
+    assert config.to_dict() == said and config._attn_implementation == "sdpa"
+    assert all(tensor.is_set_to(state[name]) for name, tensor in model.state_dict().items())
+    with operations() as ran:
+        logits(type(model)(config))
+    assert not ran
 
 
-def test_a_composite_model_keeps_track_of_its_parts_configurations(tmp_path):
-    decoder = make("gpt2", is_decoder=True, add_cross_attention=True)
-    model = transformers.EncoderDecoderModel(encoder=make("bert").bert, decoder=decoder)
-    first = model.config
-    patch(model, force=True)
-    assert model.config.encoder is model.encoder.config and model.config.decoder is model.decoder.config
-    assert first.encoder._attn_implementation == first.decoder._attn_implementation == "sdpa"
-    decoder.resize_token_embeddings(300, mean_resizing=False)
-    model.save_pretrained(tmp_path)
-    assert transformers.AutoConfig.from_pretrained(tmp_path).decoder.vocab_size == 300
+def test_tools_find_the_same_names_classes_and_signatures():
+    for ours, theirs in zip(*(each.modules() for each in patched()), strict=True):
+        assert isinstance(ours, type(theirs)) and str(type(ours)) == str(type(theirs))
+        assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
 
 
 @each("quantize", [None, "int4"])
@@ -66,7 +63,7 @@ def test_copies_and_pickles_stay_patched(quantize):
     torch.save(model, file)
     for twin in copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
         assert [type(module) for module in twin.modules()] == [type(module) for module in model.modules()]
-        assert is_joined(twin) and torch.equal(logits(twin), logits(model))
+        assert is_fused(twin) and torch.equal(logits(twin), logits(model))
 
 
 @each("family", ["llama", "qwen2", "gpt2"])
@@ -78,7 +75,7 @@ def test_save_pretrained_writes_an_ordinary_checkpoint(family, tmp_path):
 
 
 @on_each_device
-def test_safetensors_does_not_take_joined_weights_for_tied_ones(device, tmp_path):
+def test_safetensors_saves_and_loads_it(device, tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
     (model, reference), file = patched(device=device), str(tmp_path / "model")
     safetensors.save_model(model, file)
@@ -87,7 +84,7 @@ def test_safetensors_does_not_take_joined_weights_for_tied_ones(device, tmp_path
         tensor.zero_()
     assert not any(parameter.any() for parameter in model.parameters())
     safetensors.load_model(model, file)
-    assert is_joined(model)
+    assert is_fused(model)
     assert_same_logits(model, reference)
 
 
@@ -104,7 +101,7 @@ def test_a_quantised_state_dict_loads_into_a_model_patched_alike():
         parameter.data.mul_(0.5)
     patch(other, quantize="int4", force=True)
     other.load_state_dict(model.state_dict())
-    assert is_joined(other) and torch.equal(logits(other), logits(model))
+    assert is_fused(other) and torch.equal(logits(other), logits(model))
 
 
 def test_save_pretrained_refuses_a_quantised_model(tmp_path):
@@ -177,9 +174,9 @@ def test_hidden_states_are_still_recorded():
 
 
 @on_each_device
-def test_moving_and_casting_join_the_weights_again(device):
+def test_moving_and_casting_keep_the_fusions(device):
     model, reference = (each.to(device, torch.float64) for each in patched())
-    assert is_joined(model)
+    assert is_fused(model)
     assert_same_logits(model, reference)
 
 
@@ -187,7 +184,7 @@ def test_moving_and_casting_join_the_weights_again(device):
 def test_inference_mode_and_autocast(device):
     with torch.inference_mode():
         model, reference = patched(device=device)
-        assert is_joined(model)
+        assert is_fused(model)
         assert_same_logits(model, reference)
         exact = logits(reference)
         with torch.autocast(device, torch.bfloat16):
@@ -206,12 +203,69 @@ def test_it_compiles_whole_and_keeps_its_fusions(quantize, device):
 
     torch.compiler.reset()
     assert torch.equal(logits(torch.compile(model, fullgraph=True, backend=backend), inputs), logits(model, inputs))
-    names = "joined_linear", "rotary", "attention", "add_rms_norm", "silu_mul"
-    assert [targets.count(f"gokern.{name}.default") for name in names] == [2, 1, 1, 1, 1]
+    names = "multi_linear", "rotary", "attention", "add_rms_norm", "gated_linear"
+    assert [targets.count(f"gokern.{name}.default") for name in names] == [1, 2, 1, 1, 1]
+
+
+@each("family", ["gemma", "gpt2"])
+def test_a_compiled_block_notices_a_replaced_forward(family, monkeypatch):
+    model, reference = patched(family, num_hidden_layers=1)
+    ours, theirs = (next(m for m in each.modules() if "MLP" in type(m).__name__) for each in (model, reference))
+    torch.compiler.reset()
+    compiled, x = torch.compile(ours, fullgraph=True, backend="eager"), torch.randn(2, 128)
+    torch.testing.assert_close(compiled(x), theirs(x), rtol=1e-4, atol=1e-4)
+    monkeypatch.setattr(type(theirs), "forward", lambda self, x: x + 1)
+    assert torch.equal(compiled(x), x + 1)
+
+
+def test_it_exports():
+    (model, reference), inputs = patched(num_hidden_layers=1, use_cache=False), prompts()
+    program = torch.export.export(model, (), inputs)
+    assert {"multi_linear", "gated_linear", "rotary", "attention"} <= set(operators_in(program))
+    assert_same_logits(program.module(), reference, inputs)
+
+
+def test_fully_shard_and_then_a_move(monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    (model, reference), inputs = patched(), prompts(padded=False)
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        mesh, layers = distributed.device_mesh.init_device_mesh("cpu", (1,)), model.model.layers
+        for unit in layers[0].mlp.up_proj, layers[1].mlp, *layers, model:
+            fully_shard(unit, mesh=mesh)
+        with operations() as ran:
+            for one in model.to("cpu"), reference:
+                one(**inputs, labels=inputs["input_ids"]).loss.backward()
+        assert (ran["multi_linear"], ran["gated_linear"], ran["silu_mul"]) == (2, 1, 1)
+        for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad, rtol=1e-4, atol=1e-5)
+    finally:
+        distributed.destroy_process_group()
+
+
+def test_torchao_quantises_it():
+    torchao, (model, reference) = pytest.importorskip("torchao.quantization"), patched()
+    exact = logits(model)
+    for one in model, reference:
+        torchao.quantize_(one, torchao.Int8WeightOnlyConfig())
+    assert not torch.allclose(logits(model), exact, atol=1e-3)
+    assert_same_logits(model, reference)
+
+
+def in_a_child(rank, model, wanted):
+    assert is_fused(model) and torch.equal(logits(model), wanted)
+
+
+@pytest.mark.slow_build
+def test_it_goes_to_a_spawned_process():
+    model, _ = patched()
+    torch.multiprocessing.spawn(in_a_child, (model, logits(model)), daemon=True)
 
 
 @on_each_device
-def test_the_joined_operator(device):
+def test_the_joined_operator_of_stored_programs(device):
     joined, x = torch.randn(12, 8, device=device), torch.randn(2, 3, 8, device=device).transpose(0, 1)
     first, second, third = joined.split([2, 4, 6])
     for weights in [first, second, third], [second, third], [third, first], [first, second.clone()]:

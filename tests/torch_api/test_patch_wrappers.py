@@ -5,7 +5,7 @@ import torch
 
 from gokern.torch import patch, unpatch
 from support.harness import each
-from support.models import assert_same_logits, make, prompts, twins
+from support.models import LAYERS, assert_same_logits, logits, make, operations, prompts, twins
 
 accelerate, peft = pytest.importorskip("accelerate"), pytest.importorskip("peft")
 
@@ -33,8 +33,10 @@ def patched_and_wrapped(family, wrap, patch_first):
 def test_adapters_apply_train_switch_off_and_merge(family, patch_first, dora):
     model = patched_and_wrapped(family, lambda model: adapted(model, use_dora=dora), patch_first)
     reference = adapted(make(family), use_dora=dora)
-    assert model.config._attn_implementation == "gokern"
     assert_same_logits(model, reference)
+    with operations() as ran:
+        logits(model)
+    assert ran["attention"] == LAYERS
 
     inputs, gradients = prompts(padded=False), []
     for one in model, reference:
@@ -57,7 +59,7 @@ def test_offloading(family, patch_first, tmp_path):
     assert_same_logits(model, make(family), prompts())
 
 
-def test_accelerate_saves_and_restores_joined_weights(tmp_path):
+def test_accelerate_saves_and_restores_the_weights(tmp_path):
     model, reference = twins()
     patch(model, force=True)
     accelerate.Accelerator(cpu=True).save_model(model, tmp_path)

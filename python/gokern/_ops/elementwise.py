@@ -15,6 +15,7 @@ from typing import Any
 
 from .._call._entry import caller
 from .._runtime import _dtypes
+from ._settings import flag
 
 
 def add(a: Any, b: Any, *, out: Any = None, device: Any = None, variant: str | None = None) -> Any:
@@ -87,4 +88,4 @@ def rotary(
     pair instead, as in GPT-J. `cos` and `sin` have a value for each rotated column, of which there is an even number;
     any further columns of `x` are copied. The floating-point arrays' other axes broadcast, and their types promote.
     """
-    return caller()("rotary", out, device, variant, x, cos, sin, interleaved)
+    return caller()("rotary", out, device, variant, x, cos, sin, flag("rotary", "interleaved", interleaved) or None)

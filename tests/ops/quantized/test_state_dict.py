@@ -246,7 +246,7 @@ def test_a_field_reads_as_a_plain_tensor_does():
     assert_same(gk.dequantize(gk.QuantizedWeight.from_dict(state, prefix="weight.")), gk.dequantize(layer.weight))
 
 
-def test_a_write_reaches_the_joined_projections_of_a_patched_model(tmp_path):
+def test_a_write_reaches_the_fused_projections_of_a_patched_model(tmp_path):
     from support import models
 
     source, model = models.twins()

@@ -94,7 +94,7 @@ def suits(x: Any, force: bool) -> bool:
 
 def has_tensor_cores(x: Tensor) -> bool:
     """Return whether a tensor has the type and the device that gokern's products are tuned for."""
-    return x.is_cuda and x.dtype.itemsize == 2 and _is_hopper(x.get_device())
+    return x.is_cuda and x.dtype.itemsize == 2 and _is_hopper(x.device.index)
 
 
 _hoppers: dict[int, bool] = {}
