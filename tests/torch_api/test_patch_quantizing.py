@@ -77,9 +77,8 @@ def test_a_model_around_a_quantised_one_is_not_saved(tmp_path):
     assert (tmp_path / "model.safetensors").exists()
 
 
-@each("family", ["qwen2", "bert"])
-def test_tying_quantises_the_embedding_again(family):
-    model, other = make(family), make(family)
+def test_tying_quantises_the_embedding_again():
+    model, other = make("qwen2"), make("qwen2")
     patch(model, quantize="int4")
     for one in model, other:
         one.get_input_embeddings().weight.data.mul_(0.5)

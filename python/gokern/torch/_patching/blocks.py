@@ -5,12 +5,13 @@ import functools
 import inspect
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
-from . import attention, fused, peepholes, source
+from . import attention, fused, masks, peepholes, source
 from .dataflow import Flow, stores, target_of
 from .formulas import Rotary
 from .peepholes import FUSED, Block, dotted, load
@@ -131,12 +132,36 @@ def _rewritten(forward: Any, tree: ast.FunctionDef, parts: Any) -> tuple[Callabl
         function = functions.get(path := dotted(call.func))
         if path == f"{FUSED}.attend_scaled":
             block.does.append("attention")
+        elif _may_make_masks(forward, path, block.self.id):
+            values[name := block.fresh()] = with_light_masks
+            call.func = ast.copy_location(ast.Call(load(name), [block.self, call.func], []), call.func)
+            block.does.append("mask")
         elif path in served:
             call.func = ast.copy_location(peepholes.fused("served", block.self, call.func), call.func)
             block.does.append(served[path])
         elif takes_angles(function) and not _rotate(block, call, function, values):
             unknown.append(path)
     return source.rebuilt(forward, tree, values), block, tuple(dict.fromkeys(unknown))
+
+
+def _may_make_masks(forward: Any, path: str, block: str) -> bool:
+    """Return whether a callee is a method such as BERT's `_create_attention_masks`."""
+    owner, _, name = path.partition(".")
+    names = inspect.unwrap(forward).__globals__
+    return owner == block and name.endswith("masks") and any(maker in names for maker in masks.MAKERS)
+
+
+def with_light_masks(block: nn.Module, method: Any) -> Any:
+    """Return a block's method with the calls that make masks served. A compiler gets dense masks anyway."""
+    if torch.compiler.is_compiling() or not isinstance(method, MethodType) or method.__self__ is not block:
+        return method
+    return MethodType(_rewritten_method(method.__func__), block)
+
+
+@functools.cache
+def _rewritten_method(function: Any) -> Any:
+    rewritten = rewrite(function, {}) if isinstance(function, FunctionType) else None
+    return function if rewritten is None else rewritten.run
 
 
 def _rotate(block: Block, call: ast.Call, function: Any, values: dict[str, Any]) -> bool:

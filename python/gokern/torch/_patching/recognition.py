@@ -78,9 +78,7 @@ class _Subject:
         weights = {name: tracer.symbol(name, dtype) for name in self.shapes}
         return tracer.run(self.call, tracer.symbol("input", dtype), weights, training)
 
-    def computes(
-        self, ours: Callable[..., Any], inputs: list[Tensor], weights: dict[str, Tensor]
-    ) -> bool:
+    def computes(self, ours: Callable[..., Any], inputs: list[Tensor], weights: dict[str, Tensor]) -> bool:
         """Return whether it gives what `ours` gives for an input and the weights, and leaves the input as it was."""
         for x, dtype in [*((x, _TYPES[0]) for x in inputs), *((inputs[-1], dtype) for dtype in _TYPES[1:])]:
             cast, given = {name: weight.to(dtype) for name, weight in weights.items()}, x.to(dtype, copy=True)
