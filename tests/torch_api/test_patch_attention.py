@@ -24,9 +24,10 @@ _SETTINGS = {
     "llama": _DECODER,
     "gemma2": _DECODER | {"sliding_window": WINDOW, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 8},
     "gpt_oss": _DECODER | {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "gemma3_text": _DECODER | {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
     "bert": {},
 }
-DECODERS = [("llama", "sdpa"), ("gemma2", "sdpa"), ("gemma2", "eager"), ("gpt_oss", "eager")]
+DECODERS = [("llama", "sdpa"), ("gemma3_text", "sdpa"), ("gemma2", "eager"), ("gpt_oss", "eager")]
 
 
 def twins(family, implementation, device="cpu"):
@@ -214,8 +215,11 @@ def test_the_attention_named_gokern_computes_softcap_and_sinks(family, device, c
 
 
 @on_each_device
-@each("case", [DECODERS[0], DECODERS[3], ("gpt_oss", "gokern")])
-def test_generate_batch_reads_the_pages_in_place(case, device, calls):
+@each("case", [DECODERS[1], DECODERS[3], ("gpt_oss", "gokern")])
+def test_generate_batch_runs_on_the_ragged_kernels(case, device, calls):
+    gathers = "paged|sdpa" not in transformers.AttentionInterface()  # later releases read the pages themselves
+    if gathers and case[1] == "gokern":
+        pytest.skip("this release of transformers takes only its own attention in continuous batching")
     model, reference = twins(case[0], case[1].replace("gokern", "eager"), device)
     model.set_attn_implementation(case[1])
     prompts = [row[:length] for row, length in zip(text()["input_ids"].tolist(), (9, 1, 6), strict=True)]
@@ -228,7 +232,7 @@ def test_generate_batch_reads_the_pages_in_place(case, device, calls):
 
     found = generated(model)
     assert found == generated(reference) and [len(tokens) for _, tokens in found] == [4] * 3
-    assert {"write_cache", "paged_attention"} <= {name for name, _ in calls}
+    assert {name for name, _ in calls} == {"attention_varlen", *(() if gathers else ("write_cache", "paged_attention"))}
     assert model.config._attn_implementation == case[1]
 
 

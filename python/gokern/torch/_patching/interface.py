@@ -66,6 +66,8 @@ def _as_probed(
     if form is None or visible is None:
         return None
     caps, has_sinks, shares = form
+    if caps is None and options.get("softcap") is not None:
+        return None
     if q.size(1) != k.size(1) * (getattr(module, "num_key_value_groups", 1) if shares else 1):
         return None
     sinks, given = getattr(module, "sinks", None) if has_sinks else None, options.get("s_aux")
@@ -86,6 +88,8 @@ def sdpa(
     **options: Any,
 ) -> Any:
     """Stand in for "sdpa". Context parallelism, among others, replaces the function of torch's that it calls."""
+    if "write_index" in options and options.get("softcap") is None:
+        return continuous(original, force, module, query, key, value, attention_mask, *rest, **options)
     ours = not rest and nn.functional.scaled_dot_product_attention is TORCHS
     if ours and suits(query, key, value, force) and not options.get("dropout") and not _unknown(options):
         unmasked = attention_mask is None
@@ -162,7 +166,7 @@ def continuous(
     *rest: Any,
     **options: Any,
 ) -> Any:
-    """Stand in for "paged|sdpa" or "paged|eager". Neither caps its scores, and the second adds the module's sinks."""
+    """Stand in for "sdpa" or "eager" in continuous batching. Neither caps scores, and the second adds sinks."""
     sinks = getattr(module, "sinks", None) if original.__name__.startswith("eager") else None
     # The batch's mask says what its offsets say. One with heads has had a bias added by the model.
     plain = isinstance(attention_mask, Tensor) and attention_mask.shape[:-1] == (1, 1, query.size(2))
@@ -170,13 +174,14 @@ def continuous(
         plain
         and not (rest or options.get("dropout") or _unknown(options, _KNOWN_IF_PAGED))
         and nn.functional.scaled_dot_product_attention is TORCHS
-        and paged.is_known(options)
+        and (paged.is_known(options) or paged.is_gathered(module, options))
         and suits(query, key, value, force)
         and not needs_gradient(query, key, value, sinks)
         and (sinks is None or _sinks_fit(sinks, query))
     ):
         scale = options.get("scaling")
-        return paged.attend(module.layer_idx, query, key, value, options, scale=scale, sinks=sinks), None
+        attend = paged.attend if "cache" in options else paged.attend_gathered
+        return attend(module, query, key, value, options, scale=scale, sinks=sinks), None
     return original(module, query, key, value, attention_mask, *rest, **options)
 
 
@@ -224,4 +229,4 @@ def named_continuous(
         what = ", ".join(unknown) or "this kind of cache"
         raise ValueError(f'attention: "paged|gokern" does not take {what}; set the attention to "sdpa" or "eager"')
     known = {"scale": options.get("scaling"), "softcap": options.get("softcap"), "sinks": options.get("s_aux")}
-    return paged.attend(module.layer_idx, query, key, value, options, **known), None
+    return paged.attend(module, query, key, value, options, **known), None

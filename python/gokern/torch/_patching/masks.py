@@ -109,7 +109,12 @@ def _pattern(function: Any) -> dict[str, Any] | None:
     if not inspect.isfunction(function) or function.__globals__ is not vars(masking):
         return None
     held = [cell.cell_contents for cell in function.__closure__ or ()]
-    maker = function.__qualname__.partition(".")[0] if len(held) == 1 else ""
+    maker = function.__qualname__.partition(".")[0]
+    if maker == "remap_positions_for_packed_sequence" and len(held) == 2:  # the same, within each sequence
+        inner = _pattern(held[0])
+        return None if inner is None else inner | {"by position": True}
+    if len(held) != 1:
+        return None
     if maker == "sliding_window_overlay" and type(held[0]) is int and held[0] > 0:
         return {"window": held[0]}
     if maker == "packed_sequence_mask_function":
@@ -129,7 +134,8 @@ def _visible(pattern: dict[str, Any], padding: Tensor | None, like: Tensor, opti
     shift = options.get("q_offset", 0) - options.get("kv_offset", 0)  # query i lies at key i + shift
     window, fixed = pattern.get("window"), isinstance(shift, int)
     may_wait = not (like.is_cuda and torch.cuda.is_current_stream_capturing())
-    if "q_offset" not in options or not like.numel() or (pattern and "causal" not in pattern):
+    causal = "causal" in pattern and "top_left"
+    if "q_offset" not in options or not like.numel() or (window and not causal):
         return None
 
     if "sequences" in pattern:  # transformers has just waited, to learn that there are several
@@ -138,11 +144,12 @@ def _visible(pattern: dict[str, Any], padding: Tensor | None, like: Tensor, opti
             return None
         starts = numbers.diff(prepend=numbers[:, :1] - 1).flatten().ne(0)
         offsets = torch.cat([starts, starts.new_ones(1)]).nonzero().flatten()
-        return Visible("top_left", window, offsets=offsets.to(like.device)) if queries == keys else None
+        return Visible(causal, window, offsets=offsets.to(like.device)) if queries == keys else None
 
-    if not pattern or (fixed and shift == 0):
-        causal = bool(pattern) and "top_left"
-        if padding is not None and may_wait and _has_waited(bool(pattern), window, keys, options):
+    if "by position" in pattern:
+        return None
+    if not causal or (fixed and shift == 0):
+        if padding is not None and may_wait and _has_waited(bool(causal), window, keys, options):
             lengths = padding.sum(3).flatten()
             if torch.equal(padding, torch.arange(keys, device=like.device) < lengths.view(-1, 1, 1, 1)):
                 return Visible(causal, window, lengths)

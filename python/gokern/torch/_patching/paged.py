@@ -22,9 +22,29 @@ def is_known(batch: dict[str, Any]) -> bool:
     return all(given) and all([hasattr(cache, name) for name in _READ])
 
 
-def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, batch: dict[str, Any], **options: Any) -> Any:
+def is_gathered(module: Any, batch: dict[str, Any]) -> bool:
+    """Return whether a call has its keys already, as after transformers 5.17, and says which window it has."""
+    if "cache" in batch or "write_index" not in batch or not isinstance(batch.get("cu_seq_lens_k"), Tensor):
+        return False
+    says = "sliding_window" in batch or hasattr(module, "sliding_window")
+    return says or not getattr(getattr(module, "config", None), "sliding_window", None)
+
+
+def attend_gathered(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, batch: dict[str, Any], **options: Any
+) -> Any:
+    window = batch.get("sliding_window", getattr(module, "sliding_window", None)) or None
+    packed, offsets = (
+        [x[0].transpose(0, 1) for x in (query, key, value)],
+        (batch["cu_seq_lens_q"], batch["cu_seq_lens_k"]),
+    )
+    return attention_varlen(*packed, *offsets, causal=True, window=window, **options).contiguous()[None]
+
+
+def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, batch: dict[str, Any], **options: Any) -> Any:
     """Store the new keys and values, and return attention as `(1, tokens, heads, dim)`."""
     cache, q_offsets, k_offsets = batch["cache"], batch["cu_seq_lens_q"], batch["cu_seq_lens_k"]
+    layer = module.layer_idx
     group, place = cache.layer_index_to_group_indices[layer]
     window, slots = cache.sliding_windows[layer], batch["read_index"][group]
     if isinstance(k_offsets, dict):

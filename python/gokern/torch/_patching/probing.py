@@ -1,7 +1,6 @@
 """Finds out what one of transformers' attention functions computes, by calling it on small random inputs."""
 
 import contextlib
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -27,20 +26,24 @@ class _Module:
         raise LookupError(name)  # which neither `hasattr` nor a default hides
 
 
-def probe(function: Callable[..., Any]) -> tuple[bool, bool, bool] | None:
-    """Return whether a function honours `softcap`, adds `module.sinks` and shares KV heads, or None if it is not ours."""
+def probe(function: Callable[..., Any]) -> tuple[bool | None, bool, bool] | None:
+    """Return whether a function honours `softcap`, adds `module.sinks` and shares KV heads, or None if it is not ours.
+
+    The first is None if it neither honours nor ignores that keyword.
+    """
     with contextlib.ExitStack() as plain:
         for context in _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
             plain.enter_context(context)
         plain.enter_context(torch.autocast("cpu", enabled=False))
         plain.enter_context(torch.random.fork_rng(devices=[]))
-        for caps, sinks in itertools.product((False, True), repeat=2):
-            if _agrees(function, caps, sinks, 1):
+        for sinks in False, True:
+            if _agrees(function, None, sinks, 1):
+                caps = next((caps for caps in (False, True) if _agrees(function, caps, sinks, 1)), None)
                 return caps, sinks, _agrees(function, caps, sinks, 2)
     return None
 
 
-def _agrees(function: Callable[..., Any], caps: bool, has_sinks: bool, groups: int) -> bool:
+def _agrees(function: Callable[..., Any], caps: bool | None, has_sinks: bool, groups: int) -> bool:
     dice = torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> torch.Tensor:
@@ -50,7 +53,7 @@ def _agrees(function: Callable[..., Any], caps: bool, has_sinks: bool, groups: i
     q[0] *= 30  # scores large enough to show a clamp
     hiding = draw(2, 1, _QUERIES, _KEYS)
     hiding[..., 1:].masked_fill_(hiding[..., 1:] < 0, torch.finfo(torch.float32).min)
-    extras = {"softcap": _SOFTCAP, "sliding_window": 2, "s_aux": sinks, "is_causal": False}
+    extras = {"sliding_window": 2, "s_aux": sinks, "is_causal": False} | ({} if caps is None else {"softcap": _SOFTCAP})
     for mask, options in (None, {}), (hiding, extras):
         try:
             module = _Module(groups, sinks)
