@@ -1,9 +1,9 @@
 // The products of x with several 16-bit weights in one launch of matmul/wgmma_mainloop.cuh: side by side, or Gated, as
 // Activation(x gateᵀ + bias) * (x upᵀ + bias). The weights are operand B or, if Swapped, A.
 //
-// Side by side, each weight has its own tiles and tensor maps, and a cluster may span two. A gated tile's first half is
-// rows of the gate and its second the same rows of up, so one thread holds both accumulators of an output: half a tile
-// apart along N, or in its warpgroup's two wgmmas along M.
+// Side by side, the tiles are those of the weights joined, and one that spans two is loaded from both. A gated tile's
+// first half is rows of the gate and its second the same rows of up, so one thread holds both accumulators of an
+// output: half a tile apart along N, or in its warpgroup's two wgmmas along M.
 #pragma once
 #include "common/activation.cuh"
 #include "common/layers.cuh"
@@ -13,6 +13,45 @@
 
 namespace gk {
 
+// The maps of a weight, whose boxes are slices of tiles. The head's has its rows in a slice that an earlier weight
+// starts.
+struct WeightMaps : OperandMaps {
+  TensorMap head;
+};
+
+// Loads Tiles of weights that lie end to end, from `row` on. Each of Multicast blocks loads one slice, for all of them.
+template <class Tile, int Multicast, class T, int Count> struct JoinedTileLoader {
+  static constexpr int lines = Tile::rows / Multicast;
+  const WeightMaps *maps;
+  const LinearLayers<T, Count> &layers;
+  MulticastGroup group;
+  int first, layer, rows;  // the slice's first row, the weight that has it, and the rows from there to that one's end
+  u32 bytes;
+
+  __device__ JoinedTileLoader(const WeightMaps *maps, const LinearLayers<T, Count> &layers, int row,
+                              MulticastGroup group)
+      : maps(maps),
+        layers(layers),
+        group(group),
+        first(row + (Multicast > 1) * group.slice * lines),
+        layer(layers.layer_of(first)),
+        rows(layers.end(layer) - first),
+        bytes(min(max(layers.end(Count - 1) - row, 0), Tile::rows) * 128) {}
+
+  __device__ void load_box(const TensorMap &map, u8 *to, int k, int row, Mbarrier &mbar) const {
+    if constexpr (Multicast == 1) map.load(to, k, row, 0, mbar);
+    else map.load_multicast(to + group.slice * lines * 128, k, row, 0, mbar, group.mask);
+  }
+
+  __device__ void load(u8 *smem, int k, Mbarrier &mbar) const {
+    if (rows <= 0) return;
+    load_box(rows < lines ? maps[layer].edge : maps[layer].whole, smem, k, first - int(layers.first[layer]), mbar);
+#pragma unroll 1
+    for (int next = layer + 1, line = rows; line < lines && next < Count; line += int(layers.outputs[next++]))
+      load_box(maps[next].head, smem + line * 128, k, 0, mbar);
+  }
+};
+
 // Loads Rows of each of two weights, one after the other. If two blocks multicast, each loads one weight's.
 template <class T, int Rows, int Multicast> struct GatedTileLoader {
   using Half = SharedTile<T, Rows, true>;
@@ -20,11 +59,11 @@ template <class T, int Rows, int Multicast> struct GatedTileLoader {
   MulticastGroup group;
   u32 bytes;
 
-  __device__ GatedTileLoader(const OperandMaps (&maps)[2], int row, int rows, MulticastGroup group)
+  __device__ GatedTileLoader(const WeightMaps *maps, int row, int rows, MulticastGroup group)
       : gate(maps[0], row, rows, 0, 0, 0), group(group), bytes(2 * gate.bytes) {}
 
   __device__ void load(u8 *smem, int k, Mbarrier &mbar) const {
-    constexpr int apart = sizeof(OperandMaps) / sizeof(TensorMap);
+    constexpr int apart = sizeof(WeightMaps) / sizeof(TensorMap);
     if (!gate.boxes) return;
     if constexpr (Multicast == 1)
       gate.map->load(smem, k, gate.row, 0, mbar), gate.map[apart].load(smem + Half::bytes, k, gate.row, 0, mbar);
@@ -43,28 +82,27 @@ template <class Config> struct LayersWgmma : WgmmaMainloop<Config, LayersWgmma<C
   // A tile of the result, and the wgmmas of which a warpgroup stores the accumulators.
   static constexpr bool gated_m = Gated && Swapped, gated_n = Gated && !Swapped;
   static constexpr int out_m = tile_m >> gated_m, out_n = TileN >> gated_n, stored = MmaM >> gated_m;
-  static constexpr int warpgroup_stride = 64 * stored, mma_stride = gated_m ? out_m : 64, results = Gated ? 1 : Layers;
+  static constexpr int warpgroup_stride = 64 * stored, mma_stride = gated_m ? out_m : 64;
   static_assert(!gated_m || MmaM == 2);
 
   struct Params {
     OperandMaps x;
+    WeightMaps weights[Layers];
+    TensorMap out, out_rest;  // the last for a tile's columns beyond its whole chunks
     struct {
-      OperandMaps at[Layers];
-    } weights;
-    TensorMap out[results][2];  // for a tile's whole chunks, and for its other columns
-    struct {
-      i64 tokens, k;
+      i64 tokens, outputs, k;
     } job;
     LinearLayers<T, Layers> layers;
     TileScheduler scheduler;
   };
 
+  // A place in the result, or in its transpose if Swapped.
   struct Tile {
-    int layer, m0, n0;  // within that layer's product
+    int m0, n0;
 
     __device__ int output() const { return Swapped ? m0 : n0; }
     __device__ int token() const { return Swapped ? n0 : m0; }
-    __device__ Tile moved(int rows, int columns) const { return {layer, m0 + rows, n0 + columns}; }
+    __device__ Tile moved(int rows, int columns) const { return {m0 + rows, n0 + columns}; }
 
     // From a warp's first accumulator to this lane's.
     __device__ Tile of_lane() const { return moved(threadIdx.x % 32 / 4, threadIdx.x % 4 * 2); }
@@ -72,33 +110,28 @@ template <class Config> struct LayersWgmma : WgmmaMainloop<Config, LayersWgmma<C
 
   __device__ static Tile locate(const Params &p, u32 index) {
     auto tile = Base::own_tile(p.scheduler, index);
-    u32 &along = Swapped ? tile.row : tile.column;
-    int layer = Gated ? 0 : p.layers.layer_of(along);
-    if (!Gated) along -= p.layers.first[layer];
-    return {layer, int(tile.row) * out_m, int(tile.column) * out_n};
+    return {int(tile.row) * out_m, int(tile.column) * out_n};
   }
 
+  // A map whose box would not fit its array is not encoded.
   __device__ static void prefetch_maps(const Params &p) {
     constexpr int tokens = Swapped ? TileN / ClusterM : tile_m / ClusterN;
     constexpr int outputs = Swapped ? out_m / (Gated ? 1 : ClusterN) : out_n / (Gated ? 1 : ClusterM);
-    int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     if (threadIdx.x == 128 * Warpgroups) (p.job.tokens < tokens ? p.x.edge : p.x.whole).prefetch();
-    if (warp == 3 && lane < Layers)
-      (p.layers.outputs[lane] < outputs ? p.weights.at[lane].edge : p.weights.at[lane].whole).prefetch();
-    if (warp == 1 && lane < results && uses_tma_store && out_n >= Stager::columns) p.out[lane][0].prefetch();
-    if (warp == 2 && lane < results && uses_tma_store && out_n % Stager::columns) p.out[lane][1].prefetch();
+#pragma unroll
+    for (int i = 0; i < Layers; ++i)
+      if (threadIdx.x == 96 && p.layers.outputs[i] >= outputs) p.weights[i].whole.prefetch();
+    if (threadIdx.x == 32 && uses_tma_store && out_n >= Stager::columns) p.out.prefetch();
+    if (threadIdx.x == 64 && uses_tma_store && out_n % Stager::columns) p.out_rest.prefetch();
   }
 
   template <bool OfWeights, class Operand, int Multicast>
   __device__ static auto loader(const Params &p, const Tile &tile, MulticastGroup group) {
-    int outputs = p.layers.outputs[tile.layer];
     if constexpr (!OfWeights)
       return TileLoader<Operand, Multicast>(p.x, tile.token(), p.job.tokens, 0, group.slice, group.mask);
     else if constexpr (Gated)
-      return GatedTileLoader<T, Operand::rows / 2, Multicast>(p.weights.at, tile.output(), outputs, group);
-    else
-      return TileLoader<Operand, Multicast>(p.weights.at[tile.layer], tile.output(), outputs, 0, group.slice,
-                                            group.mask);
+      return GatedTileLoader<T, Operand::rows / 2, Multicast>(p.weights, tile.output(), p.job.outputs, group);
+    else return JoinedTileLoader<Operand, Multicast, T, Layers>(p.weights, p.layers, tile.output(), group);
   }
 
   __device__ static auto loader_of_a(const Params &p, const Tile &tile, MulticastGroup group) {
@@ -109,19 +142,26 @@ template <class Config> struct LayersWgmma : WgmmaMainloop<Config, LayersWgmma<C
     return loader<!Swapped, B, ClusterM>(p, tile, group);
   }
 
-  // A lane for each 64 outputs, of the gate or of up.
-  __device__ static void prefetch_epilogue(const Params &p, const Tile &tile) {
-    int layer = Gated ? threadIdx.x % 2 : tile.layer, further = threadIdx.x % 32 / 2 * 64,
-        output = tile.output() + further;
-    if (Biased && further < (Swapped ? 64 * stored : out_n) && output < int(p.layers.biased[layer]))
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(p.layers.bias[layer] + output));
+  // The bias of one of the result's outputs, or null. `up` asks for a gated one's second.
+  __device__ static const T *bias_at(const Params &p, int output, bool up) {
+    int layer = Gated ? up : p.layers.layer_of(output);
+    if (!Gated) output -= int(p.layers.first[layer]);
+    return output < int(p.layers.biased[layer]) ? p.layers.bias[layer] + output : nullptr;
   }
 
-  // The biases of the two outputs in a quad of accumulators.
-  __device__ static Vec<f32, 2> read_bias(const Params &p, int layer, int output) {
-    if constexpr (Swapped) return {p.layers.bias_of(layer, output), p.layers.bias_of(layer, output + 8)};
-    u32 pair = 0x80008000;  // negative zeros
-    if (output < int(p.layers.biased[layer])) pair = *reinterpret_cast<const u32 *>(p.layers.bias[layer] + output);
+  // Two lanes for each 64 outputs.
+  __device__ static void prefetch_epilogue(const Params &p, const Tile &tile) {
+    int further = threadIdx.x % 32 / 2 * 64;
+    const T *bias = bias_at(p, tile.output() + further, threadIdx.x % 2);
+    if (Biased && further < (Swapped ? 64 * stored : out_n) && bias)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(bias));
+  }
+
+  // The biases of the two outputs in a quad of accumulators. One that is lacking is a negative zero.
+  __device__ static Vec<f32, 2> read_bias(const Params &p, int output, bool up) {
+    const T *first = bias_at(p, output, up), *second = bias_at(p, output + 8, up);
+    if constexpr (Swapped) return {first ? widen(*first) : -0.0f, second ? widen(*second) : -0.0f};
+    u32 pair = first ? *reinterpret_cast<const u32 *>(first) : 0x80008000;
     return {widen(T{u16(pair)}), widen(T{u16(pair >> 16)})};
   }
 
@@ -132,8 +172,8 @@ template <class Config> struct LayersWgmma : WgmmaMainloop<Config, LayersWgmma<C
     for (int i = 0; i < Columns / 2; ++i) {
       if (Biased && (Swapped ? i : i % 4) == 0) {
         int output = at.of_lane().moved(0, 2 * i).output();
-        bias = read_bias(p, at.layer, output);
-        if constexpr (Gated) up_bias = read_bias(p, 1, output);
+        bias = read_bias(p, output, false);
+        if constexpr (Gated) up_bias = read_bias(p, output, true);
       }
       int which = Swapped ? i / 2 % 2 : i % 2;
       if constexpr (Biased) acc[i] += bias.at[which];
@@ -143,11 +183,11 @@ template <class Config> struct LayersWgmma : WgmmaMainloop<Config, LayersWgmma<C
 
   // Stores so many Pairs of a warp's results from its registers. Two are a quad.
   template <int Pairs> __device__ static void store_directly(const Params &p, const Tile &at, const f32 *acc) {
-    int outputs = p.layers.outputs[at.layer], tokens = p.job.tokens;
+    int outputs = p.job.outputs, tokens = p.job.tokens;
 #pragma unroll
     for (int i = 0; i < Pairs; ++i) {
       Tile place = at.of_lane().moved(i % 2 * 8, i / 2 * 8);
-      T *to = p.layers.out[at.layer] + place.token() * p.layers.pitch + place.output();
+      T *to = p.layers.out + place.token() * p.layers.pitch + place.output();
       int valid = place.output() < outputs ? tokens - place.token() : 0;
       u32 pair = narrow_pair<T>(acc[2 * i], acc[2 * i + 1]);
       if constexpr (Swapped)
@@ -167,7 +207,7 @@ template <class Config> struct LayersWgmma : WgmmaMainloop<Config, LayersWgmma<C
     f32 *values = acc[i] + column / 2;
     apply<Chunk>(p, at, values, up_of(acc, i, column / 2));
     if constexpr (uses_tma_store)
-      stager.template store_tma<Chunk>(values, p.out[at.layer][Chunk < Stager::columns], at.m0, at.n0, 0);
+      stager.template store_tma<Chunk>(values, Chunk < Stager::columns ? p.out_rest : p.out, at.m0, at.n0, 0);
     else store_directly<Chunk / 4>(p, at, values);
   }
 

@@ -16,7 +16,19 @@ template <class Config> struct QuantizedLayersJob : QuantizedJob<Config> {
   static constexpr bool gated = Config::Gated;
 
   const u8 *weights[Config::Layers];
-  LinearLayers<T, Config::Layers> layers;  // whose tiles are slabs
+  i64 first_slab[Config::Layers];
+  LinearLayers<T, Config::Layers> layers;
+
+  __device__ int layer_of(u32 slab) const {
+    int layer = 0;
+#pragma unroll
+    for (int i = 1; i < Config::Layers; ++i) layer += slab >= u32(first_slab[i]);
+    return layer;
+  }
+
+  __device__ f32 bias_of(int layer, int output) const {
+    return output < int(layers.biased[layer]) ? widen(layers.bias[layer][output]) : -0.0f;
+  }
 
   // Stages hold a gate's stored slabs and up's alternately, so a tile of an odd number loads one more.
   template <int TileSlabs> struct Source {
@@ -28,9 +40,9 @@ template <class Config> struct QuantizedLayersJob : QuantizedJob<Config> {
         : first(tile.column * TileSlabs & ~u32(gated)), count(min(int(u32(job.w.n) / 64 - first), staged)) {}
 
     __device__ const u8 *slab(const QuantizedLayersJob &job, int i) const {
-      int layer = gated ? i % 2 : job.layers.layer_of(first + i);
+      int layer = gated ? i % 2 : job.layer_of(first + i);
       return job.weights[layer] +
-             (gated ? first / 2 + i / 2 : first + i - u32(job.layers.first[layer])) * job.w.slab_stride;
+             (gated ? first / 2 + i / 2 : first + i - u32(job.first_slab[layer])) * job.w.slab_stride;
     }
 
     struct Codes {
@@ -47,12 +59,12 @@ template <class Config> struct QuantizedLayersJob : QuantizedJob<Config> {
 
   // The epilogue of a whole warp's accumulators, for 16 rows of the one weight and so many Tokens.
   template <int Tokens> __device__ void store_tile(u32, int token, int row, const f32 *acc) const {
-    int lane = threadIdx.x % 32, layer = gated ? lane / 16 : layers.layer_of(row / 64);
-    int output = gated ? row / 2 + lane % 16 / 4 * 2 : row - int(layers.first[layer]) * 64 + lane / 4 * 2;
+    int lane = threadIdx.x % 32, layer = gated ? lane / 16 : layer_of(row / 64);
+    int output = gated ? row / 2 + lane % 16 / 4 * 2 : row - int(first_slab[layer]) * 64 + lane / 4 * 2;
     token += lane % 4 * 2 + gated * layer;  // of a quad's two, the gate's lane finishes the first and up's the second
-    T *to = layers.out[layer] + token * layers.pitch + output;
+    T *to = layers.out + token * layers.pitch + output + (gated ? 0 : layers.first[layer]);
     int valid = output < int(layers.outputs[layer]) ? int(this->m) - token : 0;
-    f32 bias[] = {layers.bias_of(layer, output), layers.bias_of(layer, output + 1)};
+    f32 bias[] = {bias_of(layer, output), bias_of(layer, output + 1)};
 #pragma unroll
     for (int later = 0; later < Tokens; later += 8, acc += 4) {
       f32 values[2][2];  // by token and output

@@ -57,7 +57,7 @@ type problem struct {
 	pitchA, pitchB         int64
 	readBytes, outBytes    float64
 	activation, transposed float64 // 0 or 1
-	joined                 joined
+	stored                 float64 // results for each accumulator
 }
 
 func (j job) problem(gpu *driver.Properties) *problem {
@@ -68,14 +68,14 @@ func (j job) problem(gpu *driver.Properties) *problem {
 	return &problem{
 		gpu: gpu, m: j.m(), n: j.n(), matrices: batch(j.out).Count(), kTiles: j.kTiles(), pitchA: pitch(j.a), pitchB: pitch(j.b),
 		readBytes: float64(a.Bytes()) + float64(j.b.Bytes()), outBytes: float64(j.out.Bytes()) * j.joined.stored(),
-		activation: flag(j.activation != "" && j.activation != "relu"), transposed: flag(!j.outInRows()), joined: j.joined,
+		activation: flag(j.activation != "" && j.activation != "relu"), transposed: flag(!j.outInRows()), stored: j.joined.stored(),
 	}
 }
 
 // nanoseconds estimates a candidate's time, less what all of a call's share.
 func (w *wgmmaCosts) nanoseconds(c candidate) float64 {
 	p := c.problem
-	tilesM, tilesN := p.joined.tiles(p.m, p.n, c.tiling)
+	tilesM, tilesN := ops.CeilDiv(p.m, c.m), ops.CeilDiv(p.n, c.n)
 	rows, columns := ops.CeilDiv(tilesM, c.clusterM), ops.CeilDiv(tilesN, c.clusterN)
 	waves := float64(ops.CeilDiv(p.matrices*rows*columns, ops.MaxActiveClusters(p.gpu, c.cluster())))
 	active, kTiles := float64(p.matrices*rows*columns)/waves, waves*float64(ops.CeilDiv(p.kTiles, c.clusterK))
@@ -94,7 +94,7 @@ func (w *wgmmaCosts) nanoseconds(c candidate) float64 {
 	kTile := ops.SmoothMax(tensorCores, sharedMemory, l2, loads, latency, w.ShortestKTile, dram) + w.ClockThrottling*busySMs/float64(w.SMs)*a*b/32
 
 	slow, transposed := w.Activation*p.activation+w.StagedStore*flag(c.store == stagedStore), w.TransposedStore*p.transposed
-	epilogues := m * n * p.joined.stored() * ((waves-1)*(w.Epilogue+slow+transposed)*flag(!c.pingpong) + w.LastEpilogue + slow/2 + transposed)
+	epilogues := m * n * p.stored * ((waves-1)*(w.Epilogue+slow+transposed)*flag(!c.pingpong) + w.LastEpilogue + slow/2 + transposed)
 	steady := flag(c.pingpong && waves > 2)
 	kTile *= 1 + steady*(w.PingpongUnicast*flag(c.cluster() == 1)+w.PingpongSlowStore*flag(slow > 0 && c.n%chunk != 0)) + w.MulticastKTile*flag(multicast)
 

@@ -16,16 +16,8 @@ type joined struct {
 	alongM bool // they are operand a
 }
 
-// tiles returns how many a result of m by n has along each.
-func (w *joined) tiles(m, n int64, t tiling) (tilesM, tilesN int64) {
-	switch tilesM, tilesN = ops.CeilDiv(m, t.m), ops.CeilDiv(n, t.n); {
-	case w.Layers == nil || w.Gated:
-	case w.alongM:
-		tilesM = w.Tiles(t.m)
-	default:
-		tilesN = w.Tiles(t.n)
-	}
-	return tilesM, tilesN
+func (w *joined) biased() bool {
+	return slices.ContainsFunc(w.Layers, func(l Layer) bool { return present(l.Bias) })
 }
 
 // stored returns the results for each accumulator.
@@ -39,7 +31,7 @@ func (w *joined) fits(t tiling) bool {
 // Refusal returns why dense weights of 16 bits cannot be multiplied in one launch on Hopper, if they cannot.
 func (p Product) Refusal() string {
 	for _, l := range p.Layers {
-		if !ops.TMAAligned(l.Weight) || !ops.TMAStorable(l.Out) {
+		if !ops.TMAAligned(l.Weight) || l.Outputs%8 != 0 || !ops.TMAStorable(p.Out) {
 			return "needs a multiple of 8 outputs from each weight, and rows of the weights and the result that are dense and aligned to 16 bytes"
 		}
 	}
@@ -50,7 +42,7 @@ func (p Product) Refusal() string {
 func (p Product) Plan(b *ops.Builder) error {
 	weight := p.Layers[0].Weight
 	weight.Layout = weight.Clone()
-	weight.Shape[0] = p.Tiles(1)
+	weight.Shape[0] = columns(p.Out) << ops.Bit(p.Gated)
 	out := p.Joined(rows(weight))
 	none := ops.View{Layout: tensor.Layout{}.BroadcastTo(out.Shape)}
 	return job{
@@ -60,32 +52,31 @@ func (p Product) Plan(b *ops.Builder) error {
 
 // layersWgmma returns the kernel, given its mainloop's arguments.
 func (j job) layersWgmma(t tiling, scheduler ops.TileScheduler, config ops.Config) (ops.Kernel, *ops.Params) {
-	w, results, outColumns := j.joined, j.joined.Layers, t.n
-	x, tokens, outputs, sharingX, sharingWeights := j.a, t.m, t.n, t.clusterN, t.clusterM
+	w, out, outColumns := j.joined, j.joined.Out, t.n
+	x, tokens, outputs, sharingX, cuts := j.a, t.m, t.n, t.clusterN, t.clusterM
 	if w.alongM {
-		x, tokens, outputs, sharingX, sharingWeights = j.b, t.n, t.m, t.clusterM, t.clusterN
+		x, tokens, outputs, sharingX, cuts, out = j.b, t.n, t.m, t.clusterM, t.clusterN, transpose(out)
 	}
-	if w.Gated { // a block that multicasts loads all of one weight's half
-		results, outputs, sharingWeights, outColumns = results[:1], outputs/2, 1, t.n>>ops.Bit(!w.alongM)
+	if w.Gated { // a slice is one weight's half of a tile
+		cuts, outColumns = 2, t.n>>ops.Bit(!w.alongM)
 	}
-	weights := new(ops.Params)
-	for i, l := range w.Layers {
-		weights.Struct(fmt.Sprintf("at[%d]", i), operandMaps(l.Weight, outputs, sharingWeights))
-	}
-	p := new(ops.Params).Struct("x", operandMaps(x, tokens, sharingX)).Struct("weights", weights)
-	for _, l := range results {
-		if j.store(t) == transposedTMAStore {
-			l.Out = transpose(l.Out)
+	p, slice, first := new(ops.Params).Struct("x", operandMaps(x, tokens, sharingX)), outputs/cuts, int64(0)
+	for _, l := range w.Layers {
+		for _, height := range []int64{slice, (first + l.Outputs) % slice, min((slice-first%slice)%slice, l.Outputs)} { // of WeightMaps' boxes
+			m := ops.TensorMapOf(l.Weight, swizzleBytes/j.size(), height*ops.Bit(height <= l.Outputs))
+			m.Promote256 = promotes256(l.Weight)
+			p.TensorMap("weights", m)
 		}
-		whole, rest := outMaps(l.Out, j.store(t), outColumns)
-		p.TensorMap("out", whole).TensorMap("out", rest)
+		first += l.Outputs * ops.Bit(!w.Gated)
 	}
-	p.Struct("job", new(ops.Params).Int("tokens", rows(x)).Int("k", j.k())).Struct("layers", w.Params(outputs)).TileScheduler("scheduler", scheduler)
+	whole, rest := outMaps(out, j.store(t), outColumns)
+	p.TensorMap("out", whole).TensorMap("out_rest", rest).Struct("job", new(ops.Params).Int("tokens", rows(x)).Int("outputs", columns(w.Out)).Int("k", j.k())).
+		Struct("layers", w.Params()).TileScheduler("scheduler", scheduler)
 	return ops.Kernel{
 		Name: fmt.Sprintf("%s_%s_%s", j.name, wgmma, x.Type.Short()), Header: "matmul/layers.cuh", Design: "LayersWgmma",
 		Config: config.With(ops.Config{
 			"Element": x.Type, "Layers": len(w.Layers), "Gated": w.Gated, "Swapped": w.alongM, "Activation": ActivationFormula(j.activation, x.Type),
-			"Biased": slices.ContainsFunc(w.Layers, func(l Layer) bool { return present(l.Bias) }),
+			"Biased": w.biased(),
 		}),
 	}, p
 }

@@ -41,7 +41,7 @@ func (j job) skinny(gpu *driver.Properties) tiling {
 	if j.joined.Gated && j.joined.alongM {
 		t.m = 128 // of the gate and of up, which one warpgroup must hold
 	}
-	switch tiles := j.clusterScheduler(t, 1).Count(); {
+	switch tiles := j.scheduler(t.m, t.n, 1).Count(); {
 	case t.m == 128 && 4*tiles > 3*gpu.SMs:
 		t.blocksPerSM, t.pdl = 2+ops.Bit(ops.CeilDiv(tiles, gpu.SMs) == 3), tiles <= gpu.SMs
 	case tiles > 2*gpu.SMs:
@@ -128,11 +128,11 @@ func (j job) tiles() iter.Seq[tiling] {
 	} else if how == transposedTMAStore {
 		grain = 8 // along the result's rows, that would store halves of sectors
 	}
-	if j.joined.Gated && how == tmaStore {
-		grain = 32 // for the half as many columns of the result
+	if j.joined.Gated && how == tmaStore && j.kTiles() < 32 {
+		grain = 32 // or the result's half as many columns would end in halves of sectors, which only a long k hides
 	}
 	if (how == tmaStore && !present(j.residual) && j.hasVectorEpilogue(2)) || (how == transposedTMAStore && !j.hasBiasOrResidual()) {
-		maxColumns = 384
+		maxColumns = 384 - 64*ops.Bit(j.joined.Gated && j.joined.biased())
 	}
 	return func(yield func(tiling) bool) {
 		for _, f := range families {

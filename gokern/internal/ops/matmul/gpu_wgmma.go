@@ -76,12 +76,6 @@ func (j job) oriented(t tiling) job {
 
 func (j job) kTiles() int64 { return ops.CeilDiv(j.k()*j.size(), swizzleBytes) }
 
-// clusterScheduler returns the order of the clusters' tiles.
-func (j job) clusterScheduler(t tiling, groupM int64) ops.TileScheduler {
-	tilesM, tilesN := j.joined.tiles(j.m(), j.n(), t)
-	return ops.NewTileScheduler(append(batch(j.out), tilesM, tilesN), t.clusterM, t.clusterN, groupM)
-}
-
 // tensorCoreInterval returns the steps between promotions, if k is split so many ways.
 func (j job) tensorCoreInterval(b *ops.Builder, clusterK int64) int64 {
 	return b.PromotionInterval(ops.CeilDiv(j.k(), clusterK), swizzleBytes/j.size(), ops.MaxChain(j.a.Type))
@@ -149,7 +143,7 @@ func (j job) planWgmma(b *ops.Builder) error {
 	if j = j.oriented(t); !j.fits(b.GPU, t) {
 		return b.Refuse("has no kernel for this input with the tiling %+v", t)
 	}
-	scheduler := j.clusterScheduler(t, b.Knob("group_m", t.groupM(), 1, 1024))
+	scheduler := j.scheduler(t.m*t.clusterM, t.n*t.clusterN, b.Knob("group_m", t.groupM(), 1, 1024))
 	if scheduler.Count() > ops.MaxCoordinate {
 		return b.Refuse("needs %d tiles for this input, and has at most %d", scheduler.Count(), ops.MaxCoordinate)
 	}
@@ -223,6 +217,8 @@ func (j job) plainWgmma(t tiling, scheduler ops.TileScheduler, config ops.Config
 	return j.kernel(wgmma, "MatmulWgmma", 2, config), p.Walk("map_offsets", offsets)
 }
 
+func promotes256(v ops.View) bool { return pitch(v)%(2*swizzleBytes) == 0 }
+
 // operandMaps returns the OperandMaps for tiles of so many rows, of which each of several blocks multicasts a slice.
 func operandMaps(v ops.View, tileRows, multicast int64) *ops.Params {
 	tileK, slice := swizzleBytes/v.Type.Size(), tileRows/multicast
@@ -230,6 +226,6 @@ func operandMaps(v ops.View, tileRows, multicast int64) *ops.Params {
 	if majorOf(v) == mnMajor {
 		whole, edge = ops.TensorMapOf(transpose(v), tileK, tileK/multicast), ops.TensorMapOf(v, 0, 0)
 	}
-	whole.Promote256, edge.Promote256 = pitch(v)%(2*swizzleBytes) == 0, pitch(v)%(2*swizzleBytes) == 0
+	whole.Promote256, edge.Promote256 = promotes256(v), promotes256(v)
 	return new(ops.Params).TensorMap("whole", whole).TensorMap("edge", edge)
 }

@@ -27,7 +27,7 @@ func (c call) planGPU(b *ops.Builder, out ops.View) error {
 // inOneLaunch returns the planner of Hopper's kernel for the weights' kind, or why that cannot serve the call.
 func (c call) inOneLaunch(gpu *driver.Properties, out ops.View) (plan func(*ops.Builder) error, why string) {
 	x, out, folded := asMatrices(c.x.View, out)
-	p := quantized.Product{Product: matmul.Product{Name: c.name, X: x, Gated: c.gated, Activation: c.activation.Text}}
+	p := quantized.Product{Product: matmul.Product{Name: c.name, X: x, Out: out, Gated: c.gated, Activation: c.activation.Text}}
 	switch {
 	case gpu.Arch != 90:
 		return nil, fmt.Sprintf("needs Hopper (sm_90), but this GPU is sm_%d", gpu.Arch)
@@ -38,18 +38,14 @@ func (c call) inOneLaunch(gpu *driver.Properties, out ops.View) (plan func(*ops.
 	case x.Count() == 0 || max(x.Shape[0], x.Shape[1], out.Shape[1]) > maxSide:
 		return nil, fmt.Sprintf("needs each dimension to be from 1 to %d", maxSide)
 	}
-	parts := []ops.View{out, out}
-	if !c.gated {
-		parts = c.columns(out)
-	}
-	for i, l := range c.layers {
+	for _, l := range c.layers {
 		switch {
 		case l.isQuantized() != c.layers[0].isQuantized() || l.order.Present():
 			return nil, "needs weights that are all dense, or all quantised without act-order"
-		case l.n == 0 || l.n%2 != 0 || !ops.InVectors(parts[i], 2) || (l.bias.Present() && !ops.InVectors(l.bias.View, 2)):
+		case l.n == 0 || l.n%2 != 0 || !ops.InVectors(out, 2) || (l.bias.Present() && !ops.InVectors(l.bias.View, 2)):
 			return nil, "needs a positive, even number of outputs from each weight, dense and aligned to 4 bytes in the result and the biases"
 		}
-		p.Layers, p.Formats = append(p.Layers, matmul.Layer{Weight: l.weight.View, Bias: l.bias.View, Out: parts[i]}), append(p.Formats, l.format)
+		p.Layers, p.Formats = append(p.Layers, matmul.Layer{Weight: l.weight.View, Bias: l.bias.View, Outputs: l.n}), append(p.Formats, l.format)
 	}
 	if c.layers[0].isQuantized() {
 		return p.Plan, p.Refusal(gpu)

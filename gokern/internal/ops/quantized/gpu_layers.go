@@ -22,7 +22,10 @@ func (p Product) weight(layer int) weight {
 
 func (p Product) job() job {
 	w := p.weight(0)
-	w.n = p.Tiles(slabRows) * slabRows
+	w.n = 0
+	for _, l := range p.Layers {
+		w.n += ops.RoundUp(l.Outputs, slabRows)
+	}
 	return job{w: w, out: p.Joined(w.n), x: p.X, activation: p.Activation, joined: p.Product}
 }
 
@@ -57,5 +60,10 @@ func (j job) addLayers(kernel *ops.Kernel, params *ops.Params) {
 	for _, l := range p.Layers {
 		params.Address("weights", l.Weight)
 	}
-	params.Struct("layers", p.Params(slabRows))
+	var before int64
+	for _, l := range p.Layers {
+		params.Int("first_slab", before)
+		before += ops.CeilDiv(l.Outputs, slabRows)
+	}
+	params.Struct("layers", p.Params())
 }
