@@ -71,6 +71,9 @@ def assert_same_logits(model, reference, inputs=None):
 
 
 def generated(model, inputs, tokens=8, **options):
+    """Return the tokens of transformers' own loop, which runs the model's `forward` whenever a cache is named."""
+    if "past_key_values" not in options:
+        options.setdefault("cache_implementation", "dynamic")
     return model.generate(**inputs, max_new_tokens=tokens, do_sample=False, disable_compile=True, **options).tolist()
 
 

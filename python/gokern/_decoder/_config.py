@@ -91,7 +91,9 @@ def read(values: Mapping[str, Any], where: str = "config.json") -> Config:
     stop, tied = end_tokens(outer, text.stop), outer.flag("tie_word_embeddings", True)
     outer.finish(_HARMLESS.union(_OF_IMAGES))
     if text.logit_softcap is not None:
-        raise ValueError(f"Decoder.load: {where} sets final_logit_softcapping, which Gemma 3 with images does not apply")
+        raise ValueError(
+            f"Decoder.load: {where} sets final_logit_softcapping, which Gemma 3 with images does not apply"
+        )
     return dataclasses.replace(text, stop=stop, tied=tied, with_images=True)
 
 
@@ -144,7 +146,9 @@ def _biased(settings: Settings, family: str) -> tuple[str, ...]:
     for name in _MUST_BE_OFF:
         if settings.flag(name) and name not in read:
             raise settings.wrong(name, f"be false for {family}")
-    attention = ("q_proj", "k_proj", "v_proj", "o_proj")[: 3 if family == "qwen2" else 4 * settings.flag("attention_bias")]
+    attention = ("q_proj", "k_proj", "v_proj", "o_proj")[
+        : 3 if family == "qwen2" else 4 * settings.flag("attention_bias")
+    ]
     return attention + ("gate_proj", "up_proj", "down_proj") * settings.flag("mlp_bias")
 
 

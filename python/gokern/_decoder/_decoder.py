@@ -65,7 +65,9 @@ class Decoder:
             cache_tokens = _request.count(cache_tokens, "Decoder.load: cache_tokens", 1)
         place = _devices.resolve(None if device is None else _devices.parse(device, "Decoder.load: device"))
         if not (path := pathlib.Path(folder).expanduser() / "config.json").is_file():
-            raise FileNotFoundError(f"Decoder.load: there is no {path}; folder must be a model's folder on this machine")
+            raise FileNotFoundError(
+                f"Decoder.load: there is no {path}; folder must be a model's folder on this machine"
+            )
         config = _config.read(read_json(path), str(path))
         stop = config.stop
         if (generation := path.with_name("generation_config.json")).exists():
@@ -205,7 +207,9 @@ def _for_each(name: str, value: Any, count: int) -> list[Any]:
     value = value.tolist() if hasattr(value, "tolist") else value
     values = list(value) if isinstance(value, list | tuple | range) else [value] * count
     if len(values) != count:
-        raise ValueError(f"{name} has {len(values)} values, but must be a number or have one for each of {count} prompts")
+        raise ValueError(
+            f"{name} has {len(values)} values, but must be a number or have one for each of {count} prompts"
+        )
     return values
 
 

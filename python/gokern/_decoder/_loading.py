@@ -60,7 +60,9 @@ class Loader:
         for name, shape in self._shapes.items():
             checkpoint.check(name, shape)
         for name, path in checkpoint.files.items():
-            if not (name in self._shapes or _IGNORED.fullmatch(name) or (config.with_images and _OF_IMAGES.match(name))):
+            if not (
+                name in self._shapes or _IGNORED.fullmatch(name) or (config.with_images and _OF_IMAGES.match(name))
+            ):
                 raise ValueError(f"Decoder.load: {path} has the tensor {name}, for which config.json has no place")
         self.dtype = dtype or config.dtype or checkpoint.dtype(self._embedding)
         self._progress, self._count = Progress(len(self._shapes)), 0

@@ -39,9 +39,7 @@ class Call:
     cache: Any  # transformers' own, which is empty, or None
 
 
-def read(
-    input_ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, inputs: dict[str, Any]
-) -> Call:
+def read(input_ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, inputs: dict[str, Any]) -> Call:
     """`inputs` has the model's further arguments."""
     for name, value in inputs.items():
         if name not in _KNOWN and value is not None and value is not False:

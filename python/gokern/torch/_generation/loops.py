@@ -96,7 +96,9 @@ def _fill(call: Call, job: Job, length: int) -> None:
     slots = torch.full((len(call.pads), length), -1, device="cpu")
     for request, pad in enumerate(call.pads):
         pages = torch.tensor(job.pages(request), device="cpu")
-        slots[request, pad:] = (pages[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE, device="cpu")).flatten()[: length - pad]
+        slots[request, pad:] = (pages[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE, device="cpu")).flatten()[
+            : length - pad
+        ]
     slots = slots.to(job.cache.device)
     for index, layer in enumerate(job.cache):
         keys, values = layer.flatten(1, 2)[:, slots].masked_fill_(slots[..., None, None] < 0, 0).transpose(2, 3)

@@ -185,8 +185,12 @@ class Reader:
             if dropout.training and dropout.p:
                 raise self._refusal(dropout, "is in training mode")
 
-        qkv = tuple([self._linear(inner[name]) for name in (("qkv_proj",) if fused else ("q_proj", "k_proj", "v_proj"))])
-        gate_up = tuple([self._linear(mlp[name]) for name in (("gate_up_proj",) if fused else ("gate_proj", "up_proj"))])
+        qkv = tuple(
+            [self._linear(inner[name]) for name in (("qkv_proj",) if fused else ("q_proj", "k_proj", "v_proj"))]
+        )
+        gate_up = tuple(
+            [self._linear(mlp[name]) for name in (("gate_up_proj",) if fused else ("gate_proj", "up_proj"))]
+        )
         head_dim, softcap = own["head_dim"], own["attn_logit_softcapping"] if self._caps else None
         if fused:
             heads, kv_heads = self._config.num_attention_heads, own["num_key_value_heads"]
@@ -227,7 +231,9 @@ class Reader:
                 raise UnservedError(f"its rotary embedding has the scaling {scaling!r}")
             if scaling == "longrope":
                 limit, name = module.config.rope_parameters["original_max_position_embeddings"], "original_inv_freq"
-            elif module.max_seq_len_cached > module.original_max_seq_len:  # a long call has changed it, until a short one
+            elif (
+                module.max_seq_len_cached > module.original_max_seq_len
+            ):  # a long call has changed it, until a short one
                 limit, name = module.original_max_seq_len - 1, "original_inv_freq"
             else:
                 limit = module.max_seq_len_cached

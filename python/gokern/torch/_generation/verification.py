@@ -8,7 +8,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -57,9 +57,12 @@ def is_original(value: Any) -> bool:
     """Return whether a library wrote something. This goes by its code, which `functools.wraps` does not disguise."""
     if isinstance(value, functools.partial):
         return is_original(value.func) and all(is_original(arg) for arg in value.args if callable(arg))
+    if isinstance(value, MethodType):
+        return is_original(value.__func__)
+    if hasattr(value, "__wrapped__") and not is_original(value.__wrapped__):
+        return False
     if isinstance(value, FunctionType):
-        wrapped = getattr(value, "__wrapped__", None)
-        home = value.__globals__.get("__name__", "") if wrapped is None or is_original(wrapped) else ""
+        home = value.__globals__.get("__name__", "")
     else:
         home = (value if isinstance(value, type | BuiltinFunctionType) else type(value)).__module__ or ""
     return home.partition(".")[0] in _HOMES

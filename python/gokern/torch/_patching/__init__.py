@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import _generation
 from . import attention, blocks, classes, quantizing, reasons
 from .classes import Plan
 from .classes import blank as blank
@@ -71,7 +72,7 @@ def patch(
     quantizing.carry_out(model, packed)
     for module, plan in plans.items():
         classes.carry_out(module, plan)
-    return summary
+    return dataclasses.replace(summary, generate=_generation.switch_on(model, force, skipped))
 
 
 def unpatch(model: nn.Module) -> None:
@@ -79,6 +80,7 @@ def unpatch(model: nn.Module) -> None:
     _check_model("unpatch", model)
     for module in model.modules():
         attention.switch_off(module)
+        _generation.switch_off(module)
         classes.undo(module)
 
 

@@ -25,6 +25,7 @@ class PatchSummary:
     parameter_share: float = 0.0  # of the model's parameters, those in layers that run on gokern
     flop_share: float = 0.0  # likewise of the FLOPs of one token's products with the weights
     unquantized: dict[str, int] = dataclasses.field(default_factory=dict)  # after quantising, each parameter's bytes
+    generate: str = ""  # what a language model's `generate` runs as the model is now, and why if it is not the decoder
 
     def __repr__(self) -> str:
         lines = []
@@ -34,6 +35,7 @@ class PatchSummary:
             lines.append(f"{title}: {len(entries)}")
             lines += [f"{count:6}  {kind:{width}}  {text}" for (kind, text), count in counts.most_common()]
         lines += _sizes(self.unquantized) if self.unquantized else []
+        lines += [f"generate runs {self.generate}"] if self.generate else []
         shares = (
             f"{self.parameter_share:.1%} of the parameters, {self.flop_share:.1%} of the weights' FLOPs for a token"
         )

@@ -1,0 +1,66 @@
+"""Each family against transformers, through `Decoder` and through a patched model's `generate`."""
+
+import pytest
+import torch
+
+import gokern as gk
+from support.harness import each
+
+from .models import FAMILIES, assert_greedy, jobs, logits_of, make, on_gpu, padded, prompts, twins
+
+# For the worst logit, in standard deviations of them all. A wrong model is off by two or more.
+TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 0.2}
+STEPS = 9
+
+CASES = [(family, "cpu", torch.float32, None) for family in FAMILIES]
+CASES += [("qwen2", "cpu", torch.bfloat16, None), ("gemma2", "cpu", torch.float32, "int4")]
+CASES += [("phi3", "cpu", torch.float32, "int8")]
+CASES += [
+    on_gpu(family, "cuda", *form)
+    for family in FAMILIES[:-1]
+    for form in [(torch.float32, None), (torch.bfloat16, None), (torch.bfloat16, "int4")]
+]
+
+
+def batches(device):
+    return [3] if device == "cpu" else [1, 3, 20]
+
+
+def assert_close(found, wanted, dtype):
+    assert (found.cpu() - wanted).abs().max() <= TOLERANCES[dtype] * wanted.std()
+
+
+@each("family, device, dtype, quantize", CASES)
+def test_generate_of_a_patched_model(family, device, dtype, quantize):
+    model, reference = twins(family, device, dtype, quantize)
+    for rows in map(prompts, batches(device)):
+        inputs = padded(rows, device)
+        with jobs() as modes:
+            tokens = model.generate(**inputs, max_new_tokens=STEPS)[:, -STEPS:]
+            output = model.generate(**inputs, max_new_tokens=STEPS, return_dict_in_generate=True, output_logits=True)
+        assert modes == ["device", "stepwise"]
+        assert_greedy(reference, rows, tokens.tolist(), TOLERANCES[dtype])
+        for row, new, logits in zip(rows, output.sequences[:, -STEPS:], torch.stack(output.logits, 1), strict=True):
+            assert_close(logits, logits_of(reference, row + new[:-1].tolist())[-STEPS:], dtype)
+
+
+@each("family, device, dtype, quantize", CASES)
+def test_a_loaded_decoder(family, device, dtype, quantize, tmp_path):
+    make(family).save_pretrained(tmp_path)
+    decoder = gk.Decoder.load(tmp_path, device=device, dtype=dtype, quantize=quantize)
+    reference = twins(family, device, dtype, quantize)[1]
+    text = prompts(1, 70)[0]
+    assert_close(torch.from_numpy(gk.asnumpy(decoder.logits(text))), logits_of(reference, text), dtype)
+    for rows in map(prompts, batches(device)):
+        new = decoder.generate(rows, STEPS, stop=())
+        assert {len(tokens) for tokens in new} == {STEPS}
+        assert_greedy(reference, rows, new, TOLERANCES[dtype])
+
+
+def test_gemma_2_under_sdpa_has_no_softcap_of_its_scores():
+    model, reference = twins("gemma2", attn_implementation="sdpa")
+    row = prompts(1)
+    output = model.generate(**padded(row), max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+    assert_close(output.logits[0], logits_of(reference, row[0])[-1:], torch.float32)
+    with pytest.raises(AssertionError):
+        assert_close(output.logits[0], logits_of(make("gemma2"), row[0])[-1:], torch.float32)
