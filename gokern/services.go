@@ -3,10 +3,12 @@ package gokern
 import (
 	"cmp"
 	"runtime"
+	"runtime/cgo"
 	"strings"
 
 	"gokern/gokern/internal/cpu"
 	"gokern/gokern/internal/cufft"
+	"gokern/gokern/internal/decoder"
 	"gokern/gokern/internal/device"
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/fault"
@@ -14,10 +16,13 @@ import (
 )
 
 // Ask runs a service: anything that Python needs of Go other than an operation. The arguments are integers
-// and strings, which are borrowed. The answer is an int64, nil, a [Resource] or a value for JSON.
+// and strings, which are borrowed. The answer is an int64, nil, a [Resource], a [Running] or a value for JSON.
 func Ask(name string, args []Arg) (any, error) {
 	if service, ok := services[name]; ok {
 		return service(args)
+	}
+	if service, ok := decoderServices[name]; ok {
+		return service(cgo.Handle(args[0].Int).Value().(*decoder.Engine), args[1:])
 	}
 	service, ok := gpuServices[name]
 	if !ok {
@@ -51,6 +56,7 @@ var services = map[string]func(args []Arg) (any, error){
 	"kernel_templates":   kernelTemplates,
 	"kernel_compile":     compileKernels,
 	"kernel_occupancy":   kernelOccupancy,
+	"decoder_new":        newDecoder,
 	"system":             system,
 	"candidates":         candidates,
 	"precompile":         precompile,

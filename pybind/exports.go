@@ -243,5 +243,9 @@ func gkAsk(c *C.gk_call) (status C.int) {
 		borrow(&args[i], &c.values[i])
 	}
 	answer, err := gokern.Ask(text(c.name), args)
+	if running, ok := answer.(*gokern.Running); ok {
+		c.answer = C.int64_t(cgo.NewHandle(running))
+		return gkResume(c)
+	}
 	return reply(c, answer, err)
 }

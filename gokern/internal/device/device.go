@@ -34,6 +34,8 @@ type GPU struct {
 	whole   retried[*driver.Properties]
 	memory  memory
 	workers *workers
+
+	recorder recorder
 }
 
 // gpus holds the opened GPUs by ordinal, and then the simulated ones by architecture. Every call looks here, so it is not a map.

@@ -69,3 +69,18 @@ static inline CUresult gk_pool_allocate(CUdeviceptr *address, size_t bytes, uint
 static inline CUresult gk_pool_free(CUdeviceptr address, uintptr_t stream) {
   return cuMemFreeAsync(address, (CUstream)stream);
 }
+
+static inline CUresult gk_capture_begin(uintptr_t stream) {
+  return cuStreamBeginCapture((CUstream)stream, CU_STREAM_CAPTURE_MODE_RELAXED);
+}
+static inline CUresult gk_capture_end(uintptr_t *executable, uintptr_t stream, int wanted) {
+  CUgraph graph = NULL;
+  CUresult status = cuStreamEndCapture((CUstream)stream, &graph);
+  if (!status && wanted) status = cuGraphInstantiateWithFlags((CUgraphExec *)executable, graph, 0);
+  if (graph) cuGraphDestroy(graph);
+  return status;
+}
+static inline CUresult gk_graph_launch(uintptr_t executable, uintptr_t stream) {
+  return cuGraphLaunch((CUgraphExec)executable, (CUstream)stream);
+}
+static inline CUresult gk_graph_destroy(uintptr_t executable) { return cuGraphExecDestroy((CUgraphExec)executable); }

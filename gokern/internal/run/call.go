@@ -44,6 +44,9 @@ func NewCall(op *ops.Op, gpu *device.GPU, stream driver.Stream) *Call {
 // Release lets the call's memory be used again.
 func (c *Call) Release() { calls.Put(c) }
 
+// Within makes the call's work on the host heed a scope of the caller's, who ends it.
+func (c *Call) Within(scope *cpu.Scope) { c.memory.Scope = scope }
+
 // AddArg appends an argument. data is where an array's first element or a number's 8 bytes are.
 func (c *Call) AddArg(arg *ops.Arg, data ops.Pointer) {
 	c.Args = slices.Grow(c.Args, 1)[:len(c.Args)+1]

@@ -193,8 +193,7 @@ class Job:
         return self._left == 0
 
     def _advance(self) -> Any:
-        news = self._ask("poll")
-        if news["scratch"]:
+        while (news := self._ask("poll"))["scratch"]:
             self._allocate({"scratch": Layout.row_major(_dtypes.UINT8, (news["scratch"],))})
         self.prefilled = news["prefilled"]
         for request, token in zip(news["requests"], news["tokens"], strict=True):

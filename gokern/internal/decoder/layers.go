@@ -1,0 +1,89 @@
+package decoder
+
+import (
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/ops/attention"
+	"gokern/gokern/internal/ops/decoding"
+	"gokern/gokern/internal/ops/elementwise"
+	"gokern/gokern/internal/ops/matmul"
+	"gokern/gokern/internal/ops/projections"
+	"gokern/gokern/internal/ops/quantized"
+	"gokern/gokern/internal/ops/rows"
+)
+
+// This file chooses the operations for the two kinds of work in a step.
+
+// product is one to three linear layers of one input, with what comes before and after them.
+type product struct {
+	label  string
+	x, out array
+
+	delta     array // if there is one, x += deltaNorm(delta) comes first
+	deltaNorm norm
+	norm      norm // of x, if there is one
+
+	layers     []linear
+	activation string // if there is one, the layers are the gate and up, or one quantised layer that has both
+	residual   bool   // the one layer is added to out
+}
+
+func (b *builder) project(p product) {
+	x := b.normalize(p)
+	args := []any{x}
+	for _, l := range p.layers {
+		args = append(args, l.Weight, l.Order, l.Format, l.Bias)
+	}
+	multiply := func(out array) {
+		missing := make([]any, len(projections.MultiLinear.Params)-len(args))
+		b.Add(p.label, projections.MultiLinear, append(append(args, missing...), out)...)
+	}
+	switch l := p.layers[0]; {
+	case p.residual && l.Format != "":
+		b.Add(p.label, quantized.QuantizedLinear, append(args, nil, nil, p.out, p.out)...)
+	case p.residual:
+		b.Add(p.label, matmul.Linear, x, l.Weight, l.Bias, nil, p.out, "exact", p.out)
+	case p.activation == "":
+		multiply(p.out)
+	case len(p.layers) == 2:
+		b.Add(p.label, projections.GatedLinear, append(args, p.activation, p.out)...)
+	default:
+		n := p.out.Shape[1]
+		both := b.both.As(b.rows, 2*n)
+		multiply(both)
+		if gate, up := both.Slice(1, 0, n), both.Slice(1, n, 2*n); p.activation == "silu" {
+			b.Add(p.label, elementwise.SiluMul, gate, up, p.out)
+		} else {
+			b.Add(p.label, elementwise.GeluMul, gate, up, []string{"none", "tanh"}[ops.Bit(p.activation == "gelu_tanh")], p.out)
+		}
+	}
+}
+
+// normalize adds what comes before a product's layers, and returns their input.
+func (b *builder) normalize(p product) array {
+	if !p.norm.present() {
+		return p.x
+	}
+	normed := b.normed.As(p.x.Shape...)
+	if n := p.norm; p.delta.Present() {
+		b.Add(p.label, rows.RMSNorm, p.delta, p.deltaNorm.Weight, p.deltaNorm.Eps, unlessZero(p.deltaNorm.Offset), p.delta)
+		b.Add(p.label, rows.AddRMSNorm, p.delta, p.x, n.Weight, n.Eps, unlessZero(n.Offset), normed, p.x)
+	} else {
+		b.Add(p.label, rows.RMSNorm, p.x, n.Weight, n.Eps, unlessZero(n.Offset), normed)
+	}
+	return normed
+}
+
+// attend takes b.qkv to b.attended, and stores the keys and values. If the step decodes, there are no owners or offsets.
+func (b *builder) attend(l *block, keys, values array) {
+	b.Add("attention", decoding.RotateAndCache, keys, values, b.qkv, l.Rotary.Cos, l.Rotary.Sin, b.table, b.ends, b.owners,
+		l.QNorm.Weight, l.QNorm.Eps, l.QNorm.Offset, l.KNorm.Weight, l.KNorm.Eps, l.KNorm.Offset, b.Heads, b.q)
+	b.Add("attention", attention.Paged, b.q, keys, values, b.table, b.lengths, b.offsets,
+		"bottom_right", unlessZero(l.Window), l.Scale, unlessZero(l.Softcap), nil, nil, b.attended)
+}
+
+func unlessZero[T int64 | float64](value T) any {
+	if value == 0 {
+		return nil
+	}
+	return value
+}
