@@ -20,6 +20,7 @@ _IMAGES = {"image_size": 32, "patch_size": 8}
 _LLAMA = "multi_linear rotary attention add_rms_norm gated_linear residual rms_norm"
 _GEMMA = "multi_linear rotary attention add_rms_norm gated_linear rms_norm"
 _ENCODER = "multi_linear attention activation residual layer_norm add_layer_norm"
+_LATER = "attention" * transformers.GPTJModel._supports_sdpa  # once it uses the interface
 
 # The settings, and all that a forward pass calls besides `linear`, with the two epilogues of that
 TRANSFORMERS = {
@@ -42,7 +43,7 @@ TRANSFORMERS = {
     "starcoder2": (_HEADS, f"{_ENCODER} rotary"),
     "phi": (_HEADS, "multi_linear rotary attention activation residual layer_norm"),
     "gpt_neox": ({}, "rotary attention activation residual layer_norm"),
-    "gptj": ({"rotary_dim": 8}, "rotary activation residual layer_norm"),
+    "gptj": ({"rotary_dim": 8}, f"rotary activation residual layer_norm {_LATER}"),
     "gpt2": ({}, "attention activation residual layer_norm"),
     "opt": ({"ffn_dim": 96}, "multi_linear attention activation residual layer_norm"),
     "falcon": ({"multi_query": False}, "rotary attention activation layer_norm"),

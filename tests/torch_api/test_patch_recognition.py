@@ -14,7 +14,7 @@ from torch.nn import functional
 from gokern.torch import patch
 from gokern.torch._patching.formulas import MLP, Activation, Norm, Product, Rotary
 from gokern.torch._patching.queries import formula_of, mlp_of, rotary_in
-from gokern.torch._patching.recognition import rotary_of
+from gokern.torch._patching.recognition import function_in, rotary_of
 from support.harness import each
 from support.models import LAYERS, assert_same_logits, logits, make, operations, shaken, transformers, twins
 
@@ -86,7 +86,7 @@ def test_a_namesake_is_left_with_no_trace(name):
 
 
 def doubled(function):
-    @functools.wraps(function)
+    @functools.wraps(function_in(function))
     def wrapper(*args, **kwargs):
         result = function(*args, **kwargs)
         return tuple(2 * part for part in result) if isinstance(result, tuple) else 2 * result

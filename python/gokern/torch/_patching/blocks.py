@@ -15,7 +15,7 @@ from . import attention, fused, masks, peepholes, source
 from .dataflow import Flow, stores, target_of
 from .formulas import Rotary
 from .peepholes import FUSED, Block, dotted, load
-from .recognition import rotary_of, takes_angles
+from .recognition import function_in, rotary_of, takes_angles
 from .records import Premises
 from .tracing import globals_of
 
@@ -70,7 +70,7 @@ def has_source(forward: Any) -> bool:
 def rewrite(forward: Any, parts: dict[str, str]) -> Rewritten | None:
     """Return a `forward` for a block whose attributes have these roles, or None if it would be the same."""
     inner = inspect.unwrap(forward)
-    values = [_value(inner, path) for path in _callees(forward) or ()]
+    values = [function_in(_value(inner, path)) for path in _callees(forward) or ()]
     functions = tuple(value if inspect.isroutine(value) else None for value in values)
     helpers = tuple(value for _, value in globals_of(filter(takes_angles, functions)))
     return _rewrite(forward, tuple(parts.items()), functions, helpers)
@@ -139,7 +139,7 @@ def _rewritten(forward: Any, tree: ast.FunctionDef, parts: Any) -> tuple[Callabl
         elif path in served:
             call.func = ast.copy_location(peepholes.fused("served", block.self, call.func), call.func)
             block.does.append(served[path])
-        elif takes_angles(function) and not _rotate(block, call, function, values):
+        elif takes_angles(function_in(function)) and not _rotate(block, call, function, values):
             unknown.append(path)
     return source.rebuilt(forward, tree, values), block, tuple(dict.fromkeys(unknown))
 
@@ -164,7 +164,8 @@ def _rewritten_method(function: Any) -> Any:
     return function if rewritten is None else rewritten.run
 
 
-def _rotate(block: Block, call: ast.Call, function: Any, values: dict[str, Any]) -> bool:
+def _rotate(block: Block, call: ast.Call, callee: Any, values: dict[str, Any]) -> bool:
+    function = function_in(callee)
     options = {
         each.arg: each.value.value for each in call.keywords if each.arg and isinstance(each.value, ast.Constant)
     }
@@ -172,7 +173,7 @@ def _rotate(block: Block, call: ast.Call, function: Any, values: dict[str, Any])
     formula = rotary_of(function, **options) if own and len(options) == len(call.keywords) else None
     if formula is None or len(call.args) != formula.tensors + 2 or ast.Starred in map(type, call.args):
         return False
-    values[name := block.fresh()] = fused.Rotation(function, formula, Premises(functions=globals_of([function])))
+    values[name := block.fresh()] = fused.Rotation(callee, formula, Premises(functions=globals_of([function])))
     call.args = [block.self, load(name), call.func, *call.args]
     call.func = ast.copy_location(peepholes.fused("rotate").func, call.func)
     block.does.append("rotary")

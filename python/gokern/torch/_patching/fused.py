@@ -195,9 +195,15 @@ class Rotation:
 def rotate(block: Any, known: Rotation, function: Any, /, *args: Any, **options: Any) -> Any:
     formula, tensors = known.formula, args[:-2]
     cos, sin = (args[-1], args[-2]) if formula.sin_first else args[-2:]
-    if function is known.function and hold(known.premises, block) and _fit(formula, tensors, cos, sin, block):
+    same = function is known.function and (not isinstance(function, nn.Module) or _has_no_hub_kernel(block, function))
+    if same and hold(known.premises, block) and _fit(formula, tensors, cos, sin, block):
         return layers.rotate(formula, tensors, cos, sin)
     return function(*args, **options)
+
+
+def _has_no_hub_kernel(block: Any, wrapper: nn.Module) -> bool:
+    """The `kernels` package sets the `forward` of a function's wrapper, or of a block's own copy of that."""
+    return all([is_unobserved(each) for each in (wrapper, *block.__dict__.get("_kernel_funcs", {}).values())])
 
 
 def _fit(formula: Rotary, tensors: Any, cos: Any, sin: Any, block: Any) -> bool:

@@ -221,6 +221,15 @@ def _activation(subject: _Subject) -> Activation | None:
     return next(map(Activation, kinds), None)
 
 
+def function_in(callee: Any) -> Any:
+    """Look within the module that the `kernels` package puts around a function that a hub's kernel may replace."""
+    if isinstance(callee, nn.Module) and hasattr(type(callee), "kernel_layer_name"):
+        forward = type(callee).forward
+        if isinstance(forward, FunctionType) and forward.__globals__["__name__"].startswith("kernels."):
+            return inspect.getclosurevars(forward).nonlocals.get("func")
+    return callee
+
+
 def takes_angles(function: Any) -> bool:
     """Return whether a function might be a rotary embedding. No other is run to find out."""
     return isinstance(function, FunctionType) and {"cos", "sin"} <= set(inspect.signature(function).parameters)
@@ -228,6 +237,7 @@ def takes_angles(function: Any) -> bool:
 
 def rotary_of(function: Any, **options: Any) -> Rotary | None:
     """Return what a function of tensors, `cos` and `sin` computes with these further arguments, if it rotates them."""
+    function = function_in(function)
     if not takes_angles(function) or hasattr(function, "__wrapped__"):
         return None
     with _plainly():
