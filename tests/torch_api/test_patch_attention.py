@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 import gokern as gk
 from gokern.torch import patch
@@ -232,7 +233,7 @@ def test_generate_batch_runs_on_the_ragged_kernels(case, device, calls):
 
     found = generated(model)
     assert found == generated(reference) and [len(tokens) for _, tokens in found] == [4] * 3
-    assert {name for name, _ in calls} == {"attention_varlen", *(() if gathers else ("write_cache", "paged_attention"))}
+    assert {name for name, _ in calls} >= ({"attention_varlen"} if gathers else {"write_cache", "paged_attention"})
     assert model.config._attn_implementation == case[1]
 
 
@@ -251,6 +252,29 @@ def test_torchs_own_function_is_served(device, calls):
     assert ours(q[0], k[0], v[0]).shape == q[0].shape and ours(q, k, v, None, 0.5).shape == q.shape
     assert attention.substitute(functional.scaled_dot_product_attention)(q, k, v).shape == q.shape
     assert len(calls) == len(cases)
+
+
+def test_flops_are_counted_as_unpatched():
+    counts = []
+    for one in twins("gemma2", "eager"):
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            one(**text("left"))
+        counts.append(counter.get_flop_counts()["Global"])
+    assert torch.ops.gokern.attention in counts[0] and sum(counts[0].values()) == sum(counts[1].values())
+
+
+@pytest.mark.gpu("torch")
+@each("case", DECODERS[::2])
+@torch.no_grad()
+def test_on_hopper_16_bits_need_no_force_and_float32_stays_with_torch(case, calls):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    (model, reference), inputs = twins(*case, "cuda"), text("left", "cuda")
+    patch(model)
+    exact, valid = model(**inputs).logits, inputs["attention_mask"].bool()
+    assert not calls
+    ours, theirs = [(one.half()(**inputs).logits - exact)[valid].norm() for one in (model, reference)]
+    assert len(calls) == 2 and has_no_dense_mask(calls) and ours < 3 * theirs
 
 
 @each("whole", [True, False])

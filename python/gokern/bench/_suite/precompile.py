@@ -28,17 +28,17 @@ def fill_cache(cases: Sequence[Case], device: str) -> None:
         workers = [_start(functools.partial(compile_each, cases[i::count], device), stack) for i in range(count - 1)]
         # This process has to load the compiler too, so it takes the smallest share while it waits.
         compile_each(cases[count - 1 :: count], device)
-        _wait(workers)
+        _wait(workers, _PATIENCE_SECONDS)
 
 
 def run_apart(tasks: Sequence[Callable[[], None]]) -> None:
     """Run each task that fills the cache in a process of its own, and return when none is left."""
     with contextlib.suppress(OSError, subprocess.TimeoutExpired), contextlib.ExitStack() as stack:
-        _wait([_start(task, stack) for task in tasks])
+        _wait([_start(task, stack) for task in tasks], 3 * _PATIENCE_SECONDS)
 
 
-def _wait(workers: Sequence[subprocess.Popen[bytes]]) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def _wait(workers: Sequence[subprocess.Popen[bytes]], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
     for worker in workers:
         worker.wait(deadline - time.monotonic())
 

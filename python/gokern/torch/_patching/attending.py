@@ -1,39 +1,24 @@
 """Whether gokern's attention suits a call, and the call itself."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._arrays._frameworks.torch import TRACING_TENSORS
 from ..._ops.attention import attention, attention_varlen
-from ..._runtime._dynamo import constant
 from .lazy import Lazy, values_of
 from .masks import Visible
+from .records import FLOATS, PLAIN, has_tensor_cores
 
-_HALVES = torch.float16, torch.bfloat16
-_FLOATS = *_HALVES, torch.float32, torch.float64
 _LARGEST_HEAD = 256  # on tensor cores
-
-_capability = functools.cache(torch.cuda.get_device_capability)
-
-
-@constant
-def _is_hopper(index: int) -> bool:
-    return _capability(index) == (9, 0)
 
 
 def _is_plain(x: Any) -> bool:
-    return (type(x) is Tensor or type(x) is torch.nn.Parameter or type(x) in TRACING_TENSORS) and not x.is_nested
+    return type(x) in PLAIN and not x.is_nested
 
 
 def needs_gradient(*tensors: Any) -> bool:
     return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])
-
-
-def is_faster_on(x: Tensor) -> bool:
-    return x.is_cuda and x.dtype in _HALVES and _is_hopper(x.device.index)
 
 
 def suits(q: Any, k: Any, v: Any, force: bool) -> bool:
@@ -42,9 +27,9 @@ def suits(q: Any, k: Any, v: Any, force: bool) -> bool:
         return False
     (batch, heads, _, dim), shape, dtype = q.shape, k.shape, q.dtype
     if force:
-        if dtype not in _FLOATS or not (q.is_cuda or q.is_cpu):
+        if dtype not in FLOATS or not (q.is_cuda or q.is_cpu):
             return False
-    elif not is_faster_on(q) or dim % 8 or max(dim, v.size(3)) > _LARGEST_HEAD or needs_gradient(q, k, v):
+    elif not has_tensor_cores(q) or dim % 8 or max(dim, v.size(3)) > _LARGEST_HEAD or needs_gradient(q, k, v):
         return False
     kind = "cuda" if q.is_cuda else "cpu"
     return (
@@ -63,7 +48,8 @@ def visible_under(mask: Any, q: Tensor, k: Tensor, v: Tensor) -> Visible | None:
     if isinstance(mask, Lazy) and not torch.compiler.is_compiling():
         visible = mask.description
         fits = visible is not None and mask.shape == (scores[0], 1, *scores[2:]) and mask.device == q.device
-        if fits and (visible.offsets is None or not needs_gradient(q, k, v)):  # packed attention has no gradient
+        # Packed attention has no gradient, and a checkpoint must be computed again alike, whoever has used the mask since.
+        if fits and not needs_gradient(q, k, v):
             return visible  # type: ignore[no-any-return]
     mask = values_of(mask)
     if not _is_plain(mask) or not 2 <= mask.ndim <= 4 or mask.device != q.device:

@@ -79,9 +79,8 @@ def _scaled_dot_product(
 
 def register() -> None:
     """Tell transformers of the attention named "gokern", if its models are in use."""
-    modeling = sys.modules.get("transformers.modeling_utils")
-    if hasattr(modeling, "AttentionInterface"):
-        transformers: Any = sys.modules["transformers"]
+    transformers: Any = sys.modules.get("transformers")
+    if "transformers.modeling_utils" in sys.modules and hasattr(transformers, "AttentionMaskInterface"):
         functions, fillers = transformers.AttentionInterface, transformers.AttentionMaskInterface
         functions.register(NAME, functools.partial(interface.named, functions()["sdpa"]))
         functions.register(f"paged|{NAME}", interface.named_continuous)

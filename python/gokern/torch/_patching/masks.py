@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .lazy import Lazy
+from .records import has_tensor_cores
 
 NAME = "gokern"  # in transformers' interfaces
 MAKERS = "create_causal_mask", "create_sliding_window_causal_mask", "create_bidirectional_mask"
@@ -50,9 +51,9 @@ class _Shown:
 
 
 def make(original: Callable[..., Any], force: bool, config: Any, *args: Any, **options: Any) -> Any:
-    """Stand in for one of `MAKERS`. A compiler gets the dense mask, and so does a model that is off the GPU."""
+    """Stand in for one of `MAKERS`. A compiler gets the dense mask, and so does a model whose attention stays with torch."""
     embeds = args[0] if args else options.get("inputs_embeds")
-    if not torch.compiler.is_compiling() and type(embeds) is Tensor and (force or embeds.is_cuda):
+    if not torch.compiler.is_compiling() and type(embeds) is Tensor and (force or has_tensor_cores(embeds)):
         masking = _theirs()
         filler = masking.ALL_MASK_ATTENTION_FUNCTIONS.get(config._attn_implementation)
         if filler is masking.sdpa_mask or filler is masking.eager_mask:

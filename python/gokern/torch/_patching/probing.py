@@ -47,7 +47,7 @@ def _agrees(function: Callable[..., Any], caps: bool | None, has_sinks: bool, gr
     dice = torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=dice, dtype=torch.float32, device="cpu")
+        return torch.randn(shape, generator=dice, dtype=torch.float64, device="cpu")
 
     q, (k, v), sinks = draw(2, _HEADS, _QUERIES, _DIM), draw(2, 2, _HEADS // groups, _KEYS, _DIM), draw(_HEADS)
     q[0] *= 30  # scores large enough to show a clamp
