@@ -169,7 +169,7 @@ def test_attentions_are_returned_however_they_are_asked_for(way, calls):
 def test_an_eager_function_that_computes_something_else_is_kept(monkeypatch, calls):
     source = transformers.models.llama.modeling_llama
     model, reference = twins("llama", "eager")
-    doubled = "def eager_attention_forward(m, q, *args, own=eager_attention_forward, **rest): return own(m, 2 * q, *args, **rest)"
+    doubled = "def eager_attention_forward(m, q, *a, f=eager_attention_forward, **k): return f(m, 2 * q, *a, **k)"
     monkeypatch.setattr(source, "eager_attention_forward", source.eager_attention_forward)
     exec(doubled, vars(source))
     state = torch.get_rng_state()

@@ -1,6 +1,6 @@
 """What `FlopCounterMode` counts for gokern's operators.
 
-As for torch's own, that is two for each multiplication in a product, and nothing for other work or for what a mask hides.
+As for torch's own, that is two for each multiplication in a product, even one that a mask hides, and nothing else.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Makes transformers refuse, before it changes anything, what it would get wrong in a model with quantised layers.
 
-A layer does not know which models hold it, so the checks go on the class of them all. They pass any other model's call on.
+A layer does not know which models hold it, so the checks go on their base class. They pass other models' calls on.
 """
 
 import functools

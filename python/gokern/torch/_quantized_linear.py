@@ -29,7 +29,7 @@ def _keys(weight: QuantizedWeight, prefix: str) -> list[str]:
     return [prefix + name for name in (*saved.header(*known), *saved.layouts(*known))]
 
 
-class QuantizedLinear(nn.Linear):
+class QuantizedLinear(nn.Linear, nn.Module):
     """A linear layer computed by `gokern.quantized_linear`. Its weight is fixed, and its bias is a parameter.
 
     `from_linear` and `from_weight` make one. The constructor makes one of zeros, for `load_state_dict`, which takes the
@@ -38,7 +38,7 @@ class QuantizedLinear(nn.Linear):
 
     __module__ = "gokern.torch"
 
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
     _packed: Tensor
     _order: Tensor | None
     _text: str
@@ -102,7 +102,7 @@ class QuantizedLinear(nn.Linear):
     def from_linear(
         cls, linear: nn.Linear, *, bits: int = 4, group_size: int | None = 128, symmetric: bool = False
     ) -> Self:
-        """Return a layer with another's weight, by `gokern.quantize`, and its very bias. A quantised one is returned."""
+        """Return a layer with another's weight, by `gokern.quantize`, and its very bias. A quantised layer is kept."""
         if isinstance(linear, cls):
             return linear
         if not isinstance(linear, nn.Linear):
@@ -115,7 +115,7 @@ class QuantizedLinear(nn.Linear):
         return cls.from_weight(weight, linear.bias).train(linear.training)
 
     @property
-    def weight(self) -> QuantizedWeight:
+    def weight(self) -> QuantizedWeight:  # type: ignore[override]
         """The weight, over the layer's own memory."""
         return QuantizedWeight(_packed=self._packed, _order=self._order, _format=parse(self._text))
 

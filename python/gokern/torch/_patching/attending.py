@@ -48,7 +48,7 @@ def visible_under(mask: Any, q: Tensor, k: Tensor, v: Tensor) -> Visible | None:
     if isinstance(mask, Lazy) and not torch.compiler.is_compiling():
         visible = mask.description
         fits = visible is not None and mask.shape == (scores[0], 1, *scores[2:]) and mask.device == q.device
-        # Packed attention has no gradient, and a checkpoint must be computed again alike, whoever has used the mask since.
+        # Packed attention has no gradient, and a checkpoint must be recomputed alike, whoever has used the mask.
         if fits and not needs_gradient(q, k, v):
             return visible  # type: ignore[no-any-return]
     mask = values_of(mask)
@@ -66,8 +66,8 @@ def by_token(q: Tensor, k: Tensor, v: Tensor, visible: Visible, scale: Any, soft
     options = {"causal": causal, "window": window, "scale": scale, "softcap": softcap, "sinks": sinks}
     batch, heads, queries, _ = q.shape
     if offsets is not None and not needs_gradient(sinks):
-        packed = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
-        return attention_varlen(*packed, offsets, **options).contiguous().unflatten(0, (batch, queries))
+        q, k, v = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
+        return attention_varlen(q, k, v, offsets, **options).contiguous().unflatten(0, (batch, queries))
     if offsets is not None:
         numbers = torch.bucketize(torch.arange(batch * queries, device=q.device), offsets, right=True)
         mask = numbers.view(batch, 1, -1, 1) == numbers.view(batch, 1, 1, -1)

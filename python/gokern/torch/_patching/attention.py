@@ -20,7 +20,7 @@ from .masks import NAME as NAME
 
 
 def substitute(function: Any, force: bool = False) -> Any:
-    """Return our stand-in for a function, or else the function. With `force` it also takes calls at which it is slower."""
+    """Return our stand-in for a function, or else the function. `force` has it take calls where it is slower."""
     if function is interface.TORCHS:
         return functools.partial(_scaled_dot_product, force)
     if isinstance(function, FunctionType) and (kind := _kind(function)):

@@ -137,11 +137,12 @@ def eager(
         with torch.set_grad_enabled(recording):
             return theirs()[1]
 
-    return mixed, Lazy(weights, (*query.shape[:3], key.size(2)), query.dtype, query.device)
+    shape = *query.shape[:3], key.size(2)
+    return mixed, Lazy(weights, shape, query.dtype, query.device, requires_grad=mixed.requires_grad)
 
 
 def _wants_weights(module: nn.Module) -> bool:
-    """Return whether the configuration, a recorder or a hook asks for the weights. A keyword for it is unknown to us."""
+    """Return whether the configuration, a recorder or a hook asks for the weights. `_unknown` has the keyword."""
     if getattr(getattr(module, "config", None), "output_attentions", False):
         return True
     if torch.compiler.is_compiling() or not module._forward_hooks:
@@ -223,7 +224,7 @@ def _own_functions(owner: type) -> list[Callable[..., Any]]:
 def named_continuous(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
 ) -> Any:
-    """The attention named "paged|gokern". transformers makes no mask for it, so no other function could take the call."""
+    """The attention named "paged|gokern". transformers makes it no mask, so no other function could take a call."""
     unknown = _unknown(options, _KNOWN_IF_PAGED) + ["dropout"] * bool(options.get("dropout"))
     if unknown or not paged.is_known(options):
         what = ", ".join(unknown) or "this kind of cache"

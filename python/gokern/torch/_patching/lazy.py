@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 _ONLY_ASKS = frozenset(
     [Tensor.size, Tensor.dim, Tensor.is_floating_point, Tensor.numel, Tensor.untyped_storage]
-    + [getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")]
+    + [getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad")]
 )
 
 
@@ -24,9 +24,16 @@ class Lazy(Tensor):
     description: Any
 
     def __new__(
-        cls, compute: Callable[[], Tensor], shape: Any, dtype: torch.dtype, device: Any, description: Any = None
+        cls,
+        compute: Callable[[], Tensor],
+        shape: Any,
+        dtype: torch.dtype,
+        device: Any,
+        description: Any = None,
+        *,
+        requires_grad: bool = False,
     ) -> Self:
-        lazy: Self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        lazy: Self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device, requires_grad=requires_grad)
         lazy.compute, lazy.description = compute, description
         return lazy
 

@@ -51,7 +51,7 @@ class _Shown:
 
 
 def make(original: Callable[..., Any], force: bool, config: Any, *args: Any, **options: Any) -> Any:
-    """Stand in for one of `MAKERS`. A compiler gets the dense mask, and so does a model whose attention stays with torch."""
+    """Stand in for one of `MAKERS`. A compiler gets the dense mask, as does attention that stays with torch."""
     embeds = args[0] if args else options.get("inputs_embeds")
     if not torch.compiler.is_compiling() and type(embeds) is Tensor and (force or has_tensor_cores(embeds)):
         masking = _theirs()

@@ -34,11 +34,9 @@ def attend_gathered(
     module: Any, query: Tensor, key: Tensor, value: Tensor, batch: dict[str, Any], **options: Any
 ) -> Any:
     window = batch.get("sliding_window", getattr(module, "sliding_window", None)) or None
-    packed, offsets = (
-        [x[0].transpose(0, 1) for x in (query, key, value)],
-        (batch["cu_seq_lens_q"], batch["cu_seq_lens_k"]),
-    )
-    return attention_varlen(*packed, *offsets, causal=True, window=window, **options).contiguous()[None]
+    q, k, v = [x[0].transpose(0, 1) for x in (query, key, value)]
+    q_offsets, k_offsets = batch["cu_seq_lens_q"], batch["cu_seq_lens_k"]
+    return attention_varlen(q, k, v, q_offsets, k_offsets, causal=True, window=window, **options).contiguous()[None]
 
 
 def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, batch: dict[str, Any], **options: Any) -> Any:
@@ -59,7 +57,7 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, batch: dict[s
     write_cache(k_cache, v_cache, k, v, batch["write_index"][group])
     if slots.numel() == 0:  # no sequence has a past
         return attention_varlen(q, k, v, q_offsets, causal=True, **options).contiguous()[None]
-    # `slots` lists each sequence's keys in turn. The table's width follows from shapes alone, as a captured graph needs.
+    # `slots` lists each sequence's keys in turn. Shapes alone give the table's width, as a captured graph needs.
     firsts = k_offsets[:-1, None] + torch.arange(0, slots.numel(), size, device=slots.device)
     table = slots[firsts.clamp_max(slots.numel() - 1)] // size
     mixed = paged_attention(q, k_cache, v_cache, table, k_offsets.diff(), cu_seqlens_q=q_offsets, **options)

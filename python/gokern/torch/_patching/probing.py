@@ -60,7 +60,10 @@ def _agrees(function: Callable[..., Any], caps: bool | None, has_sinks: bool, gr
             theirs = function(module, q.clone(), k.clone(), v.clone(), mask, scaling=_SCALE, dropout=0.0, **options)[0]
         except Exception:  # whatever it wants, it is not what we would give it
             return False
-        known = {"softcap": options.get("softcap") if caps else None, "sinks": sinks if has_sinks else None}
+        known: dict[str, Any] = {
+            "softcap": options.get("softcap") if caps else None,
+            "sinks": sinks if has_sinks else None,
+        }
         ours = attention(q, k, v, scale=_SCALE, mask=mask, **known).transpose(1, 2)
         if not isinstance(theirs, torch.Tensor) or (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
             return False

@@ -59,7 +59,7 @@ def _count(weight: Any) -> int:
 
 
 def shares(model: nn.Module, running: Container[nn.Module]) -> tuple[float, float]:
-    """Return the shares of a model's parameters and FLOPs that are in some of its layers. A tied parameter counts once."""
+    """Return the shares of a model's parameters and FLOPs that some layers have. A tied parameter counts once."""
     sizes, ours, flops = dict[int, int](), set[int](), {False: 0.0, True: 0.0}
     chosen = _experts_for_a_token(model)
     for module in model.modules():
