@@ -20,7 +20,7 @@ from .masks import NAME as NAME
 
 
 def substitute(function: Any, force: bool = False) -> Any:
-    """Return our stand-in for a function, or else the function. With `force` it also takes calls at which it is slower."""
+    """Return our stand-in for a function, or else the function. `force` has it take calls where it is slower."""
     if function is interface.TORCHS:
         return functools.partial(_scaled_dot_product, force)
     if isinstance(function, FunctionType) and (kind := _kind(function)):
@@ -79,9 +79,8 @@ def _scaled_dot_product(
 
 def register() -> None:
     """Tell transformers of the attention named "gokern", if its models are in use."""
-    modeling = sys.modules.get("transformers.modeling_utils")
-    if hasattr(modeling, "AttentionInterface"):
-        transformers: Any = sys.modules["transformers"]
+    transformers: Any = sys.modules.get("transformers")
+    if "transformers.modeling_utils" in sys.modules and hasattr(transformers, "AttentionMaskInterface"):
         functions, fillers = transformers.AttentionInterface, transformers.AttentionMaskInterface
         functions.register(NAME, functools.partial(interface.named, functions()["sdpa"]))
         functions.register(f"paged|{NAME}", interface.named_continuous)
