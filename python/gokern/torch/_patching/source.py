@@ -4,6 +4,7 @@ import __future__
 
 import ast
 import bisect
+import builtins
 import copy
 import dis
 import functools
@@ -70,7 +71,8 @@ def _compiled(tree: ast.FunctionDef, original: CodeType, names: Iterable[str]) -
     module: Any = ast.parse(f"def scope({', '.join([*original.co_freevars, *names])}): pass")
     module.body[0].body = [tree]
     # Never run. Python compiles a call of an imported name's attribute otherwise than that of a method.
-    module.body.append(ast.Import([ast.alias(name) for name in {"sys", *original.co_names} - {*original.co_varnames}]))
+    imported = {"sys", *original.co_names} - {*original.co_varnames, *dir(builtins)}
+    module.body.append(ast.Import([ast.alias(name) for name in imported]))
     flags = original.co_flags & __future__.annotations.compiler_flag
     code: CodeType = compile(ast.fix_missing_locations(module), original.co_filename, "exec", flags, dont_inherit=True)
     for name in "scope", tree.name:
