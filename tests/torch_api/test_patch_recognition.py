@@ -85,6 +85,13 @@ def test_a_namesake_is_left_with_no_trace(name):
     assert torch.equal(torch.get_rng_state(), state) and not model.log and not hasattr(model, "calls")
 
 
+def test_a_weightless_norm_of_groups_is_not_one_of_rows():
+    for size in 16, 17:
+        model = module_of(lambda self, x, size=size: rms(x.unflatten(-1, (-1, size))).flatten(-2), weight=None)
+        assert formula_of(model) is None
+    assert formula_of(module_of(lambda self, x: rms(x), weight=None)) == Norm("rms_norm", 1e-3, 0, None, None, None)
+
+
 def doubled(function):
     @functools.wraps(function_in(function))
     def wrapper(*args, **kwargs):

@@ -198,7 +198,7 @@ def _norm(subject: _Subject, trace: list[fx.Node]) -> Norm | None:
         return None
     dice, names = _Dice(), [*subject.shapes, None, None]
     weights = {name: dice(*size) for name, size in subject.shapes.items()}
-    rows = [dice(*batch, *shape or (_WIDTH,)) + 0.5 for batch in _BATCHES]
+    rows = [dice(*batch, *shape or (_WIDTH + len(batch),)) + 0.5 for batch in _BATCHES]
 
     def ours(formula: Norm, x: Tensor, weights: dict[Any, Tensor]) -> Any:
         return layers.normalise(formula, x, weights.get(formula.weight), weights.get(formula.bias))
@@ -259,8 +259,10 @@ def _rotary(function: FunctionType, options: tuple[tuple[str, Any], ...], helper
     if not smooth or tensors not in (1, 2):
         return None
 
-    def agrees(formula: Rotary, width: int = 8, types: tuple[Any, Any] = (torch.float32, torch.float32)) -> bool:
-        dice, count = _Dice(), 4 if formula.angles == "pair" else 8
+    def agrees(
+        formula: Rotary, rotated: int, width: int, types: tuple[Any, Any] = (torch.float32, torch.float32)
+    ) -> bool:
+        dice, count = _Dice(), rotated // 2 if formula.angles == "pair" else rotated
         xs = [dice(*((2, 5, heads) if formula.axis == 2 else (2, heads, 5)), width).to(types[0]) for heads in (4, 3)]
         with _trying():
             for shape in [(2, 1, 5), (5,)] if formula.axis is None else [(2, 5)]:
@@ -276,9 +278,9 @@ def _rotary(function: FunctionType, options: tuple[tuple[str, Any], ...], helper
 
     for axis, interleaved, angles in itertools.product((1, 2, None), (False, True), ("element", "pair", "first half")):
         form = functools.partial(Rotary, tensors, sin_first, axis, interleaved, angles)
-        if agrees(form(False, False)):
-            partial = agrees(form(True, False), 20)
+        if agrees(form(False, False), 8, 8) and agrees(form(False, False), 136, 136):
+            partial = agrees(form(True, False), 8, 20) and agrees(form(True, False), 12, 136)
             for formula in form(partial, False), form(partial, True):
-                if all(agrees(formula, 8, (torch.bfloat16, dtype)) for dtype in _TYPES[:2]):
+                if all(agrees(formula, 8, 8, (torch.bfloat16, dtype)) for dtype in _TYPES[:2]):
                     return formula
     return None
