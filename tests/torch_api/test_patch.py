@@ -21,7 +21,6 @@ from support.models import (
     make,
     operations,
     prompts,
-    transformers,
     twins,
 )
 from support.tensors import on_each_device

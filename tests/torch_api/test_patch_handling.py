@@ -35,7 +35,7 @@ def test_unpatch_restores_every_bit_even_after_patching_twice(family):
     unpatch(model)
     assert [type(module) for module in model.modules()] == [type(module) for module in reference.modules()]
     assert all(now is before for now, before in zip(model.parameters(), parameters, strict=True))
-    assert [vars(module).keys() for module in model.modules()] == [vars(each).keys() for each in reference.modules()]
+    assert [vars(module).keys() for module in model.modules()] == [vars(one).keys() for one in reference.modules()]
     assert torch.equal(logits(model), logits(reference))
 
 

@@ -27,8 +27,8 @@ def patch(
     """Make a model's norms, activations, linear layers and attention run on gokern, and return what was done.
 
     It changes this instance alone, and only modules whose arithmetic it recognises. Each call at which torch is faster,
-    for its device and type, stays with torch unless `force` is set. `skip` has patterns of the names of modules that are
-    to be left, with all that is in them.
+    for its device and type, stays with torch unless `force` is set. `skip` has patterns of the names of modules that
+    are to be left, with all that is in them.
 
     `quantize`, "int8" or "int4", also turns each linear layer into a `QuantizedLinear`, for good. A language model's
     output layer gets 8 bits either way. Without it, the state dict's keys are unchanged.

@@ -93,7 +93,7 @@ def _rewrite(forward: Any, parts: tuple[tuple[str, str], ...], *functions: Any) 
 
 
 def _adding(forward: Any, parts: Any) -> tuple[Callable[..., Any] | None, bool]:
-    """Return the function that adds a residual to the result, if its last product can. A decorator would see the sum."""
+    """Return the function that adds a residual to the result, if its last product can and no decorator sees it."""
     tree: Any = source.tree_of(forward)
     last = tree.body[-1]
     returns = [node for node in ast.walk(tree) if isinstance(node, ast.Return)]

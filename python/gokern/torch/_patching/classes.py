@@ -46,7 +46,7 @@ def objection(module: nn.Module) -> str:
 
 
 def plan_layer(module: nn.Module, force: bool) -> Plan | None:
-    kind = original_class(module)
+    kind: Any = original_class(module)
     if (found := recognition.recognise(module, kind)) is None:
         return None
     formula, premises = found
@@ -57,7 +57,7 @@ def plan_layer(module: nn.Module, force: bool) -> Plan | None:
 def plan_block(
     module: nn.Module, force: bool, roles: dict[nn.Module, str], skipped: Container[nn.Module] = ()
 ) -> Plan | None:
-    kind = original_class(module)
+    kind: Any = original_class(module)
     forward = kind.forward
     if forward is nn.Module.forward or (block := blocks.rewrite(forward, blocks.roles(module, roles, skipped))) is None:
         return None
@@ -115,7 +115,7 @@ def _forward(kind: type[nn.Module], is_layer: bool) -> Any:
 
 
 @functools.cache
-def _patched_class(kind: type[nn.Module], original: Callable[..., Any], is_layer: bool) -> type[nn.Module]:
+def _patched_class(kind: Any, original: Callable[..., Any], is_layer: bool) -> type[nn.Module]:
     """Return a subclass with the same names and signature, by which tools find a model's blocks and arguments."""
     members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"forward": functools.wraps(original)(_forward(kind, is_layer)), _ORIGINAL: kind}
@@ -131,7 +131,7 @@ def _pickled(module: Any, protocol: Any) -> Any:
     return blank, (getattr(module, _ORIGINAL),), state | {_FORCE: None if record is None else record.force}
 
 
-def blank(kind: type[nn.Module]) -> nn.Module:
+def blank(kind: Any) -> nn.Module:
     """Return an empty module, which is patched afresh as pickle fills it. Pickled models hold this function's name."""
     return object.__new__(_blank_class(kind))
 
@@ -140,7 +140,7 @@ blank.__module__ = "gokern.torch._patching"
 
 
 @functools.cache
-def _blank_class(kind: type[nn.Module]) -> type[nn.Module]:
+def _blank_class(kind: Any) -> type[nn.Module]:
     def fill(module: Any, state: dict[str, Any]) -> None:
         module.__class__ = kind
         module.__setstate__({name: value for name, value in state.items() if name not in (_FORCE, _ORIGINAL)})

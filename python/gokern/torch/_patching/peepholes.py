@@ -169,7 +169,7 @@ def _dropout(block: Block, call: Any) -> Any:
 def _residual(block: Block, node: Any, first: bool) -> bool:
     flow = block.flow
     for value, residual in operands(node, ast.Add):
-        dropouts, call = [], flow.source(value)
+        dropouts, call = list[Any](), flow.source(value)
         while _dropout(block, call):
             dropouts.insert(0, call)
             call = flow.source(call.args[0])
@@ -267,7 +267,7 @@ def projections(block: Block, node: Any) -> bool:
     flow = block.flow
     if not (block.role(node) == "linear" and _is_unary(node) and isinstance(x := node.args[0], ast.Name)):
         return False
-    calls, views = [], []
+    calls, views = list[Any](), list[ast.Attribute]()
     for call in flow.expressions():
         if not (block.role(call) == block.role(node) and _is_unary(call) and dotted(call.args[0]) == x.id):
             continue

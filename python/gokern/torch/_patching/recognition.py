@@ -71,7 +71,7 @@ class _Subject:
         self.read: dict[str, Any] = {}
 
     def call(self, x: Any, weights: dict[str, Any], training: bool = False) -> Any:
-        return self.forward(StandIn(self.module, weights | {"training": training}, self.read), x)  # type: ignore[arg-type]
+        return self.forward(StandIn(self.module, weights | {"training": training}, self.read), x)
 
     def trace(self, dtype: torch.dtype, training: bool) -> list[fx.Node]:
         tracer = Tracer()
@@ -122,7 +122,7 @@ def recognise(module: nn.Module, kind: type[nn.Module]) -> tuple[Layer, Premises
             known.append(entry)
     premises, formula = entry
     settings = tuple((name, getattr(module, name)) for name, _ in premises.settings)
-    return formula and (formula, Premises(premises.methods, settings, premises.functions))
+    return None if formula is None else (formula, Premises(premises.methods, settings, premises.functions))
 
 
 def _premises(subject: _Subject, kind: type[nn.Module]) -> Premises:
@@ -190,7 +190,7 @@ def _product(subject: _Subject) -> Product | None:
 
 def _norm(subject: _Subject, trace: list[fx.Node]) -> Norm | None:
     arguments = [value for node in trace for value in (*node.args, *node.kwargs.values())]
-    given = [tuple(node.args[1]) for node in trace if name_of(node).endswith("_norm") and len(node.args) > 1]  # type: ignore[arg-type]
+    given: list[Any] = [tuple(node.args[1]) for node in trace if name_of(node).endswith("_norm") and len(node.args) > 1]  # type: ignore[arg-type]
     shape = next(iter(subject.shapes.values()), None)
     if shape is None and given and all(isinstance(size, int) for size in given[0]):
         shape = given[0]

@@ -93,7 +93,7 @@ def _is_function(cell: CellType) -> bool:
 
 
 def rebuilt(function: Any, tree: ast.FunctionDef, values: dict[str, Any]) -> Callable[..., Any]:
-    """Return a function with another body, which also sees `values`. It has the same globals, closure and decorators."""
+    """Return a function with another body, which also sees `values`. It keeps its globals, closure and decorators."""
     code, cells = function.__code__, list(function.__closure__ or ())
     if hasattr(function, "__wrapped__"):
         inner = CellType(rebuilt(function.__wrapped__, tree, values))

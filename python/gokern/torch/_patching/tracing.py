@@ -67,7 +67,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[fx.Node]:
         """Return the operations of a call, and last its output."""
-        with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
             self.graph.output(self.create_arg(function(*args, **kwargs)))
         return [node for node in self.graph.nodes if node.op != "placeholder"]
 
