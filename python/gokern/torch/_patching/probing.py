@@ -47,7 +47,7 @@ def _agrees(function: Callable[..., Any], caps: bool | None, has_sinks: bool, gr
     dice = torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=dice, dtype=torch.float32, device="cpu")
+        return torch.randn(shape, generator=dice, dtype=torch.float64, device="cpu")
 
     q, (k, v), sinks = draw(2, _HEADS, _QUERIES, _DIM), draw(2, 2, _HEADS // groups, _KEYS, _DIM), draw(_HEADS)
     q[0] *= 30  # scores large enough to show a clamp
@@ -60,7 +60,10 @@ def _agrees(function: Callable[..., Any], caps: bool | None, has_sinks: bool, gr
             theirs = function(module, q.clone(), k.clone(), v.clone(), mask, scaling=_SCALE, dropout=0.0, **options)[0]
         except Exception:  # whatever it wants, it is not what we would give it
             return False
-        known = {"softcap": options.get("softcap") if caps else None, "sinks": sinks if has_sinks else None}
+        known: dict[str, Any] = {
+            "softcap": options.get("softcap") if caps else None,
+            "sinks": sinks if has_sinks else None,
+        }
         ours = attention(q, k, v, scale=_SCALE, mask=mask, **known).transpose(1, 2)
         if not isinstance(theirs, torch.Tensor) or (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
             return False

@@ -71,7 +71,7 @@ class _Subject:
         self.read: dict[str, Any] = {}
 
     def call(self, x: Any, weights: dict[str, Any], training: bool = False) -> Any:
-        return self.forward(StandIn(self.module, weights | {"training": training}, self.read), x)  # type: ignore[arg-type]
+        return self.forward(StandIn(self.module, weights | {"training": training}, self.read), x)
 
     def trace(self, dtype: torch.dtype, training: bool) -> list[fx.Node]:
         tracer = Tracer()
@@ -122,7 +122,7 @@ def recognise(module: nn.Module, kind: type[nn.Module]) -> tuple[Layer, Premises
             known.append(entry)
     premises, formula = entry
     settings = tuple((name, getattr(module, name)) for name, _ in premises.settings)
-    return formula and (formula, Premises(premises.methods, settings, premises.functions))
+    return None if formula is None else (formula, Premises(premises.methods, settings, premises.functions))
 
 
 def _premises(subject: _Subject, kind: type[nn.Module]) -> Premises:
@@ -190,7 +190,7 @@ def _product(subject: _Subject) -> Product | None:
 
 def _norm(subject: _Subject, trace: list[fx.Node]) -> Norm | None:
     arguments = [value for node in trace for value in (*node.args, *node.kwargs.values())]
-    given = [tuple(node.args[1]) for node in trace if name_of(node).endswith("_norm") and len(node.args) > 1]  # type: ignore[arg-type]
+    given: list[Any] = [tuple(node.args[1]) for node in trace if name_of(node).endswith("_norm") and len(node.args) > 1]  # type: ignore[arg-type]
     shape = next(iter(subject.shapes.values()), None)
     if shape is None and given and all(isinstance(size, int) for size in given[0]):
         shape = given[0]
@@ -198,7 +198,7 @@ def _norm(subject: _Subject, trace: list[fx.Node]) -> Norm | None:
         return None
     dice, names = _Dice(), [*subject.shapes, None, None]
     weights = {name: dice(*size) for name, size in subject.shapes.items()}
-    rows = [dice(*batch, *shape or (_WIDTH,)) + 0.5 for batch in _BATCHES]
+    rows = [dice(*batch, *shape or (_WIDTH + len(batch),)) + 0.5 for batch in _BATCHES]
 
     def ours(formula: Norm, x: Tensor, weights: dict[Any, Tensor]) -> Any:
         return layers.normalise(formula, x, weights.get(formula.weight), weights.get(formula.bias))
@@ -221,6 +221,15 @@ def _activation(subject: _Subject) -> Activation | None:
     return next(map(Activation, kinds), None)
 
 
+def function_in(callee: Any) -> Any:
+    """Look within the module that the `kernels` package puts around a function that a hub's kernel may replace."""
+    if isinstance(callee, nn.Module) and hasattr(type(callee), "kernel_layer_name"):
+        forward = type(callee).forward
+        if isinstance(forward, FunctionType) and forward.__globals__["__name__"].startswith("kernels."):
+            return inspect.getclosurevars(forward).nonlocals.get("func")
+    return callee
+
+
 def takes_angles(function: Any) -> bool:
     """Return whether a function might be a rotary embedding. No other is run to find out."""
     return isinstance(function, FunctionType) and {"cos", "sin"} <= set(inspect.signature(function).parameters)
@@ -228,6 +237,7 @@ def takes_angles(function: Any) -> bool:
 
 def rotary_of(function: Any, **options: Any) -> Rotary | None:
     """Return what a function of tensors, `cos` and `sin` computes with these further arguments, if it rotates them."""
+    function = function_in(function)
     if not takes_angles(function) or hasattr(function, "__wrapped__"):
         return None
     with _plainly():
@@ -249,8 +259,10 @@ def _rotary(function: FunctionType, options: tuple[tuple[str, Any], ...], helper
     if not smooth or tensors not in (1, 2):
         return None
 
-    def agrees(formula: Rotary, width: int = 8, types: tuple[Any, Any] = (torch.float32, torch.float32)) -> bool:
-        dice, count = _Dice(), 4 if formula.angles == "pair" else 8
+    def agrees(
+        formula: Rotary, rotated: int, width: int, types: tuple[Any, Any] = (torch.float32, torch.float32)
+    ) -> bool:
+        dice, count = _Dice(), rotated // 2 if formula.angles == "pair" else rotated
         xs = [dice(*((2, 5, heads) if formula.axis == 2 else (2, heads, 5)), width).to(types[0]) for heads in (4, 3)]
         with _trying():
             for shape in [(2, 1, 5), (5,)] if formula.axis is None else [(2, 5)]:
@@ -266,9 +278,9 @@ def _rotary(function: FunctionType, options: tuple[tuple[str, Any], ...], helper
 
     for axis, interleaved, angles in itertools.product((1, 2, None), (False, True), ("element", "pair", "first half")):
         form = functools.partial(Rotary, tensors, sin_first, axis, interleaved, angles)
-        if agrees(form(False, False)):
-            partial = agrees(form(True, False), 20)
+        if agrees(form(False, False), 8, 8) and agrees(form(False, False), 136, 136):
+            partial = agrees(form(True, False), 8, 20) and agrees(form(True, False), 12, 136)
             for formula in form(partial, False), form(partial, True):
-                if all(agrees(formula, 8, (torch.bfloat16, dtype)) for dtype in _TYPES[:2]):
+                if all(agrees(formula, 8, 8, (torch.bfloat16, dtype)) for dtype in _TYPES[:2]):
                     return formula
     return None
