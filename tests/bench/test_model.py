@@ -15,9 +15,9 @@ pytest.importorskip("transformers")
 def test_the_model_is_checked_and_timed(tmp_path, capsys):
     assert main(["bench", "model", "--quick", "--json", str(tmp_path / "model")]) == 0
     results = json.loads((tmp_path / "model").read_text())["results"]
-    assert len(results) == (4 if gk.is_available() and torch.cuda.is_available() else 2)
+    assert len(results) == (3 if gk.is_available() and torch.cuda.is_available() else 1)
     assert all(result["ratios"][0]["ratio"] > 0 for result in results)
-    assert "geometric mean" in capsys.readouterr().out
+    assert "the speed of unpatched" in capsys.readouterr().out
 
 
 def test_a_wrong_fusion_fails_the_suite(monkeypatch):

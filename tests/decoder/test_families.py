@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import gokern as gk
-from support.harness import each
 
 from .models import FAMILIES, assert_greedy, jobs, logits_of, make, on_gpu, padded, prompts, twins
 
@@ -30,7 +29,7 @@ def assert_close(found, wanted, dtype):
     assert (found.cpu() - wanted).abs().max() <= TOLERANCES[dtype] * wanted.std()
 
 
-@each("family, device, dtype, quantize", CASES)
+@pytest.mark.parametrize("family, device, dtype, quantize", CASES)
 def test_generate_of_a_patched_model(family, device, dtype, quantize):
     model, reference = twins(family, device, dtype, quantize)
     for rows in map(prompts, batches(device)):
@@ -44,7 +43,7 @@ def test_generate_of_a_patched_model(family, device, dtype, quantize):
             assert_close(logits, logits_of(reference, row + new[:-1].tolist())[-STEPS:], dtype)
 
 
-@each("family, device, dtype, quantize", CASES)
+@pytest.mark.parametrize("family, device, dtype, quantize", CASES)
 def test_a_loaded_decoder(family, device, dtype, quantize, tmp_path):
     make(family).save_pretrained(tmp_path)
     decoder = gk.Decoder.load(tmp_path, device=device, dtype=dtype, quantize=quantize)

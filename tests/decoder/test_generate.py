@@ -14,7 +14,6 @@ from transformers.models.llama import modeling_llama
 
 from gokern.torch import patch, unpatch
 from gokern.torch._generation import loops, verification
-from support.harness import each
 from support.models import transformers
 
 from .models import VOCABULARY, jobs, make, on_gpu, padded, prompts, twins
@@ -58,8 +57,8 @@ def first_row_is_long(ids, scores):
     return (torch.arange(len(ids), device=ids.device) == 0) & (ids.size(1) > WIDTH + 2)
 
 
-@each("device", DEVICES)
-@each(
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
     "mode, options",
     [
         ("device", {"max_length": WIDTH + 3, "use_cache": False}),
@@ -87,7 +86,7 @@ def test_options(device, mode, options):
     assert_same(*shared(device), mode, **options)
 
 
-@each("device", DEVICES)
+@pytest.mark.parametrize("device", DEVICES)
 def test_sampling_follows_the_seed_and_the_distribution(device):
     model, reference = shared(device)
     one = {"input_ids": INPUTS["input_ids"][:1, :2]}
@@ -116,8 +115,8 @@ class Streamer(list):
         self.append("end")
 
 
-@each("device", DEVICES)
-@each("options", [{}, {"logits_processor": [lambda ids, scores: scores]}])
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("options", [{}, {"logits_processor": [lambda ids, scores: scores]}])
 def test_streamers_and_stretches(device, options, monkeypatch):
     """The text is longer than the first job's cache."""
     monkeypatch.setattr(loops, "_STRETCH", 2)
@@ -136,7 +135,7 @@ def test_a_huge_allowance_of_tokens_costs_nothing():
     assert_same(*shared(), "device", max_new_tokens=10**9, eos_token_id=ends())
 
 
-@each("device", DEVICES)
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_returned_dict_has_scores_and_a_cache_that_goes_on(device):
     model, reference = twins("qwen2", device)
     options = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True, "repetition_penalty": 2.0}
@@ -158,7 +157,7 @@ def assert_handed_over(model, reference, caplog, words, inputs=INPUTS, **options
 HOLES = INPUTS["attention_mask"].index_fill(1, torch.tensor(7), 0)
 
 
-@each(
+@pytest.mark.parametrize(
     "words, inputs, options",
     [
         ("beam search", {}, {"num_beams": 2}),
@@ -199,7 +198,7 @@ def wrap(module):
     module.forward = lambda x: -forward(x)
 
 
-@each(
+@pytest.mark.parametrize(
     "words, change",
     [
         ("layers.1.self_attn.o_proj has a hook", lambda m: attention(m).o_proj.register_forward_hook(lambda *a: -a[2])),
@@ -220,7 +219,7 @@ def test_models_that_are_handed_over(words, change, caplog):
     assert_handed_over(model, reference, caplog, words)
 
 
-@each(
+@pytest.mark.parametrize(
     "owner, name",
     [
         (modeling_llama, "rotate_half"),
@@ -258,7 +257,7 @@ def test_the_summary_says_what_generate_runs():
     assert patch(make().model, force=True).generate == ""
 
 
-@each("scaling", [{"rope_type": "dynamic", "factor": 4.0}, {"rope_type": "longrope", "factor": 2.0}])
+@pytest.mark.parametrize("scaling", [{"rope_type": "dynamic", "factor": 4.0}, {"rope_type": "longrope", "factor": 2.0}])
 def test_a_rotary_embedding_that_changes_with_the_length(scaling, caplog):
     if scaling["rope_type"] == "longrope":
         scaling = scaling | {"short_factor": [1.5] * 32, "long_factor": [9.0] * 32}
@@ -268,8 +267,8 @@ def test_a_rotary_embedding_that_changes_with_the_length(scaling, caplog):
     assert_same(*models, "device")
 
 
-@each("device", DEVICES)
-@each(
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
     "change",
     [
         lambda m: attention(m).o_proj.weight.data.neg_(),

@@ -16,11 +16,11 @@ from ..._runtime._progress import Progress
 from .._records import RECORDS
 from .._settings import compiling
 from .._tables import align, ceilings_line
-from . import add_table, backward, forward, host, model, precompile, sampled, simulator, startup, workbench
+from . import add_table, backward, decoder, forward, host, model, precompile, sampled, simulator, startup, workbench
 from .harness import Bench, Job, Section
 
 _OF_OPERATIONS = ["streaming", "rows", "backward", "matmul", "quantized", "attention", "conv", "fft", "algorithms"]
-_OF_THE_REST = ["add", "overhead", "host", "startup", "workbench", "simulator", "model", "sampled"]
+_OF_THE_REST = ["add", "overhead", "host", "startup", "workbench", "simulator", "model", "decoder", "sampled"]
 _OF_THE_REST += ["forward", "forward-eager"]
 _NEW = [family for record in RECORDS.values() for family in record.cases if family not in _OF_THE_REST]
 
@@ -36,11 +36,12 @@ FAMILIES |= {
     "workbench": workbench.jobs,
     "simulator": simulator.jobs,
     "model": model.jobs,
+    "decoder": decoder.jobs,
     "sampled": sampled.jobs,
     "forward": forward.jobs,
     "forward-eager": functools.partial(forward.jobs, compiled=False),
 }
-_SLOW = "simulator", "model", "sampled", "forward", "forward-eager"
+_SLOW = "simulator", "model", "decoder", "sampled", "forward", "forward-eager"
 _USUAL = [family for family in FAMILIES if family not in _SLOW]
 
 _GPU_METHOD = """\

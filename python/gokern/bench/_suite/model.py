@@ -18,7 +18,6 @@ from .._tables import align, figure
 from .harness import Bench, Job, Ratio, Section
 
 _ROUNDS = 5
-_UNTIMED = 4  # tokens at the start of a run
 _TOLERANCE = 0.25  # for every logit, in standard deviations of them all. A wrong model is off by about six.
 
 #: Runs once, and returns the seconds that it is judged by and its last logits. Given True, it is fed a fixed text.
@@ -43,13 +42,10 @@ def jobs(bench: Bench) -> list[Job]:
     on_gpu = "torch" in bench.frameworks
     sizes = Sizes() if on_gpu and bench.setup.full_size else _SMALL
     cases: list[tuple[str, Callable[[Any, Any, Sizes], Run], str | None]] = [
-        ("a token of generate, eager", functools.partial(_generate, compiled=False), None),
         (f"prefill of {sizes.prefill} tokens", _prefill, None),
     ]
     for quantize in (None, "int4") if on_gpu else ():
         cases.append(("a step in a CUDA graph", _captured, quantize))
-        if not bench.quick:
-            cases.append(("a token of generate, compiled", functools.partial(_generate, compiled=True), quantize))
     device, dtype = (device_name(bench.device), "bfloat16") if on_gpu else ("cpu", "float32")
     listed = []
     for what, mode, quantize in cases:
@@ -135,30 +131,6 @@ def now(torch: Any, model: Any) -> float:
 
 def _static_cache(model: Any, sizes: Sizes) -> Any:
     return importlib.import_module("transformers").StaticCache(model.config, max_cache_len=sizes.prompt + sizes.tokens)
-
-
-def _generate(torch: Any, model: Any, sizes: Sizes, *, compiled: bool) -> Run:
-    """On a GPU, `generate` compiles the step if its cache is static."""
-    text = _text(torch, model, sizes.prompt + sizes.tokens)
-    prompt, cache = text[:, : sizes.prompt], _static_cache(model, sizes) if compiled else None
-
-    def run(fixed: bool) -> tuple[float, Any]:
-        marks = []
-
-        def watch(so_far: Any, logits: Any) -> Any:
-            length = so_far.size(1)
-            if length - sizes.prompt in (_UNTIMED - 1, sizes.tokens - 1):
-                marks.append((now(torch, model), logits))
-            return torch.zeros_like(logits).scatter_(1, text[:, length, None], 1) if fixed else logits
-
-        if cache is not None:
-            cache.reset()
-        options = {"max_new_tokens": sizes.tokens, "do_sample": False, "logits_processor": [watch]}
-        model.generate(prompt, attention_mask=torch.ones_like(prompt), past_key_values=cache, **options)
-        (began, _), (ended, logits) = marks
-        return (ended - began) / (sizes.tokens - _UNTIMED), logits
-
-    return run
 
 
 def _captured(torch: Any, model: Any, sizes: Sizes) -> Run:
