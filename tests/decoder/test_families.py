@@ -8,7 +8,7 @@ import gokern as gk
 from .models import FAMILIES, assert_greedy, jobs, logits_of, make, on_gpu, padded, prompts, twins
 
 # For the worst logit, in standard deviations of them all. A wrong model is off by two or more.
-TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 0.2}
+TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 0.15}
 STEPS = 9
 
 CASES = [(family, "cpu", torch.float32, None) for family in FAMILIES]
@@ -56,10 +56,24 @@ def test_a_loaded_decoder(family, device, dtype, quantize, tmp_path):
         assert_greedy(reference, rows, new, TOLERANCES[dtype])
 
 
+def test_a_loaded_decoder_in_the_simulator(tmp_path):
+    """Its weights are `Array`s, which are cast and quantised on the device."""
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 128}
+    make(**sizes).save_pretrained(tmp_path)
+    options = {"dtype": "bfloat16", "quantize": "int4"}
+    ours, wanted = (gk.Decoder.load(tmp_path, device=device, **options).logits([3, 4]) for device in ("sim", "cpu"))
+    assert_close(torch.from_numpy(gk.asnumpy(ours)), torch.from_numpy(wanted), torch.bfloat16)
+
+
 def test_gemma_2_under_sdpa_has_no_softcap_of_its_scores():
     model, reference = twins("gemma2", attn_implementation="sdpa")
     row = prompts(1)
     output = model.generate(**padded(row), max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
     assert_close(output.logits[0], logits_of(reference, row[0])[-1:], torch.float32)
+    model.set_attn_implementation("gokern")
+    with jobs() as modes:
+        capped = model.generate(**padded(row), max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+    assert modes == ["stepwise"]
+    assert_close(capped.logits[0], logits_of(make("gemma2"), row[0])[-1:], torch.float32)
     with pytest.raises(AssertionError):
-        assert_close(output.logits[0], logits_of(make("gemma2"), row[0])[-1:], torch.float32)
+        assert_close(output.logits[0], capped.logits[0], torch.float32)

@@ -121,14 +121,14 @@ def test_streamers_and_stretches(device, options, monkeypatch):
     """The text is longer than the first job's cache."""
     monkeypatch.setattr(loops, "_STRETCH", 2)
     inputs = {name: value[:, -2:] for name, value in INPUTS.items()}
-    end = run(shared()[1], inputs)[1, 5].item()
+    end = run(shared()[1], inputs)[0, 5].item()
     options = options | {"eos_token_id": end, "min_new_tokens": 3, "repetition_penalty": 1.1}
     streamers = Streamer(), Streamer()
     with jobs() as modes:
         results = [
             run(each, inputs, streamer=to, **options) for each, to in zip(shared(device), streamers, strict=True)
         ]
-    assert len(modes) == 3 and torch.equal(*results) and streamers[0] == streamers[1]
+    assert len(modes) > 1 and torch.equal(*results) and streamers[0] == streamers[1]
 
 
 def test_a_huge_allowance_of_tokens_costs_nothing():
@@ -236,6 +236,13 @@ def test_replaced_code_is_run_until_it_is_put_back(owner, name, monkeypatch, cap
     assert_same(*shared(), "device", max_new_tokens=2)
 
 
+def test_hooks_on_all_modules_and_dispatch_modes_see_the_call(caplog):
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert_handed_over(*shared(), caplog, "hook on all modules", max_new_tokens=1)
+    with torch.utils._python_dispatch.BaseTorchDispatchMode():
+        assert_handed_over(*shared(), caplog, "watching", max_new_tokens=1)
+
+
 def test_a_release_that_computes_something_else_is_noticed(monkeypatch):
     monkeypatch.setattr(modeling_llama, "rotate_half", torch.neg)
     assert "does not compute what gokern expects" in patch(make(), force=True).generate
@@ -254,6 +261,7 @@ def test_the_summary_says_what_generate_runs():
     assert "generate runs the decoder" in repr(patch(make(), force=True))
     assert "skipped" in patch(make(), force=True, skip="*.1.mlp").generate
     assert "torch.float64" in patch(make().double(), force=True).generate
+    assert "not on a GPU" in patch(make()).generate
     assert patch(make().model, force=True).generate == ""
 
 

@@ -39,6 +39,7 @@ def switch_on(model: nn.Module, force: bool, skipped: Container[nn.Module]) -> s
             if any(part in skipped for name, part in module.named_modules() if not name.startswith(_OF_IMAGES)):
                 raise UnservedError("some of its modules are skipped")
             module.__class__ = _serving_class(type(module), kind, force)
+            check_modes()
             _server(module).describe(module, force, 1)
             outcomes.append("the decoder")
         except UnservedError as error:

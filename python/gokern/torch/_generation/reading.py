@@ -101,8 +101,6 @@ class Reader:
             return self._refusal(module, "has a hook")
         if "forward" in vars(module):
             return self._refusal(module, "has had its forward wrapped")
-        if not is_unobserved(nn.Module()):
-            return UnservedError("there is a hook on all modules")
         kind = original_class(module)
         return self._refusal(module, f"is a {kind.__module__}.{kind.__name__} that is not as `patch` found or knows it")
 

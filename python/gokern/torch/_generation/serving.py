@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.modules import module as all_modules
 from torch.utils import _python_dispatch
 
 from ..._decoder._description import Description, Encoded, Rotary
@@ -106,6 +107,8 @@ def _check(call: calls.Call, description: Description, limit: int | None) -> Non
 
 
 def check_modes() -> None:
+    if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
+        raise UnservedError("there is a hook on all modules")
     if torch.compiler.is_compiling() or _python_dispatch._get_current_dispatch_mode() is not None:
         raise UnservedError("torch is tracing or watching its operations")
 

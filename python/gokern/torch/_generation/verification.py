@@ -47,7 +47,10 @@ def verified_kinds(kind: type, family: Family, attention: str) -> dict[str, type
     verdict = _verdicts.get((kind, attention))
     if verdict is None or any(read() is not value for read, value in verdict.watched):
         with torch.random.fork_rng([]), torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            verdict = _verdicts[kind, attention] = _verify(kind, family, attention)
+            try:
+                verdict = _verdicts[kind, attention] = _verify(kind, family, attention)
+            except Exception as error:  # from a release that is made otherwise, or from a context that will pass
+                raise UnservedError(f"{kind.__name__} cannot be checked: {error!r}") from None
     if verdict.objection:
         raise UnservedError(verdict.objection)
     return verdict.kinds
@@ -69,15 +72,11 @@ def is_original(value: Any) -> bool:
 
 
 def _verify(kind: type, family: Family, attention: str) -> _Verdict:
-    kinds, code = {}, {}
-    try:
-        model = _miniature(kind, family, _ATTENTIONS[attention])
-        kinds = {role: type(module) for role, module in roles(family, model).items()}
-        code = dict(_code(kinds, attention))
-        replaced = next((name for name, read in code.items() if not is_original(read())), None)
-        objection = f"{replaced} has been replaced" if replaced else _disagreement(model, family, kinds)
-    except Exception as error:  # from a release of transformers that is made otherwise
-        objection = f"{kind.__name__} is not made as gokern expects: {error!r}"
+    model = _miniature(kind, family, _ATTENTIONS[attention])
+    kinds = {role: type(module) for role, module in roles(family, model).items()}
+    code = dict(_code(kinds, attention))
+    replaced = next((name for name, read in code.items() if not is_original(read())), None)
+    objection = f"{replaced} has been replaced" if replaced else _disagreement(model, family, kinds)
     return _Verdict(kinds, objection, [(read, read()) for read in code.values()])
 
 
