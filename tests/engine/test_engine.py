@@ -53,11 +53,12 @@ def test_penalty_stops_and_least_length():
 
 
 @pytest.mark.parametrize(
-    "limits, cache_tokens", [({"max_batch": 1}, None), ({"max_batch": 3, "chunk_tokens": 7}, None), ({}, 200), ({}, 320)]
+    "limits, cache_tokens", [({"max_batch": 1}, None), ({"max_batch": 3, "chunk_tokens": 7}, None), ({}, 200), ({}, 448)]
 )
 def test_tokens_do_not_depend_on_the_schedule(limits, cache_tokens):
+    """As on a GPU, steps are queued before the host knows the tokens that they read, or that a sequence has stopped."""
     expected = generate(Engine(), PLAIN, CROWD, seed=5)
-    assert generate(Engine(**limits), PLAIN, CROWD, seed=5, cache_tokens=cache_tokens) == expected
+    assert generate(Engine(steps_ahead=4, **limits), PLAIN, CROWD, seed=5, cache_tokens=cache_tokens) == expected
 
 
 def test_random_numbers_follow_the_seed_and_the_index():
@@ -82,7 +83,7 @@ def test_draws_follow_the_distribution(filters):
 
 def test_stepwise():
     m, prompts = model("normed"), [prompt(20), prompt(3), prompt(63)]
-    with Engine(chunk_tokens=16, max_batch=1).start_stepwise(m, [Request(each, 3) for each in prompts]) as job:
+    with Engine(chunk_tokens=16, max_batch=1, steps_ahead=4).start_stepwise(m, [Request(each, 3) for each in prompts]) as job:
         with pytest.raises(ValueError, match="after its logits"):
             job.supply([0, 0, 0])
         for token in 11, 12, 13:
@@ -167,6 +168,7 @@ def test_bad_requests(request_, error, words):
         ({"output": Linear(np.ones((128, 255), np.float32))}, ValueError, "output: linear"),
         ({"mlp_norm": Norm(np.ones(128, np.float16), 1e-5)}, TypeError, "gate_up: rms_norm"),
         ({"q_norm": Norm(np.ones(64, np.float32), 1e-5)}, ValueError, "both be given"),
+        ({"post_mlp_norm": Norm(None, 1e-5)}, TypeError, "post_mlp_norm.weight is None"),
         ({"activation": "relu2"}, ValueError, r"blocks\[0\]: activation"),
         ({"gate_up": PLAIN.blocks[0].gate_up[:1]}, ValueError, "384 outputs"),
     ],

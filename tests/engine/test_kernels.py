@@ -39,7 +39,7 @@ def test_greedy_tokens(device, style, dtype):
         Request(prompt(2), 3 + more, repetition_penalty=0.2),
         Request(prompt(4 + 6 * more), 3 + more, repetition_penalty=3.0, seen=[202]),
     ]
-    assert_greedy(host, requests, generate(Engine(), m, requests), 2 * TOLERANCES[dtype])
+    assert_greedy(host, requests, generate(Engine(steps_ahead=4), m, requests), 2 * TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("device, style, dtype", [("sim:sm_75", "merged", "float32"), gpu("normed", "bfloat16")])

@@ -68,6 +68,7 @@ type order struct {
 	CacheTokens int64 `json:"cache_tokens"`
 	MaxBatch    int64 `json:"max_batch"`
 	ChunkTokens int64 `json:"chunk_tokens"`
+	StepsAhead  int   `json:"steps_ahead"`
 }
 
 // Wanted is an array that a job needs.
@@ -133,6 +134,9 @@ func (e *Engine) newJob(o order, stream driver.Stream) *job {
 		}
 	}
 	batch, chunk := e.limits(o)
+	if j.ahead = min(cmp.Or(o.StepsAhead, depth), depth); o.StepsAhead == 0 && e.OnHost() {
+		j.ahead = 1
+	}
 	switch o.Mode {
 	case stepwise:
 		j.scoreRows = int64(len(o.Requests))

@@ -19,6 +19,7 @@ type job struct {
 	held      *step // scheduled, but waiting for more scratch
 	latest    *step // to be queued
 	flights   []*step
+	ahead     int   // the most flights
 	launched  int64 // step n takes turn n % depth of the queue
 	prefilled int64
 }
@@ -37,7 +38,7 @@ type News struct {
 func (e *Engine) Poll() (news News, err error) {
 	j := e.job
 	news = News{Requests: []int{}, Tokens: []int32{}, Ended: []int{}, Prefilled: j.prefilled}
-	for len(j.flights) < depth && (len(j.flights) == 0 || !e.OnHost()) {
+	for len(j.flights) < j.ahead {
 		if j.held == nil {
 			j.held = j.next(len(j.flights) > 0)
 		}

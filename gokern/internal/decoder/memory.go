@@ -27,8 +27,11 @@ type shape struct {
 
 // padded returns the class of a number of rows. Up to 128 a product is bound by its weights, and padding costs little.
 func padded(rows int64) int64 {
-	if rows > 128 {
-		return ops.RoundUp(rows, max(ops.PowerOfTwo(rows)/8, 64))
+	switch {
+	case rows > 512:
+		return ops.RoundUp(rows, max(ops.PowerOfTwo(rows)/16, 128))
+	case rows > 128:
+		return ops.RoundUp(rows, 64)
 	}
 	return ops.PowerOfTwo(rows)
 }

@@ -76,8 +76,8 @@ func readModel(text string) (*model, error) {
 	if t := m.element(); t != tensor.Float32 && t != tensor.Float16 && t != tensor.BFloat16 {
 		return nil, fault.New(fault.Type, "the embedding is %v, but must be float32, float16 or bfloat16", t)
 	}
-	if m.Embedding.Rank() != 2 || min(m.Embedding.Count(), m.Heads, m.KVHeads, m.HeadDim, int64(len(m.Blocks))) < 1 {
-		return nil, fault.New(fault.Value, "a model needs a matrix as its embedding, at least one block, and positive numbers of heads")
+	if m.Embedding.Rank() != 2 || !m.FinalNorm.present() || min(m.Embedding.Count(), m.Heads, m.KVHeads, m.HeadDim, int64(len(m.Blocks))) < 1 {
+		return nil, fault.New(fault.Value, "a model needs a matrix as its embedding, at least one block, a final norm and positive numbers of heads")
 	}
 	for i := range m.Blocks {
 		b := &m.Blocks[i]
@@ -102,6 +102,8 @@ func (b *block) complete() (err error) {
 		return fault.New(fault.Value, "down has shape %v, but must be (outputs, inputs)", shape)
 	case (len(b.QKV) != 1 && len(b.QKV) != 3) || (len(b.GateUp) != 1 && len(b.GateUp) != 2):
 		return fault.New(fault.Value, "qkv has %d layers and gate_up %d, but they must have 1 or 3, and 1 or 2", len(b.QKV), len(b.GateUp))
+	case !b.InputNorm.present() || !b.MLPNorm.present():
+		return fault.New(fault.Value, "input_norm and mlp_norm must be given")
 	case b.Activation != "silu" && b.Activation != "gelu" && b.Activation != "gelu_tanh":
 		return fault.New(fault.Value, `activation is %q, but must be "silu", "gelu" or "gelu_tanh"`, b.Activation)
 	}

@@ -9,6 +9,7 @@ import (
 	"gokern/gokern/internal/device"
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/fault"
+	"gokern/gokern/internal/ops"
 )
 
 // depth is how many steps may be in flight. The host has all but one of their times to come back before the GPU runs dry.
@@ -37,7 +38,8 @@ func (q *queue) do(work func() error) error {
 
 // open readies the queue for a job, once the steps of the last one have ended.
 func (q *queue) open(stream driver.Stream, bytes int64) error {
-	if q.stream = stream; q.gpu == nil && bytes > q.bytes {
+	q.stream, bytes = stream, ops.PowerOfTwo(max(bytes, 1<<20)) // since freeing pinned memory stalls the GPU
+	if q.gpu == nil && bytes > q.bytes {
 		q.plain, q.bytes = make([]uint64, bytes/8), bytes
 		q.address = driver.Address(unsafe.Pointer(&q.plain[0]))
 	}

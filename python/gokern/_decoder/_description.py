@@ -7,6 +7,7 @@ float32, float16 or bfloat16, except for the rotary tables.
 import dataclasses
 import functools
 import json
+import numbers
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -112,8 +113,12 @@ class Description:
 
 
 def _plain(value: Any, name: str, arrays: list[tuple[str, Operand]]) -> Any:
-    if value is None or isinstance(value, (int, float, str)):
+    if value is None or isinstance(value, str):
         return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, (Linear, Norm)) and value.weight is None:
+        raise TypeError(f"decoder: {name}.weight is None, but must be an array")
     if isinstance(value, (tuple, list)):
         return [_plain(item, f"{name}[{i}]", arrays) for i, item in enumerate(value)]
     if isinstance(value, Linear) and isinstance(weight := value.weight, QuantizedWeight):

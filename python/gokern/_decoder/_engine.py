@@ -41,7 +41,8 @@ class Engine:
     `variant` sets knobs in every plan that has them, as in "default(stages=4, down.splits=2)". A prefix is an
     operation's name or a label of `explain`. With `keep_memory`, a job's memory is kept for the next one.
 
-    A step has at most `max_batch` sequences and `chunk_tokens` tokens, which by default suit the device.
+    A step has at most `max_batch` sequences and `chunk_tokens` tokens, and up to `steps_ahead` steps are queued at
+    once, at most 4. By default these suit the device.
     """
 
     def __init__(
@@ -51,13 +52,12 @@ class Engine:
         keep_memory: bool = False,
         max_batch: int | None = None,
         chunk_tokens: int | None = None,
+        steps_ahead: int | None = None,
     ) -> None:
         self._keep_memory = keep_memory
-        self._settings = {
-            "variant": variant,
-            "max_batch": None if max_batch is None else _request.count(max_batch, "max_batch", 1),
-            "chunk_tokens": None if chunk_tokens is None else _request.count(chunk_tokens, "chunk_tokens", 1),
-        }
+        limits = {"max_batch": max_batch, "chunk_tokens": chunk_tokens, "steps_ahead": steps_ahead}
+        self._settings: dict[str, Any] = {"variant": variant}
+        self._settings |= {name: _request.count(value, name, 1) for name, value in limits.items() if value is not None}
         self._idle: list[_Runner] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -185,6 +185,7 @@ class Job:
         for name, layout in layouts.items():
             if name not in memory:
                 memory[name] = self._framework.allocate(layout, self._device, self._stream)
+                memory[name] = memory[name]._replace(stream=self._stream)
             self._framework.claim(memory[name], True)
         self._ask("bind", *(memory[name].address for name in ("cache", "workspace", "scores", "scratch")))
 

@@ -262,6 +262,49 @@ int cuEventElapsedTime(float *ms, uintptr_t start, uintptr_t end) {
   return SUCCESS;
 }
 
+// Graphs, which hold nothing.
+
+int cuStreamBeginCapture_v2(uintptr_t stream, int mode) {
+  ENTER(IN_CONTEXT);
+  USE_STREAM(stream);
+  REQUIRE(find(STREAM, stream) && !is_capturing(stream), CAPTURE_UNSUPPORTED);
+  find(STREAM, stream)->capturing = 1;
+  return SUCCESS;
+}
+
+int cuStreamEndCapture(uintptr_t stream, object **graph) {
+  ENTER(IN_CONTEXT);
+  USE_STREAM(stream);
+  REQUIRE(is_capturing(stream) > 0, INVALID_VALUE);
+  find(STREAM, stream)->capturing = 0;
+  *graph = create(GRAPH, standin_current(), 0);
+  return SUCCESS;
+}
+
+int cuGraphInstantiateWithFlags(object **executable, uintptr_t graph, unsigned long long flags) {
+  ENTER(IN_CONTEXT);
+  REQUIRE(find(GRAPH, graph), INVALID_VALUE);
+  *executable = create(EXECUTABLE, standin_current(), 0);
+  return SUCCESS;
+}
+
+int cuGraphLaunch(uintptr_t executable, uintptr_t stream) {
+  ENTER(IN_CONTEXT);
+  USE_STREAM(stream);
+  REQUIRE(find(EXECUTABLE, executable), INVALID_VALUE);
+  return SUCCESS;
+}
+
+int cuGraphDestroy(uintptr_t graph) {
+  ENTER(IN_CONTEXT);
+  return release(GRAPH, graph);
+}
+
+int cuGraphExecDestroy(uintptr_t executable) {
+  ENTER(IN_CONTEXT);
+  return release(EXECUTABLE, executable);
+}
+
 // Memory. standin_memory bounds each kind, over all GPUs.
 
 static int allocate(char **address, kind kind, size_t bytes) {

@@ -11,7 +11,7 @@ from ctypes import byref, c_long, c_size_t, c_void_p
 
 import numpy as np
 
-# As in state.h. Functions come last and are left out, since they go with their modules.
+# As in state.h. Functions, which go with their modules, and graphs come last and are left out.
 _KINDS = ("device", "pinned", "pools", "streams", "events", "modules")
 
 

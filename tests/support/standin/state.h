@@ -30,7 +30,7 @@ extern long standin_pool_idle;  // bytes that have been freed, but not yet given
 extern long standin_fault;      // the error of a kernel that has faulted, which every later use returns
 
 // Python has these in the same order.
-typedef enum { DEVICE, PINNED, POOL, STREAM, EVENT, MODULE, FUNCTION } kind;
+typedef enum { DEVICE, PINNED, POOL, STREAM, EVENT, MODULE, FUNCTION, GRAPH, EXECUTABLE } kind;
 
 // Anything that the driver hands out. Its handle is its address, or for memory, that of its data.
 typedef struct object {
