@@ -167,11 +167,18 @@ template <class Config> struct Sample : Config {
     range.lo = first_key(floor, select.top, [&](Key key) { return digit(value_of_key(key)) >= bin; });
     if (bin < bins - 1)
       range.hi = first_key(range.lo, select.top, [&](Key key) { return digit(value_of_key(key)) > bin; }) - 1;
+    // Bit i says whether this thread's vectors i, i + 32 and so on may hold a key of the range.
+    u32 inside = ~0u >> (32 - min(select.row.vectors / Threads + 1, Index(32)));
     select.template narrow<false>(range, nucleus, 0ull, [&](auto add) {
       Real lo = value_of_key(range.lo), hi = value_of_key(range.hi);
-      select.row.for_each([&](Bits bits, Index) {
-        if (value(bits) >= lo && value(bits) <= hi) add(Row::key(bits), draw.weight(value(bits)));
-      });
+      u32 left = inside;
+#pragma unroll 1
+      for (inside = 0; left; left &= left - 1) {
+        int i = __ffs(left) - 1;
+        select.row.for_each(threadIdx.x + i * Threads, select.row.vectors, 32 * Threads, [&](Bits bits, Index) {
+          if (value(bits) >= lo && value(bits) <= hi) add(Row::key(bits), draw.weight(value(bits))), inside |= 1u << i;
+        });
+      }
     });
     return {range.lo, (range.above + range.inside - nucleus) / draw.weight(value_of_key(range.lo))};
   }
@@ -247,7 +254,9 @@ template <class Config> struct Sample : Config {
     bool by_count = top_k > 0 && top_k < p.shape.width, by_weight = top_p < 1;
     Cut cut = {Row::key(Row::worst), 0};
 
-    if (by_count || by_weight) {
+    // The threads' maxima alone may outweigh what top-p drops, were the whole list as likely as the top.
+    f64 unlisted = max(int(cluster.blocks * Threads) - Capacity, 0) * f64(draw.weight(value_of_key(select.least)));
+    if (by_count || (by_weight && top_p * unlisted <= (1 - top_p) * Capacity * one)) {
       Key bound = select.lower_bound(by_count ? top_k : likely_nucleus);
       Key listed = max(bound, cut.threshold + 1);  // never a masked token
       bool fits = top_k <= Capacity;
@@ -271,8 +280,8 @@ template <class Config> struct Sample : Config {
         }
       }
       if (by_count) cut.threshold = select.threshold(top_k, bound);
-      if (by_weight) cut = cut_nucleus(select, draw, cut.threshold, p.fraction_bits + 1);
     }
+    if (by_weight) cut = cut_nucleus(select, draw, cut.threshold, p.fraction_bits + 1);
     draw_from_row(select, draw, cut, out);
     cluster.wait();  // for the peers that read this block's shared memory
   }

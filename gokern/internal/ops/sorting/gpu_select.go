@@ -34,7 +34,7 @@ func newSelection(b *ops.Builder, x ops.View, axis int) (selection, error) {
 	s.cluster = b.Knob("cluster", s.cluster, 1, largest)
 	s.vectorsPerBlock = ops.CeilDiv(bytes, s.cluster*ops.Alignment)
 	s.threads = 256
-	if part := s.vectorsPerBlock * ops.Alignment; part > b.GPU.SharedPerBlock/2 || (part > 2*leastPartBytes && s.rows*s.cluster <= b.GPU.SMs) {
+	if part := s.vectorsPerBlock * ops.Alignment; part > b.GPU.SharedPerBlock/2 || (part > 2*leastPartBytes && 4*s.rows*s.cluster <= 3*b.GPU.SMs) {
 		s.threads = 512 // a block has its SM nearly to itself
 	}
 	if s.threads = b.Threads(s.threads); s.threads != ops.PowerOfTwo(s.threads) || s.cluster != ops.PowerOfTwo(s.cluster) {
