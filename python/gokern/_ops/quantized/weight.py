@@ -23,7 +23,7 @@ def _is_tensor(array: Any) -> bool:
 
 
 def _names_a_device(value: Any) -> bool:
-    return type(value).__name__ == "device" or (isinstance(value, str) and bool(re.match("cpu|cuda|meta", value)))
+    return type(value).__name__ == "device" or (isinstance(value, str) and bool(re.match("cpu|cuda|sim|meta", value)))
 
 
 def _moved(array: Any, device: Any) -> Any:
