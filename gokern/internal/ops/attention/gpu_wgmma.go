@@ -130,15 +130,19 @@ func (j job) planWgmma(b *ops.Builder, decodeQueries int64) error {
 	default:
 		scheduler = j.planScheduler(b, t)
 	}
+	producerWarps := int64(1)
 	if j.paged() {
 		both := j.pageSize() | t.tileN
 		boxRows = both & -both // the largest power of two that divides both
+		if boxes := t.tileN / boxRows; t.warpgroups > 1 {
+			producerWarps = min(b.Knob("producer_warps", 4, 1, 4), boxes&-boxes)
+		}
 	}
 	g := ops.Grid(min(workTiles, b.GPU.SMs), 1, 128*t.warpgroups+32+96*ops.Bit(t.warpgroups > 1))
 	g.Shared = j.wgmmaSharedBytes(t)
 	kernel := j.kernel(wgmma, "wgmma", "AttentionWgmma", ops.Config{
 		"HeadDim": headDim, "HeadDimV": headDimV, "Warpgroups": t.warpgroups, "TileN": t.tileN, "BoxRows": boxRows, "QInRegs": t.qInRegs,
-		"Stages": t.stages, "QStages": t.qStages, "EpilogueStages": t.epilogueStages,
+		"Stages": t.stages, "QStages": t.qStages, "EpilogueStages": t.epilogueStages, "ProducerWarps": producerWarps,
 		"PairedMask": j.pairedMask(), "PromotionInterval": b.PromotionInterval(j.visibleKeys(), t.tileN, ops.MaxChain(j.out.Type)),
 	})
 	kernel.Ranking = ranking
