@@ -30,8 +30,8 @@ func namesOf(wanted func(*ops.Op) bool) func([]Arg) (any, error) {
 // described is an operation as python/gokern/_call/_declarations.py reads it.
 type described struct {
 	*ops.Op
-	Params  []describedParam `json:"params"`
-	CPUOnly bool             `json:"cpu_only,omitempty"`
+	Params    []describedParam `json:"params"`
+	OneDevice bool             `json:"one_device,omitempty"`
 }
 
 type describedParam struct {
@@ -40,7 +40,7 @@ type describedParam struct {
 }
 
 func describe(op *ops.Op) described {
-	d := described{Op: op, CPUOnly: op.GPU == nil}
+	d := described{Op: op, OneDevice: op.GPU == nil || op.CPU == nil}
 	for _, p := range op.Params {
 		d.Params = append(d.Params, describedParam{Param: p})
 		if p.Role.IsSetting() {

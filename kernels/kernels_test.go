@@ -23,6 +23,9 @@ func TestAFolderIncludesOnlyWhatIsBelowIt(t *testing.T) {
 		if slices.Contains(builtOnProducts, folder) {
 			allowed = append(allowed, "matmul")
 		}
+		if folder == "projections" { // whose weights may be packed
+			allowed = append(allowed, "quantized")
+		}
 		text, _ := Files.ReadFile(name)
 		for _, match := range include.FindAllSubmatch(text, -1) {
 			if header := string(match[1]); !slices.Contains(names, header) || !slices.Contains(allowed, path.Dir(header)) {

@@ -51,9 +51,12 @@ template <class Config> struct AttentionMma : Config {
       const T *from = row(tile_row, i / (threads / 8)) + column;
 #pragma unroll
       for (int j = 0; j < Columns; j += 64)
-        if (j + 64 <= Columns || j + column < Columns)
-          cp_async_16(smem + j / 64 * S::ColumnTile::bytes + swizzled(tile_row * 128 + column * 2), from + j,
-                      tile_row < count ? min(max(columns - j - column, 0), 8) * 2 : 0);
+        if (j + 64 <= Columns || j + column < Columns) {
+          u8 *to = smem + j / 64 * S::ColumnTile::bytes + swizzled(tile_row * 128 + column * 2);
+          u32 bytes = tile_row < count ? min(max(columns - j - column, 0), 8) * 2 : 0;
+          if constexpr (Config::ReadOnce) cp_async_16_once(to, from + j, bytes);
+          else cp_async_16(to, from + j, bytes);
+        }
     }
   }
 
@@ -61,6 +64,8 @@ template <class Config> struct AttentionMma : Config {
 #pragma unroll
     for (int j = 0; j < Columns; j += 64) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + j));
   }
+
+  __device__ static u8 *stage_at(int stage) { return dynamic_shared + Q::bytes + stage * (K::bytes + V::bytes); }
 
   // Copies `count` keys and their values into a stage.
   template <class KeyRow, class ValueRow>
@@ -112,18 +117,22 @@ template <class Config> struct AttentionMma : Config {
   }
 
   // The main loop. It takes `valid` rows from m0 on, whose queries are being copied, through the keys from `begin` up
-  // to `end`. It leaves each warp's partial results in shared memory, and calls merge(log2_scale).
-  template <class Keys, class Merge>
+  // to `end`. It leaves each warp's partial results in shared memory, and calls merge(log2_scale). Queries that
+  // come later than the first keys are stored by a call of late_queries().
+  struct Nothing {
+    __device__ void operator()() const {}
+  };
+  template <class Keys, class Merge, class LateQueries = Nothing>
   __device__ static void attend(const PackedHeads<Job> &rows, int m0, int valid, const VisibleRange<int> &visible,
-                                int begin, int end, Keys keys, Merge merge) {
+                                int begin, int end, Keys keys, Merge merge, LateQueries late_queries = {}) {
     const Job &job = rows.job;
-    auto stage_at = [](int stage) { return dynamic_shared + Q::bytes + stage * (K::bytes + V::bytes); };
     auto load_stage = [&](int stage, int key) {
       if (key < end) keys.load(job, stage_at(stage), key, end);
       cp_async_commit();
     };
 #pragma unroll 1
     for (int stage = 0; stage < Stages - 1; ++stage) load_stage(stage, begin + stage * tile_keys);
+    late_queries();
 
     int warp = threadIdx.x / 32, warp_row = warp % WarpsM * 16, warp_key = warp / WarpsM * KeysPerWarp;
     u32 upper = m0 + min(warp_row + int(threadIdx.x % 32 / 4), valid - 1), lower = min(upper + 8, m0 + valid - 1);

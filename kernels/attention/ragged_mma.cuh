@@ -17,35 +17,49 @@ template <class Config> struct AttentionRaggedMma : AttentionMma<Config> {
     TileList list;
   };
 
-  // The keys and values of one KV head of a sequence, in pages. Each thread looks up the pages of the rows that it
-  // copies. It does so a tile ahead, and before this tile's copies, behind which the answers would have to wait.
+  // The keys and values of one KV head of a sequence, in pages. A thread's loads return in order, so a look-up would
+  // wait behind the copies in flight. The table is therefore read a chunk ahead, into a ring in shared memory.
   struct PagedKeys {
-    static constexpr int rows_per_pass = threads / 8, passes = (tile_keys + rows_per_pass - 1) / rows_per_pass;
+    static constexpr int per_thread = (tile_keys + threads - 1) / threads, chunk = per_thread * threads;
     int table_row;
-    u32 kv_head;
+    u32 kv_head, filled;  // the ring has the entries before this one
     bool invalid = false;
-    Vec<Page, passes> next;
+    Vec<Page, per_thread> next;
 
-    __device__ void look_up(const Job &job, int key, int end) {
+    __device__ static u32 &ring(u32 entry) {
+      return reinterpret_cast<u32 *>(Mma::stage_at(Config::Stages))[entry % (2 * chunk)];
+    }
+
+    __device__ void look_up(const Job &job, int end) {
 #pragma unroll
-      for (int pass = 0; pass < passes; ++pass)
-        next.at[pass] = job.page_of(table_row, min(key + pass * rows_per_pass + int(threadIdx.x / 8), end - 1));
+      for (int i = 0; i < per_thread; ++i)
+        next.at[i] = *job.table.at(table_row, min(filled + i * threads + threadIdx.x, job.page_size.quotient(end - 1u)));
+    }
+
+    __device__ void refill(const Job &job, int end) {
+      __syncthreads();
+#pragma unroll
+      for (int i = 0; i < per_thread; ++i) {
+        bool found = job.is_page(next.at[i]);
+        ring(filled + i * threads + threadIdx.x) = found ? next.at[i] : 0, invalid |= !found;
+      }
+      filled += chunk;
+      if (filled <= job.page_size.quotient(end - 1u)) look_up(job, end);
+      __syncthreads();
     }
 
     __device__ void load(const Job &job, u8 *stage, int key, int end) {
-      Vec<u32, passes> pages;
+      if (job.page_size.quotient(min(key + tile_keys, end) - 1u) >= filled) refill(job, end);
+      constexpr int rows_per_pass = threads / 8, passes = (tile_keys + rows_per_pass - 1) / rows_per_pass;
+      u32 pages[passes], slots[passes];
 #pragma unroll
       for (int pass = 0; pass < passes; ++pass) {
-        bool found = job.is_page(next.at[pass]);
-        pages.at[pass] = found ? next.at[pass] : 0, invalid |= !found;
+        u32 at = min(key + min(pass * rows_per_pass + int(threadIdx.x / 8), tile_keys - 1), end - 1);
+        pages[pass] = ring(job.page_size.quotient(at)), slots[pass] = job.page_size.remainder(at);
       }
-      look_up(job, key + tile_keys, end);
-      auto row_in = [&](const Heads<const T> &heads, int i, int pass) {
-        return heads.at(pages.at[pass], kv_head, job.page_size.remainder(u32(key + i)));
-      };
       Mma::copy_stage(
-          job, stage, end - key, [&](int i, int pass) { return row_in(job.k, i, pass); },
-          [&](int i, int pass) { return row_in(job.v, i, pass); });
+          job, stage, end - key, [&](int, int pass) { return job.k.at(pages[pass], kv_head, slots[pass]); },
+          [&](int, int pass) { return job.v.at(pages[pass], kv_head, slots[pass]); });
     }
   };
 
@@ -65,7 +79,7 @@ template <class Config> struct AttentionRaggedMma : AttentionMma<Config> {
     pick<Job::paged, PagedKeys, typename Mma::StridedKeys> keys;
     if constexpr (Job::paged) {
       keys.table_row = sequence.keys_at, keys.kv_head = rows.kv_head;
-      if (begin < end) keys.look_up(job, begin, end);
+      if (begin < end) keys.filled = job.page_size.quotient(u32(begin)), keys.look_up(job, end);
     } else {
       keys = {job.row_of(job.k, sequence, rows.kv_head, 0), job.row_of(job.v, sequence, rows.kv_head, 0),
               sequence.invalid()};

@@ -4,6 +4,9 @@
 
 namespace gk {
 
+// Hopper's cache policy for data that is read once, which L2 should evict first. It is what createpolicy gives.
+enum : u64 { evict_first = 0x12f0000000000000 };
+
 // Starts copying 16 aligned bytes, of which the first `valid` are read and the rest become zero. Before sm_80 it is
 // an ordinary copy, and `valid` must be 16 or 0.
 __device__ inline void cp_async_16(void *to, const void *from, u32 valid = 16) {
@@ -12,6 +15,20 @@ __device__ inline void cp_async_16(void *to, const void *from, u32 valid = 16) {
                : "memory");
 #else
   *static_cast<uint4 *>(to) = valid ? *static_cast<const uint4 *>(from) : uint4{};
+#endif
+}
+
+// The same for data that is read once, in a block of one dimension.
+//
+// If the destination is the sum of a register and a uniform one, ptxas gives an illegal instruction for a copy with a
+// cache policy. The XOR with a zero that it cannot foresee keeps the address in one register.
+__device__ inline void cp_async_16_once(void *to, const void *from, u32 valid) {
+#if __CUDA_ARCH__ == 900
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to) ^ threadIdx.y),
+               "l"(from), "r"(valid), "l"(u64(evict_first))
+               : "memory");
+#else
+  cp_async_16(to, from, valid);
 #endif
 }
 
@@ -63,6 +80,14 @@ __device__ inline void bulk_load(void *to, const void *from, u32 bytes, Mbarrier
   asm volatile("cp.async.bulk." GK_OWN_SHARED
                ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
                "l"(from), "r"(bytes), "r"(shared_address(&mbar))
+               : "memory");
+}
+
+// The same with a cache policy.
+__device__ inline void bulk_load(void *to, const void *from, u32 bytes, Mbarrier &mbar, u64 policy) {
+  asm volatile("cp.async.bulk." GK_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(&mbar)), "l"(policy)
                : "memory");
 }
 

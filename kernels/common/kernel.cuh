@@ -28,13 +28,21 @@ template <class Design> constexpr int resident_blocks<Design, decltype(+Design::
 template <class Design, class = const bool> constexpr bool waits_itself = false;
 template <class Design> constexpr bool waits_itself<Design, decltype(Design::waits_itself)> = Design::waits_itself;
 
+// Lets the next kernel start, up to its own wait. A kernel may do so before it waits itself: it cannot end before the
+// one ahead of it does, so the next one's wait still covers both.
+__device__ inline void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Under programmatic dependent launch (PDL) this kernel starts while the one ahead of it is still draining. Wait for
 // that one's writes, then let the next one start in the same way. After a plain launch the wait returns at once.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  release_next_kernel();
 }
 
 }  // namespace gk

@@ -44,6 +44,31 @@ template <class T, class W> struct RowDecoder {
   }
 };
 
+// The same for a lane's two rows.
+template <class T, class W> struct RowPairDecoder {
+  using Row = RowDecoder<T, W>;
+  Row rows[2];
+
+  __device__ void read(const u8 *record, int pair, u32 common_zero) {
+    auto scales = load_run<2>(reinterpret_cast<const typename W::Scale *>(record) + 2 * pair);
+    u32 zeros = common_zero * (1 + (1 << W::bits));
+    if constexpr (W::zeros == packed_zeros)
+      zeros = reinterpret_cast<const pick<W::bits == 4, u8, u16> *>(record + W::scale_bytes)[pair];
+    zeros *= Row::both;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      rows[i].shift = Row::to_biased_float(zeros >> i * W::bits);
+      if constexpr (Row::native) rows[i].scale = __byte_perm(bit_cast<u32>(scales), 0, i ? 0x3232 : 0x1010);
+      else rows[i].scale = __float_as_uint(convert<f32>(scales.at[i]));
+    }
+  }
+
+  // One of the 16 pairs of codes that a lane has of a step.
+  __device__ u32 decode(const Vec<u32, 4> (&words)[W::bits / 4], int pair) const {
+    return rows[pair % 2].decode(words[pair / W::pairs / 4].at[pair / W::pairs % 4] >> pair % W::pairs * W::bits);
+  }
+};
+
 // Steps of Slabs slabs and of Tokens rows of x, in shared memory. GroupSize is no more than the stage's columns.
 template <class Job, int Slabs, int Tokens, int Steps, int GroupSize> struct alignas(1024) QuantizedStage {
   using T = typename Job::T;
@@ -68,25 +93,7 @@ template <class Job, int Slabs, int Tokens, int Steps, int GroupSize> struct ali
     }
   };
 
-  // A lane's two rows.
-  struct Decoder {
-    using Row = RowDecoder<T, W>;
-    Row rows[2];
-
-    __device__ void read(const W &w, const u8 *record, int pair) {
-      auto scales = load_run<2>(reinterpret_cast<const typename W::Scale *>(record) + 2 * pair);
-      u32 zeros = w.common_zero * (1 + (1 << W::bits));
-      if constexpr (W::zeros == packed_zeros)
-        zeros = reinterpret_cast<const pick<W::bits == 4, u8, u16> *>(record + W::scale_bytes)[pair];
-      zeros *= Row::both;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        rows[i].shift = Row::to_biased_float(zeros >> i * W::bits);
-        if constexpr (Row::native) rows[i].scale = __byte_perm(bit_cast<u32>(scales), 0, i ? 0x3232 : 0x1010);
-        else rows[i].scale = __float_as_uint(convert<f32>(scales.at[i]));
-      }
-    }
-  };
+  using Decoder = RowPairDecoder<T, W>;
 
   // The four fragments of a step, for a lane that has decoded the stage's earlier steps, or none if Fresh. `thread` is
   // the one of a warpgroup whose codes it takes.
@@ -100,9 +107,8 @@ template <class Job, int Slabs, int Tokens, int Steps, int GroupSize> struct ali
 #pragma unroll
     for (int pair = 0; pair < 16; ++pair) {
       if (int column = 64 * step + 4 * pair; Fresh ? 4 * pair % GroupSize == 0 : column % GroupSize == 0)
-        decoder.read(w, records[slab] + column / GroupSize * W::record_bytes, thread / 4);
-      u32 word = words[pair / W::pairs / 4].at[pair / W::pairs % 4];
-      fragments[pair / 4].at[pair % 4] = decoder.rows[pair % 2].decode(word >> pair % W::pairs * W::bits);
+        decoder.read(records[slab] + column / GroupSize * W::record_bytes, thread / 4, w.common_zero);
+      fragments[pair / 4].at[pair % 4] = decoder.decode(words, pair);
     }
   }
 

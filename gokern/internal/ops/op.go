@@ -45,7 +45,8 @@ type Op struct {
 	// GPU plans the launches of b.Variant. It is nil for an Internal operation that only the CPU has.
 	GPU func(b *Builder, args []Arg, out []View) error `json:"-"`
 
-	// CPU returns the work of the CPU back end. It is nil where the work is CUDA source of the user's.
+	// CPU returns the work of the CPU back end. It is nil where the work is CUDA source of the user's, and for an Internal
+	// operation that only fuses others on a GPU.
 	CPU func(args []Arg, out []View) Task `json:"-"`
 
 	// Samples adds calls that between them reach each of its kernel designs and variants. The tests compile those kernels and

@@ -8,7 +8,7 @@ type TensorMap struct {
 	Start   View     // whose address and type are the tensor's; aligned to 16 bytes
 	Shape   [3]int64 // each at most 2^32
 	Strides [2]int64 // of the outer axes: multiples of 16 bytes, below 2^40
-	Box     [2]int64 // the inner a multiple of 16 bytes up to 128, at which it is swizzled
+	Box     [2]int64 // up to 256 each. The inner is a multiple of 16 bytes, and at 128 it is swizzled.
 
 	// Promote256 sets the L2 promotion to 256 bytes rather than 128, which pays only if rows start on such a boundary.
 	Promote256 bool

@@ -51,7 +51,7 @@ class Declaration(NamedTuple):
     internal: bool = False
     variants: Sequence[str] = ()  # without the default
     library: str = ""
-    cpu_only: bool = False
+    one_device: bool = False
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> "Declaration":

@@ -63,4 +63,4 @@ class Operation:
 
 def operations() -> list[Operation]:
     """Return those that get an operator. The rest prepare data on the host."""
-    return [Operation(Declaration.of(fields)) for fields in DECLARATIONS if not fields.get("cpu_only")]
+    return [Operation(Declaration.of(fields)) for fields in DECLARATIONS if not fields.get("one_device")]

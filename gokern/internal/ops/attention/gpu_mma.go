@@ -14,6 +14,9 @@ type warpTiling struct{ warpsM, warpsN, keysPerWarp, stages int64 }
 func (j job) warpSharedBytes(t warpTiling) int64 {
 	headDim, headDimV := j.padded()
 	pipeline := t.stages * (headTileBytes(t.keysPerWarp*t.warpsN, headDim) + headTileBytes(t.keysPerWarp*t.warpsN, headDimV))
+	if j.paged() {
+		pipeline += 2 * 4 * ops.RoundUp(t.keysPerWarp*t.warpsN, 32*t.warpsM*t.warpsN) // the ring of pages
+	}
 	return max(headTileBytes(16*t.warpsM, headDim)+pipeline, 16*t.warpsM*t.warpsN*(headDimV+8)*4)
 }
 
@@ -140,11 +143,11 @@ func (j job) settleStages(b *ops.Builder, t *warpTiling) error {
 }
 
 // warpConfig returns the arguments of kernels/attention/mma.cuh, for blocks that take at most so many keys.
-func (j job) warpConfig(b *ops.Builder, t warpTiling, keys int64) ops.Config {
+func (j job) warpConfig(b *ops.Builder, t warpTiling, keys int64, readOnce bool) ops.Config {
 	headDim, headDimV := j.padded()
 	return ops.Config{
 		"HeadDim": headDim, "HeadDimV": headDimV, "WarpsM": t.warpsM, "WarpsN": t.warpsN, "KeysPerWarp": t.keysPerWarp, "Stages": t.stages,
-		"PairedMask": j.pairedMask(), "PromotionInterval": b.PromotionInterval(ops.CeilDiv(keys, t.warpsN), t.keysPerWarp, ops.MaxChain(j.out.Type)),
+		"ReadOnce": b.Switch("evict_first", readOnce), "PairedMask": j.pairedMask(), "PromotionInterval": b.PromotionInterval(ops.CeilDiv(keys, t.warpsN), t.keysPerWarp, ops.MaxChain(j.out.Type)),
 	}
 }
 
@@ -177,7 +180,7 @@ func (j job) planMma(b *ops.Builder, variant ops.Variant) error {
 	if merged {
 		partials = b.Scratch(tensor.Dense(tensor.Float32, tensor.Shape{j.batch() * j.kvHeads() * j.rows(), splits, headDimV + 8}, nil))
 	}
-	kernel := j.kernel(variant, "mma", "AttentionMma", j.warpConfig(b, t, ops.CeilDiv(j.visibleKeys(), splits)))
+	kernel := j.kernel(variant, "mma", "AttentionMma", j.warpConfig(b, t, ops.CeilDiv(j.visibleKeys(), splits), false))
 	kernel.Ranking = ranking
 	b.Launch(kernel, g, new(ops.Params).Struct("job", j.params()).Int("rows", j.rows()).Bool("cluster_merge", clusterMerge).Int("prefetch_keys", prefetchKeys).
 		Divisor("splits", splits).Divisor("tiles", tiles).Address("partials", partials))

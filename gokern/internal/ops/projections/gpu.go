@@ -26,17 +26,29 @@ func (c call) planGPU(b *ops.Builder, out ops.View) error {
 
 // inOneLaunch returns the planner of Hopper's kernel for the weights' kind, or why that cannot serve the call.
 func (c call) inOneLaunch(gpu *driver.Properties, out ops.View) (plan func(*ops.Builder) error, why string) {
+	p, why := c.joined(gpu, out)
+	switch {
+	case why != "":
+		return nil, why
+	case c.layers[0].isQuantized():
+		return p.Plan, p.Refusal(gpu)
+	}
+	return p.Product.Plan, p.Product.Refusal()
+}
+
+// joined returns the layers as Hopper's kernels take them, or why none of those can.
+func (c call) joined(gpu *driver.Properties, out ops.View) (_ quantized.Product, why string) {
 	x, out, folded := asMatrices(c.x.View, out)
 	p := quantized.Product{Product: matmul.Product{Name: c.name, X: x, Gated: c.gated, Activation: c.activation.Text}}
 	switch {
 	case gpu.Arch != 90:
-		return nil, fmt.Sprintf("needs Hopper (sm_90), but this GPU is sm_%d", gpu.Arch)
+		return p, fmt.Sprintf("needs Hopper (sm_90), but this GPU is sm_%d", gpu.Arch)
 	case x.Type.Size() != 2:
-		return nil, fmt.Sprintf("needs x to have a 16-bit type, but it is %v", x.Type)
+		return p, fmt.Sprintf("needs x to have a 16-bit type, but it is %v", x.Type)
 	case !folded:
-		return nil, "needs x and the result to have evenly spaced rows"
+		return p, "needs x and the result to have evenly spaced rows"
 	case x.Count() == 0 || max(x.Shape[0], x.Shape[1], out.Shape[1]) > maxSide:
-		return nil, fmt.Sprintf("needs each dimension to be from 1 to %d", maxSide)
+		return p, fmt.Sprintf("needs each dimension to be from 1 to %d", maxSide)
 	}
 	parts := []ops.View{out, out}
 	if !c.gated {
@@ -45,16 +57,13 @@ func (c call) inOneLaunch(gpu *driver.Properties, out ops.View) (plan func(*ops.
 	for i, l := range c.layers {
 		switch {
 		case l.isQuantized() != c.layers[0].isQuantized() || l.order.Present():
-			return nil, "needs weights that are all dense, or all quantised without act-order"
+			return p, "needs weights that are all dense, or all quantised without act-order"
 		case l.n == 0 || l.n%2 != 0 || !ops.InVectors(parts[i], 2) || (l.bias.Present() && !ops.InVectors(l.bias.View, 2)):
-			return nil, "needs a positive, even number of outputs from each weight, dense and aligned to 4 bytes in the result and the biases"
+			return p, "needs a positive, even number of outputs from each weight, dense and aligned to 4 bytes in the result and the biases"
 		}
 		p.Layers, p.Formats = append(p.Layers, matmul.Layer{Weight: l.weight.View, Bias: l.bias.View, Out: parts[i]}), append(p.Formats, l.format)
 	}
-	if c.layers[0].isQuantized() {
-		return p.Plan, p.Refusal(gpu)
-	}
-	return p.Product.Plan, p.Product.Refusal()
+	return p, ""
 }
 
 // maxSide bounds each dimension in those kernels, which count the joined outputs in 32 bits.

@@ -1,0 +1,118 @@
+// How projections/step.cuh loads a tile of a weight's rows into a pipeline stage, and reads it as A fragments.
+//
+// A stage has Steps of 64 columns. A warp takes StepsPerWarp neighbouring ones.
+#pragma once
+#include "common/tma.cuh"
+#include "quantized/stage.cuh"
+
+namespace gk {
+
+// Four 8×8 matrices of a 16-bit type, each of whose rows is at the address that one lane gives.
+__device__ inline Vec<u32, 4> load_matrices(const void *row) {
+  Vec<u32, 4> f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return f;
+}
+
+// Each row is one bulk copy. A tile may have fewer than 16, so that the tiles go evenly into the SMs.
+template <class Config> struct DenseTiles {
+  using T = typename Config::Element;
+  static constexpr int rows = Config::TileRows, columns = 64 * Config::Steps;
+
+  const T *data[Config::Layers];
+  i64 pitch[Config::Layers];
+
+  struct Stage {
+    alignas(16) T at[rows][columns + 8];  // padded against bank conflicts
+  };
+  struct Decoder {};
+
+  // The tile's row in an accumulator fragment's upper or lower half.
+  __device__ static int row_of(int half) { return threadIdx.x % 32 / 4 + 8 * half; }
+
+  __device__ void prefetch_descriptors() const {}
+
+  // These two are called by a whole warp, for the tile that starts at `row` of a layer's `outputs`.
+  __device__ void load(Stage &stage, Mbarrier &full, int layer, int row, int outputs, int column) const {
+    int lane = threadIdx.x % 32, valid = min(outputs - row, rows), bytes = 2 * min(Config::K - column, columns);
+    if (lane == 0) full.arrive_expect_tx(valid * bytes);
+    if (lane < valid) bulk_load(stage.at[lane], data[layer] + (row + lane) * pitch[layer] + column, bytes, full, evict_first);
+  }
+
+  __device__ void prefetch(int layer, int row, int outputs, int column) const {
+    if (int lane = threadIdx.x % 32; lane < min(outputs - row, rows))
+      prefetch_to_l2(u64(data[layer] + (row + lane) * pitch[layer] + column), 2 * min(Config::K - column, columns));
+  }
+
+  // Of a warp's step, which is the i-th from its first.
+  __device__ void fragments(const Stage &stage, int, int first, int i, Decoder &, Vec<u32, 4> (&a)[4]) const {
+    int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      a[j] = load_matrices(&stage.at[min(lane % 16, rows - 1)][64 * (first + i) + 16 * j + lane / 16 * 8]);
+  }
+};
+
+// A tile is a quarter of a slab, and so has 512 bytes of each piece, which a tensor map gathers. Records come whole.
+template <class Config> struct QuantizedTiles {
+  using T = typename Config::Element;
+  using W = QuantizedWeight<Config>;
+  static constexpr int rows = 16, columns = 64 * Config::Steps, group = Config::GroupSize;
+  static constexpr int pieces = W::bits / 4, code_bytes = Config::K / 64 * W::step_bytes;
+
+  TensorMap codes[Config::Layers];
+  const u8 *data[Config::Layers];
+  i64 pitch;  // of the slabs
+  i64 common_zero;
+  i64 padding[6 - Config::Layers];  // to the maps' alignment
+
+  struct alignas(128) Stage {
+    Vec<u32, 4> codes[Config::Steps * pieces][32];
+    u8 records[columns / group][W::record_bytes];
+  };
+  using Decoder = RowPairDecoder<T, W>;
+
+  __device__ static int row_of(int half) { return threadIdx.x % 32 / 4 * 2 + half; }
+
+  __device__ void prefetch_descriptors() const {
+    if (threadIdx.x % 32 < Config::Layers) codes[threadIdx.x % 32].prefetch();
+  }
+
+  __device__ const u8 *slab(int layer, int row) const { return data[layer] + row / 64 * pitch; }
+  __device__ static int records_from(int column) { return (min(Config::K - column, columns) + group - 1) / group; }
+
+  __device__ void load(Stage &stage, Mbarrier &full, int layer, int row, int, int column) const {
+    if (!elect_one()) return;
+    u32 bytes = records_from(column) * W::record_bytes;
+    full.arrive_expect_tx(sizeof(stage.codes) + bytes);
+    codes[layer].load(stage.codes, row % 64 * 16, column / 64 * pieces, row / 64, full, evict_first);
+    bulk_load(stage.records, slab(layer, row) + code_bytes + column / group * W::record_bytes, bytes, full);
+  }
+
+  // A slab's four tiles run at the same time, and each takes a contiguous quarter of their bytes.
+  __device__ void prefetch(int layer, int row, int, int column) const {
+    if (!elect_one()) return;
+    u32 bytes = min(Config::K - column, columns) / 64 * W::step_bytes / 4;
+    prefetch_to_l2(u64(slab(layer, row) + column / 64 * W::step_bytes + row % 64 / 16 * bytes), bytes);
+    if (row % 64 == 0)
+      prefetch_to_l2(u64(slab(layer, row) + code_bytes + column / group * W::record_bytes),
+                     records_from(column) * W::record_bytes);
+  }
+
+  __device__ void fragments(const Stage &stage, int row, int first, int i, Decoder &decoder, Vec<u32, 4> (&a)[4]) const {
+    Vec<u32, 4> words[pieces];
+#pragma unroll
+    for (int j = 0; j < pieces; ++j) words[j] = load_run<4>(stage.codes[(first + i) * pieces + j][threadIdx.x % 32].at);
+#pragma unroll
+    for (int pair = 0; pair < 16; ++pair) {
+      if (int column = 64 * i + 4 * pair; column % group == 0)
+        decoder.read(stage.records[64 * first / group + column / group], row % 64 / 2 + threadIdx.x % 32 / 4, common_zero);
+      a[pair / 4].at[pair % 4] = decoder.decode(words, pair);
+    }
+  }
+};
+
+}  // namespace gk
