@@ -52,7 +52,7 @@ def test_no_weight_moves_and_no_configuration_is_copied():
 
 
 def test_tools_find_the_same_names_classes_and_signatures():
-    for ours, theirs in zip(*(each.modules() for each in patched()), strict=True):
+    for ours, theirs in zip(*(one.modules() for one in patched()), strict=True):
         assert isinstance(ours, type(theirs)) and str(type(ours)) == str(type(theirs))
         assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
 
