@@ -35,7 +35,7 @@ def test_unpatch_restores_every_bit_even_after_patching_twice(family):
     unpatch(model)
     assert [type(module) for module in model.modules()] == [type(module) for module in reference.modules()]
     assert all(now is before for now, before in zip(model.parameters(), parameters, strict=True))
-    assert [vars(module).keys() for module in model.modules()] == [vars(each).keys() for each in reference.modules()]
+    assert [vars(module).keys() for module in model.modules()] == [vars(one).keys() for one in reference.modules()]
     assert torch.equal(logits(model), logits(reference))
 
 
@@ -52,7 +52,7 @@ def test_no_weight_moves_and_no_configuration_is_copied():
 
 
 def test_tools_find_the_same_names_classes_and_signatures():
-    for ours, theirs in zip(*(each.modules() for each in patched()), strict=True):
+    for ours, theirs in zip(*(one.modules() for one in patched()), strict=True):
         assert isinstance(ours, type(theirs)) and str(type(ours)) == str(type(theirs))
         assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
 
