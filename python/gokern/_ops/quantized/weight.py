@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -23,7 +23,7 @@ def _is_tensor(array: Any) -> bool:
 
 
 def _names_a_device(value: Any) -> bool:
-    return type(value).__name__ == "device" or (isinstance(value, str) and bool(re.match("cpu|cuda|meta", value)))
+    return type(value).__name__ == "device" or (isinstance(value, str) and bool(re.match("cpu|cuda|sim|meta", value)))
 
 
 def _moved(array: Any, device: Any) -> Any:
@@ -224,6 +224,12 @@ class QuantizedWeight:
     def nbytes(self) -> int:
         """All the memory that it takes."""
         return int(self._packed.nbytes + (0 if self._order is None else self._order.nbytes))
+
+    @property
+    def data(self) -> NoReturn:
+        raise AttributeError(
+            "a QuantizedWeight has no floats to read or change; merge adapters into an unquantised model"
+        )
 
     def __repr__(self) -> str:
         return (
