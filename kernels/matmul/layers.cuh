@@ -99,10 +99,11 @@ template <class Config> struct LayersWgmma : WgmmaMainloop<Config, LayersWgmma<C
   // A place in the result, or in its transpose if Swapped.
   struct Tile {
     int m0, n0;
+    int block_m0 = m0;  // which stays when m0 moves to a warp's rows
 
     __device__ int output() const { return Swapped ? m0 : n0; }
     __device__ int token() const { return Swapped ? n0 : m0; }
-    __device__ Tile moved(int rows, int columns) const { return {m0 + rows, n0 + columns}; }
+    __device__ Tile moved(int rows, int columns) const { return {m0 + rows, n0 + columns, block_m0}; }
 
     // From a warp's first accumulator to this lane's.
     __device__ Tile of_lane() const { return moved(threadIdx.x % 32 / 4, threadIdx.x % 4 * 2); }
@@ -201,24 +202,30 @@ template <class Config> struct LayersWgmma : WgmmaMainloop<Config, LayersWgmma<C
     return acc[i + gated_m] + j + gated_n * out_n / 2;
   }
 
+  // Takes all the rows of so many columns in turn, or the compiler would keep each bias's address for the later ones,
+  // and spill.
   template <int Chunk>
-  __device__ static void store_chunk(const Params &p, const Tile &tile, Acc &acc, int i, int column, Stager &stager) {
-    Tile at = tile.moved(64 * i, column);
-    f32 *values = acc[i] + column / 2;
-    apply<Chunk>(p, at, values, up_of(acc, i, column / 2));
-    if constexpr (uses_tma_store)
-      stager.template store_tma<Chunk>(values, Chunk < Stager::columns ? p.out_rest : p.out, at.m0, at.n0, 0);
-    else store_directly<Chunk / 4>(p, at, values);
+  __device__ static void store_chunk(const Params &p, const Tile &tile, Acc &acc, int column, Stager &stager,
+                                     const TensorMap &map) {
+#pragma unroll
+    for (int i = 0; i < stored; ++i) {
+      Tile at = tile.moved(64 * i, column);
+      // The branch also keeps ptxas from starting every chunk's activations at once, for which it would spill. It is
+      // the same for the whole block, or the mainloop would lose its uniform registers.
+      Tile corner = Tile{at.block_m0 + 64 * i, at.n0};
+      if (Gated && (corner.output() >= int(p.job.outputs) || corner.token() >= int(p.job.tokens))) continue;
+      f32 *values = acc[i] + column / 2;
+      apply<Chunk>(p, at, values, up_of(acc, i, column / 2));
+      if constexpr (uses_tma_store) stager.template store_tma<Chunk>(values, map, at.m0, at.n0, 0);
+      else store_directly<Chunk / 4>(p, at, values);
+    }
   }
 
   __device__ static void store_tile(const Params &p, const Tile &tile, Acc &acc, Stager &stager) {
     constexpr int chunk = Stager::columns, rest = out_n % chunk, whole = out_n - rest;
 #pragma unroll
-    for (int i = 0; i < stored; ++i) {
-#pragma unroll
-      for (int j = 0; j < whole; j += chunk) store_chunk<chunk>(p, tile, acc, i, j, stager);
-      if constexpr (rest > 0) store_chunk<rest>(p, tile, acc, i, whole, stager);
-    }
+    for (int j = 0; j < whole; j += chunk) store_chunk<chunk>(p, tile, acc, j, stager, p.out);
+    if constexpr (rest > 0) store_chunk<rest>(p, tile, acc, whole, stager, p.out_rest);
   }
 
   // One block adds up each quad, so a gated one is made of a pair of the gate's accumulators and that of up's.

@@ -1,5 +1,7 @@
 """Refused calls: the exception's type, what its message names, and that nothing is written."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -76,10 +78,11 @@ def poisoned_out(case):
 )
 def test_what_is_not_an_array_of_a_known_type(case, kind):
     for name, sample in each_array_replaced(case, NOT_ARRAYS[kind]):
-        if TYPES.get(kind) in case.op.takes(name) or (kind == "none" and case.op.parameters[name].default is None):
+        optional = case.op.parameters[name.partition("[")[0]].default is None
+        if TYPES.get(kind) in case.op.takes(name) or (kind == "none" and optional):
             continue
         out = mapped(case.backend.put, poison := poisoned_out(case))
-        with pytest.raises(TypeError, match=f"{case.op.name}: {name} "):
+        with pytest.raises(TypeError, match=re.escape(f"{case.op.name}: {name} ")):
             case.call(sample, out=out)
         for pair in zip(map(case.backend.to_numpy, parts(out)), parts(poison), strict=True):
             assert_matches(*pair)

@@ -5,14 +5,17 @@ import pytest
 import torch
 
 from gokern.bench._ops.blur import BLUR1D
+from gokern.bench._ops.elementwise import ROTARY
 from gokern.bench._ops.rows import ADD_LAYER_NORM, SOFTMAX
 from gokern.bench._record.values import whole
 from ops.attention import cases as attention
 from ops.attention import ragged
 from ops.attention.cases import check_ragged
 from ops.conv import cases as conv
+from ops.elementwise import rotary
 from ops.matmul import cases as matmul
 from ops.matmul.tilings import PERSISTENT, PROMOTING, SPLIT
+from ops.projections import cases as projections
 from ops.quantized import cases as quantized
 from ops.rows.tilings import ACROSS, ROUTES
 from sim.simulated import ARCHS, SM_75, SM_80, SM_90, simulated, tuned
@@ -134,6 +137,21 @@ def test_promoted_quantized_sums(case):
     tuned(case, promotion_interval=128).check_exactly(case.x(5, 2200, guard=0), case.weight(129, 2200), guard=0)
 
 
+@each("case", simulated(quantized.VARIANTS, [SM_90]))
+def test_a_quantized_products_activation_and_residual(case):
+    for n in 66, 67:
+        quantized.check_epilogue(case, 13, n, 136)
+
+
+@pytest.mark.parametrize(
+    "bits, m, knobs, biased",
+    [(0, *row) for row in projections.DENSE[:4]] + [(4, *row) for row in projections.QUANTIZED[:2]],
+)
+def test_several_weights_in_one_launch(bits, m, knobs, biased):
+    for case in projections.both(SM_90, "bfloat16", "wgmma", bits):
+        tuned(case, **knobs).check_exactly(case.sized(m, projections.OUTPUTS, 392 if bits else 136, biased))
+
+
 @each("sim", ARCHS)
 @each("route", ROUTES)
 def test_rows_by_each_route(sim, route):
@@ -143,6 +161,11 @@ def test_rows_by_each_route(sim, route):
             case,
             *case.arguments((min(route.rows, 1 + 20_000 // route.width), route.width), route.layout, only=0, guard=0),
         )
+
+
+@each("interleaved", [False, True])
+def test_partial_and_interleaved_rotary(interleaved):
+    rotary.check_heads(Case(SM_90, ROTARY, "bfloat16"), interleaved, [(32, 16), (7, 2)])
 
 
 @each("sim", ARCHS)

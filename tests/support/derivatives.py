@@ -85,12 +85,17 @@ def call_of(op, sample):
     """Return a record's sample as a call. Its outputs are copies where it writes, and complex ones are seen as real."""
     sample = op.named(sample)
     name, names, written, count = op.name, tuple(sample.arrays), op.mutates, len(sample.args)
-    order, settings = tuple(sample.named), {key: value for key, value in sample.named.items() if key not in names}
+    order, settings = tuple(sample.arguments), {key: value for key, value in sample.named.items() if key not in names}
+    tuples = {
+        key: [f"{key}[{i}]" for i in range(len(sample.arguments[key]))] for key in order if key not in sample.named
+    }
 
     def function(library, *tensors):
         given = dict(settings)
         for key, tensor in zip(names, tensors):  # noqa: B905 - Dynamo follows this
             given[key] = tensor.clone() if key in written else tensor
+        for key, items in tuples.items():
+            given[key] = [given[item] for item in items]
         found = getattr(library, name)(
             *[given[key] for key in order[:count]], **{key: given[key] for key in order[count:]}
         )

@@ -48,6 +48,8 @@ def multi_linear(
         raise _refusal(weights, biases)
     layers: tuple[Any, ...] = ()
     for i in range(count):
+        if weights[i] is None:
+            raise TypeError(f"multi_linear: weights[{i}] is None, but must be an array or a QuantizedWeight")
         layers += _layer(weights[i], None if biases is None else biases[i])
     return caller()("multi_linear", out, device, variant, x, *layers, *(None,) * (4 * (_MOST_WEIGHTS - count)))
 

@@ -2,6 +2,7 @@
 
 from gokern.bench._ops.elementwise import ROTARY
 from gokern.bench._record.values import FLOATS, random
+from ops.elementwise.rotary import check_heads
 from support.backends import BACKENDS, PROCESSORS
 from support.harness import cases, each, in_layouts
 from support.layouts import LAYOUTS, holding
@@ -22,6 +23,12 @@ def test_layouts(case, layout):
 def test_some_heads_of_a_joined_projection_with_float32_angles(case):
     angles = [holding(random((2, 5, 1, 64), "float32", seed)) for seed in (1, 2)]
     assert case.check(holding(random((2, 5, 12, 64), case.dtype))[:, :, :10], *angles).dtype == "float32"
+
+
+@each("case", cases(PROCESSORS, [ROTARY], ["bfloat16", "float64"]))
+@each("interleaved", [False, True])
+def test_partial_and_interleaved(case, interleaved):
+    check_heads(case, interleaved, [(64, 64), (80, 32), (12, 4), (7, 6), (4, 0)])
 
 
 @each("case", cases(PROCESSORS, [ROTARY]))

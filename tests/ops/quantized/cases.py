@@ -44,6 +44,14 @@ class Layer(Case):
         return self.check(x, w, *bias, out=out, guard=guard, expected=expected, **kwargs)
 
 
+def check_epilogue(case, m, n, k):
+    """With a bias, an activation and a residual, whose place the result also takes."""
+    args = case.x(m, k, guard=0), case.weight(n, k), case.x(n, guard=0)
+    residual = holding(whole((m, n), case.dtype, 3), guard=0)
+    for out in "dense", residual:
+        case.check_exactly(*args, activation="relu", residual=residual, out=out, guard=0)
+
+
 def layer(backend, dtype, variant="default", **format):
     return Layer(backend, QUANTIZED_LINEAR, dtype, variant, **format)
 

@@ -86,7 +86,7 @@ func (j job) candidates(gpu *driver.Properties, swaps []bool) iter.Seq[candidate
 // inEachCluster yields a tile in each cluster that suits it, with and without PDL. It reports whether more are wanted.
 func (j job) inEachCluster(p *problem, t tiling, yield func(candidate) bool) bool {
 	for _, clusters := range [][][3]int64{wholeKClusters, splitKClusters} {
-		if t.clusterK = clusters[0][2]; t.clusterK > 1 && (t.pingpong || t.m > 128 || t.n < 32 || t.n > 192) {
+		if t.clusterK = clusters[0][2]; t.clusterK > 1 && (t.pingpong || t.m > 128 || t.n < 32 || t.n > 192-32*ops.Bit(j.joined.Gated)) {
 			continue
 		}
 		c := candidate{tiling: t, problem: p, store: j.store(t)}
@@ -132,7 +132,10 @@ func (j job) tiles() iter.Seq[tiling] {
 		grain = 32 // or the result's half as many columns would end in halves of sectors, which only a long k hides
 	}
 	if (how == tmaStore && !present(j.residual) && j.hasVectorEpilogue(2)) || (how == transposedTMAStore && !j.hasBiasOrResidual()) {
-		maxColumns = 384 - 64*ops.Bit(j.joined.Gated && j.joined.biased())
+		maxColumns = 384
+		if j.joined.biased() {
+			maxColumns = 352 - 32*ops.Bit(j.joined.Gated)
+		}
 	}
 	return func(yield func(tiling) bool) {
 		for _, f := range families {

@@ -320,21 +320,30 @@ GELU_MUL = Record(
 )
 
 
-def _rotary(torch: Any, x: Any, cos: Any, sin: Any, out: Any = None) -> Any:
-    first, second = x.chunk(2, -1)
-    return torch.add(x * cos, torch.cat((-second, first), -1) * sin, out=out)
+def _turned(module: Any, x: Any, interleaved: bool) -> Any:
+    """Return each element's partner, negated for the first of a pair."""
+    if interleaved:
+        return module.stack((-x[..., 1::2], x[..., ::2]), -1).reshape(x.shape)
+    half = x.shape[-1] // 2
+    return module.concatenate((-x[..., half:], x[..., :half]), -1)
 
 
-def _numpy_rotary(np: Any, x: Any, cos: Any, sin: Any) -> Any:
-    first, second = np.split(x, 2, -1)
-    return x * cos + np.concatenate((-second, first), -1) * sin
+def _rotary(module: Any, x: Any, cos: Any, sin: Any, interleaved: bool = False, out: Any = None) -> Any:
+    """It serves NumPy too."""
+    if (rotated := cos.shape[-1]) == x.shape[-1]:
+        return module.add(x * cos, _turned(module, x, interleaved) * sin, out=out)
+    turned = _rotary(module, x[..., :rotated], cos, sin, interleaved)
+    rest = module.broadcast_to(x[..., rotated:], (*turned.shape[:-1], x.shape[-1] - rotated))
+    return module.concatenate((turned, rest), -1, out=out)
 
 
-def _rotary_reference(formula: Formula, x: Any, cos: Any, sin: Any) -> Expected:
+def _rotary_reference(formula: Formula, x: Any, cos: Any, sin: Any, interleaved: bool = False) -> Expected:
     dtype, operands = promote(x, cos, sin)
     x, cos, sin = widened(dtype, *operands)
-    terms = np.abs(x * cos) + np.abs(np.roll(x, x.shape[-1] // 2, -1) * sin)
-    return within(dtype, formula.wide(dtype, *operands), eps(dtype) * terms)
+    rotated = x[..., : cos.shape[-1]]
+    terms = np.abs(rotated * cos) + np.abs(_turned(np, rotated, interleaved) * sin)
+    terms = np.concatenate((terms, np.zeros((*terms.shape[:-1], x.shape[-1] - cos.shape[-1]))), -1)
+    return within(dtype, formula.wide(dtype, *operands, interleaved=interleaved), eps(dtype) * terms)
 
 
 def _rotary_sample(new: New, shape: tuple[int, ...], angles: int = 2) -> Sample:
@@ -349,12 +358,17 @@ def _rotary_cases(setup: Setup) -> Iterable[Case]:
     for tokens, heads, dim in full if setup.with_torch else [(512, 16, 64)]:
         args = Random((tokens, heads, dim), dtype), *[Random((tokens, 1, dim), dtype)] * 2
         yield Case(f"rotary {dtype} {tokens}x{heads}x{dim}", "rotary", args, out=False)
+    for tokens, heads, dim in full[:1] if setup.with_torch else ():
+        for title, rotated, interleaved in ("half of each row", dim // 2, False), ("interleaved", dim, True):
+            args = Random((tokens, heads, dim), dtype, swapped=(0, 1)), *[Random((tokens, rotated), dtype)] * 2
+            title = f"rotary {dtype} {heads}x{tokens}x{dim} with the heads inside, {title}"
+            yield Case(title, "rotary", args, out=False, keywords={"interleaved": interleaved})
 
 
 ROTARY = Record(
     "rotary",
     torch=_rotary,
-    numpy=_numpy_rotary,
+    numpy=_rotary,
     reference=_rotary_reference,
     sample=_rotary_sample,
     examples=[
@@ -362,6 +376,16 @@ ROTARY = Record(
             "a quarter turn",
             lambda _: call(*np.array([[1, 2, 3, 4], [0, 1, 0, 1], [1, 0, 1, 0]], "float32")),
             gives=lambda *_: np.array([-3, 2, 1, 4], "float32"),
+        ),
+        Example(
+            "a quarter turn of the first two neighbours",
+            lambda _: call(np.float32([1, 2, 3, 4, 5]), *np.float32([[0, 0, 1, 1], [1, 1, 0, 0]]), interleaved=True),
+            gives=lambda *_, **__: np.array([-2, 1, 3, 4, 5], "float32"),
+        ),
+        Example(
+            "more angles than columns",
+            lambda new: call(new((3, 4)), new((3, 6)), new((3, 6))),
+            refused=Refusal(ValueError, ("(3, 4)", "(3, 6)", "no wider")),
         ),
         Example(
             "odd rows",
@@ -385,6 +409,7 @@ ROTARY = Record(
         ),
     ],
     traced=functools.partial(_rotary_sample, angles=1),
+    edge_cases=[shaped((2, 7), (4,), (3, 1, 4), interleaved=each) for each in (False, True)],
     cases={"rows": _rotary_cases},
     fuses=True,
 )

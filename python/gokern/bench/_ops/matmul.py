@@ -44,7 +44,7 @@ ACTIVATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "gelu_tanh": lambda functional, x: functional.gelu(x, approximate="tanh"),
     "silu": lambda functional, x: functional.silu(x, inplace=True),
 }
-_NUMPY_ACTIVATIONS: dict[str, Callable[[Any, Any], Any]] = {
+NUMPY_ACTIVATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "relu": lambda np, x: np.maximum(x, 0),
     "gelu": numpy_gelu,
     "gelu_tanh": lambda np, x: numpy_gelu(np, x, "tanh"),
@@ -97,7 +97,7 @@ def numpy_linear(np: Any, x: Any, weight: Any, bias: Any = None, activation: str
     y = np.matmul(x, weight.T)
     if bias is not None:
         y += bias
-    return y if activation is None else _NUMPY_ACTIVATIONS[activation](np, y)
+    return y if activation is None else NUMPY_ACTIVATIONS[activation](np, y)
 
 
 def exactly(values: Any, dtype: str) -> Expected:

@@ -179,9 +179,21 @@ class _Dequantized(Contender):
 
 
 def _linear(
-    torch: Any, x: Any, weight: Any, bias: Any = None, x_scales: Any = None, x_group: int = 0, out: Any = None
+    torch: Any,
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    x_scales: Any = None,
+    x_group: int = 0,
+    out: Any = None,
+    activation: str | None = None,
+    residual: Any = None,
 ) -> Any:
     """It takes the dequantised weight, and how many of x's columns share a scale."""
+    if activation is not None or residual is not None:
+        y = _linear(torch, x, weight, bias, x_scales, x_group)
+        y = y if activation is None else matmul.ACTIVATIONS[activation](torch.nn.functional, y)
+        return y if residual is None else torch.add(y, residual, out=out)
     if x_scales is not None:
         scales = torch.atleast_2d(x_scales).repeat_interleave(x_group, -1)[..., : x.size(-1)]
         x = x * (scales.repeat_interleave(x.size(-2) // scales.size(-2), -2) if x.dim() > 1 else scales[..., 0, :])
@@ -192,12 +204,21 @@ def _linear(
     return torch.matmul(x, weight.mT, out=out) if bias is None else torch.add(x @ weight.mT, bias, out=out)
 
 
-def _numpy_linear(np: Any, x: Any, weight: Any, bias: Any = None) -> Any:
+def _numpy_linear(np: Any, x: Any, weight: Any, bias: Any = None, activation: str | None = None) -> Any:
     y = np.matmul(x, weight.swapaxes(-1, -2))
-    return y if bias is None else y + bias
+    y = y if bias is None else y + bias
+    return y if activation is None else matmul.NUMPY_ACTIVATIONS[activation](np, y)
 
 
-def _linear_reference(formula: Formula, x: Any, q: Weight, bias: Any = None, x_scales: Any = None) -> Expected:
+def _linear_reference(
+    formula: Formula,
+    x: Any,
+    q: Weight,
+    bias: Any = None,
+    x_scales: Any = None,
+    activation: str | None = None,
+    residual: Any = None,
+) -> Expected:
     if x.dtype == np.int8:
         dtype, values = (q.values if x_scales is None else x_scales).dtype.name, q.values
         x = x.astype(np.float64)
@@ -209,9 +230,15 @@ def _linear_reference(formula: Formula, x: Any, q: Weight, bias: Any = None, x_s
         scales = Weight(np.atleast_2d(x), x_scales, None, 8, group).spread(x_scales)
         x = x.astype(np.float64) * (scales[..., 0, :] if x.ndim == 1 else scales).astype(np.float64)
     if formula.exact:
-        return matmul.exactly(formula.in_torch(compute_type(dtype), "cpu", x, values, bias), dtype)
-    wide, products = formula.wide(dtype, x, values, bias), formula.wide(dtype, np.abs(x), np.abs(values))
-    return matmul.bounded(dtype, wide, products, x.shape[-1], bias)
+        return matmul.exactly(
+            formula.in_torch(compute_type(dtype), "cpu", x, values, bias, activation=activation, residual=residual),
+            dtype,
+        )
+    wide, products = (
+        formula.wide(dtype, x, values, bias, activation=activation),
+        formula.wide(dtype, np.abs(x), np.abs(values)),
+    )
+    return matmul.bounded(dtype, wide, products, x.shape[-1], bias, activation=activation, residual=residual)
 
 
 def _linear_sample(new: New, shape: tuple[int, ...]) -> Sample:
@@ -222,7 +249,10 @@ def _draw_linear(dice: Dice) -> Sample:
     bits, group_size, zeros = dice.choice((4, 4, 8)), dice.choice((32, 64, 128, None)), dice.random() < 0.6
     m, n, k = dice.size(300), dice.size(500), dice.size(700)
     x, bias = dice.array((m, k), whole), dice.choice((None, dice.array((n,), whole)))
-    return exact(call(dice.spoiled(x), weight((n, k), dice.dtype, bits, group_size, zeros, not zeros), bias))
+    epilogue = dice.maybe(activation="relu", residual=dice.array((m, n), whole))
+    return exact(
+        call(dice.spoiled(x), weight((n, k), dice.dtype, bits, group_size, zeros, not zeros), bias, **epilogue)
+    )
 
 
 def _case(dtype: str, m: int, n: int, k: int, bits: int = 4, group_size: int | None = 128) -> Case:

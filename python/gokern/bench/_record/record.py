@@ -122,7 +122,7 @@ class Record:
 
     def takes(self, name: str) -> set[str]:
         """Return the types of array that a parameter takes."""
-        (param,) = [param for param in self.declared.params if param.name == name]
+        (param,) = [param for param in self.declared.params if name in (param.name, param.shown)]
         return {*param.types, *(self.takes(param.like) if param.like else ())}
 
     @functools.cached_property

@@ -20,20 +20,31 @@ class Sample:
     names: tuple[str, ...] = ()  #: of the operation's parameters, which its record fills in
 
     @property
-    def named(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         return dict(zip(self.names[: len(self.args)], self.args, strict=True)) | self.keywords
+
+    @property
+    def named(self) -> dict[str, Any]:
+        """The arguments, with a tuple of arrays or weights as its items, which have names such as `weights[0]`."""
+        found = {}
+        for name, value in self.arguments.items():
+            several = isinstance(value, tuple) and any(hasattr(x, "shape") or hasattr(x, "on") for x in value)
+            found |= {f"{name}[{i}]": item for i, item in enumerate(value)} if several else {name: value}
+        return found
 
     @property
     def arrays(self) -> dict[str, Any]:
         return {name: value for name, value in self.named.items() if isinstance(value, np.ndarray)}
 
     def but(self, **changes: Any) -> "Sample":
-        """Return it with those arguments replaced or added."""
+        """Return it with those arguments, or their items, replaced or added."""
+        for name in {key.partition("[")[0] for key in changes if "[" in key}:
+            changes[name] = tuple(changes.pop(f"{name}[{i}]", item) for i, item in enumerate(self.arguments[name]))
         args = [changes.pop(name, arg) for name, arg in zip(self.names, self.args, strict=False)]
         return dataclasses.replace(self, args=tuple(args), keywords=self.keywords | changes)
 
     def mapped(self, function: Callable[[Any], Any]) -> "Sample":
-        """Return it with a function applied to every argument."""
+        """Return it with a function applied to every argument, or to its items."""
         return self.but(**{name: function(value) for name, value in self.named.items()})
 
 

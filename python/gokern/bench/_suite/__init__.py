@@ -19,7 +19,18 @@ from .._tables import align, ceilings_line
 from . import add_table, backward, host, model, precompile, sampled, simulator, startup, workbench
 from .harness import Bench, Job, Section
 
-_OF_OPERATIONS = ["streaming", "rows", "backward", "matmul", "quantized", "attention", "conv", "fft", "algorithms"]
+_OF_OPERATIONS = [
+    "streaming",
+    "rows",
+    "backward",
+    "matmul",
+    "quantized",
+    "projections",
+    "attention",
+    "conv",
+    "fft",
+    "algorithms",
+]
 _OF_THE_REST = ["add", "overhead", "host", "startup", "workbench", "simulator", "model", "sampled"]
 _NEW = [family for record in RECORDS.values() for family in record.cases if family not in _OF_THE_REST]
 

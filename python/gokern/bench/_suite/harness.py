@@ -161,6 +161,8 @@ class Bench:
 
 
 def _made(wanted: Any, framework: str, seed: int) -> Any:
+    if isinstance(wanted, list):
+        return [_made(item, framework, seed + 100 * i) for i, item in enumerate(wanted)]
     if isinstance(wanted, ResultOf):
         return getattr(gk, wanted.operation)(_made(wanted.of, framework, seed), **wanted.keywords)
     if isinstance(wanted, Given):
