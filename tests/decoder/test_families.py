@@ -56,13 +56,14 @@ def test_a_loaded_decoder(family, device, dtype, quantize, tmp_path):
         assert_greedy(reference, rows, new, TOLERANCES[dtype])
 
 
-def test_a_loaded_decoder_in_the_simulator(tmp_path):
-    """Its weights are `Array`s, which are cast and quantised on the device."""
+def test_weights_are_cast_and_quantised_on_their_device(tmp_path):
     sizes = {"num_hidden_layers": 1, "intermediate_size": 128}
     make(**sizes).save_pretrained(tmp_path)
     options = {"dtype": "bfloat16", "quantize": "int4"}
-    ours, wanted = (gk.Decoder.load(tmp_path, device=device, **options).logits([3, 4]) for device in ("sim", "cpu"))
-    assert_close(torch.from_numpy(gk.asnumpy(ours)), torch.from_numpy(wanted), torch.bfloat16)
+    simulated, host = (gk.Decoder.load(tmp_path, device=device, **options) for device in ("sim", "cpu"))
+    assert simulated.device == "sim" and simulated.explain().launches > 0
+    for (_, ours), (_, wanted) in zip(simulated._model.encoded().arrays, host._model.encoded().arrays, strict=True):
+        assert isinstance(ours.owner, gk.Array) and gk.asnumpy(ours.owner).tobytes() == wanted.owner.tobytes()
 
 
 def test_gemma_2_under_sdpa_has_no_softcap_of_its_scores():

@@ -119,7 +119,8 @@ class Streamer(list):
 @pytest.mark.parametrize("options", [{}, {"logits_processor": [lambda ids, scores: scores]}])
 def test_streamers_and_stretches(device, options, monkeypatch):
     """The text is longer than the first job's cache."""
-    monkeypatch.setattr(loops, "_STRETCH", 2)
+    monkeypatch.setattr(loops, "_FOR_THE_BATCH", 2)
+    monkeypatch.setattr(loops, "_FOR_EACH", 2)
     inputs = {name: value[:, -2:] for name, value in INPUTS.items()}
     end = run(shared()[1], inputs)[0, 5].item()
     options = options | {"eos_token_id": end, "min_new_tokens": 3, "repetition_penalty": 1.1}

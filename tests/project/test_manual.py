@@ -78,12 +78,19 @@ def patching(device, folder):
     return {"transformers": models.transformers, "name": folder, "inputs": models.prompts(device)}
 
 
+def readme(device, folder):
+    from support import models
+
+    return {"model": models.make(device=device), "inputs": models.prompts(device)}
+
+
 #: For each page whose examples can run on the CPU, the names that they leave to the reader.
 GIVEN = {
-    "README": lambda device, folder: {},
+    "README": readme,
     "attention": operations,
     "benchmarking": lambda device, folder: {},
     "conv": convolution,
+    "decoder": lambda device, folder: {"folder": patching(device, folder)["name"]},
     "fft": lambda device, folder: tensors(device, x=(2, 100), response=1025),
     "indexing": lambda device, folder: {},
     "modules": modules,

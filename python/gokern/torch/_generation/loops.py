@@ -16,14 +16,15 @@ from ..._decoder._engine import PAGE_SIZE, Job
 from ..._decoder._request import Request
 from .calls import Call
 
-_STRETCH = 2048  # tokens. A stretch may also double the text, so reading it again costs a bounded share.
+# A stretch may always double the text, so reading that again costs a bounded share. It may also have so many tokens:
+_FOR_THE_BATCH, _FOR_EACH = 2048, 256
 
 #: Starts a job. With no seed it is stepwise.
 Start = Callable[[list[Request], int | None], Job]
 
 
 def stretch(call: Call, made: int) -> int:
-    return min(call.new_tokens - made, max(_STRETCH, len(call.rows[0]) + made))
+    return min(call.new_tokens - made, max(_FOR_THE_BATCH // len(call.rows), _FOR_EACH, len(call.rows[0]) + made))
 
 
 def on_device(call: Call, settings: Request, start: Start) -> Tensor:
