@@ -53,7 +53,8 @@ def test_penalty_stops_and_least_length():
 
 
 @pytest.mark.parametrize(
-    "limits, cache_tokens", [({"max_batch": 1}, None), ({"max_batch": 3, "chunk_tokens": 7}, None), ({}, 200), ({}, 448)]
+    "limits, cache_tokens",
+    [({"max_batch": 1}, None), ({"max_batch": 3, "chunk_tokens": 7}, None), ({}, 200), ({}, 448)],
 )
 def test_tokens_do_not_depend_on_the_schedule(limits, cache_tokens):
     """As on a GPU, steps are queued before the host knows the tokens that they read, or that a sequence has stopped."""
@@ -83,7 +84,9 @@ def test_draws_follow_the_distribution(filters):
 
 def test_stepwise():
     m, prompts = model("normed"), [prompt(20), prompt(3), prompt(63)]
-    with Engine(chunk_tokens=16, max_batch=1, steps_ahead=4).start_stepwise(m, [Request(each, 3) for each in prompts]) as job:
+    with Engine(chunk_tokens=16, max_batch=1, steps_ahead=4).start_stepwise(
+        m, [Request(each, 3) for each in prompts]
+    ) as job:
         with pytest.raises(ValueError, match="after its logits"):
             job.supply([0, 0, 0])
         for token in 11, 12, 13:

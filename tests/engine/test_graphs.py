@@ -11,6 +11,7 @@ from support.standin import eventually, isolated
 from .models import generate, model
 
 UNKNOWN = 999
+DEPENDENT_LAUNCH = [6, 1]  # the attribute and its value
 
 
 def on_gpu():
@@ -26,12 +27,15 @@ def test_decoding_is_one_graph_launch_a_step(driver):
     (capture,) = first.named("cuStreamBeginCapture_v2")
     captured = [launch for launch in first.launches if launch.stream == capture.stream]
     assert len(captured) == sum(len(call["launches"]) for call in engine.explain(m, 3, 70))
-    assert capture.stream != stream.handle and all(launch.dependent for launch in captured)
+    assert capture.stream != stream.handle and all(DEPENDENT_LAUNCH in launch.attributes for launch in captured)
 
     with stream, driver.recording() as second:
         generate(engine, m, requests)
     work = second.named("cuMemcpyAsync", "cuGraphLaunch", "cuStreamBeginCapture_v2")
-    copy, step = ["cuMemcpyAsync"], ["cuGraphLaunch"]  # inputs are sent for the prompts, for decoding, and for new pages
+    copy, step = (
+        ["cuMemcpyAsync"],
+        ["cuGraphLaunch"],
+    )  # inputs are sent for the prompts, for decoding, and for new pages
     assert [call.name for call in work] == 2 * copy + 4 * step + copy + 7 * step
     assert {call.stream for call in work + second.launches} == {stream.handle}
     assert not any(call.pageable for call in work.having("pageable"))
