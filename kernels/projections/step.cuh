@@ -45,7 +45,7 @@ template <class Config> struct StepLinear : Config {
     Matrix<const T> x, delta, residual;
     Matrix<T> sum;  // x + rms_norm(delta)
     Norm norm, delta_norm;
-    i64 tiles, prefetched_stages;
+    i64 first_tile[Layers], tiles, prefetched_stages;
     i64 trace;
   };
   __device__ static void mark(const Params &p, int i) { if (p.trace && threadIdx.x == 0) { u64 t; u32 sm; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t) :: "memory"); asm("mov.u32 %0, %smid;" : "=r"(sm)); ((u64 *)p.trace)[blockIdx.x * 8 + i] = t; ((u64 *)p.trace)[blockIdx.x * 8 + 7] = sm; } }
@@ -61,9 +61,11 @@ template <class Config> struct StepLinear : Config {
   struct Tile {
     int layer, row, outputs;
 
-    __device__ Tile(const Params &p, u32 number)
-        : layer(Gated ? 0 : p.layers.layer_of(number)), row((number - p.layers.first[layer]) * Tiles::rows),
-          outputs(p.layers.outputs[layer]) {}
+    __device__ Tile(const Params &p, u32 number) : layer(0) {
+#pragma unroll
+      for (int i = 1; i < Layers && !Gated; ++i) layer += number >= u32(p.first_tile[i]);
+      row = (number - p.first_tile[layer]) * Tiles::rows, outputs = p.layers.outputs[layer];
+    }
   };
 
   // Calls visit(layer, tile, column) for the block's stages in turn, for as long as it returns true.
@@ -228,7 +230,7 @@ template <class Config> struct StepLinear : Config {
         totals[pass] += widen(bias[pass]);
       }
       f32 result = Gated ? Config::Activation::apply(totals[0]) * totals[passes - 1] : totals[0] + widen(residual);
-      p.layers.out[tile.layer][token * p.layers.pitch + output] = convert<T>(result);
+      p.layers.out[token * p.layers.pitch + p.layers.first[tile.layer] + output] = convert<T>(result);
     }
   }
 

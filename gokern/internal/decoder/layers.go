@@ -28,6 +28,9 @@ type product struct {
 }
 
 func (b *builder) project(p product) {
+	if b.projectFused(p) {
+		return
+	}
 	x := b.normalize(p)
 	args := []any{x}
 	for _, l := range p.layers {
@@ -75,6 +78,9 @@ func (b *builder) normalize(p product) array {
 
 // attend takes b.qkv to b.attended, and stores the keys and values. If the step decodes, there are no owners or offsets.
 func (b *builder) attend(l *block, keys, values array) {
+	if b.attendFused(l, keys, values) {
+		return
+	}
 	b.Add("attention", decoding.RotateAndCache, keys, values, b.qkv, l.Rotary.Cos, l.Rotary.Sin, b.table, b.ends, b.owners,
 		l.QNorm.Weight, l.QNorm.Eps, l.QNorm.Offset, l.KNorm.Weight, l.KNorm.Eps, l.KNorm.Offset, b.Heads, b.q)
 	b.Add("attention", attention.Paged, b.q, keys, values, b.table, b.lengths, b.offsets,

@@ -7,6 +7,7 @@ import (
 	_ "gokern/gokern/internal/ops/attention"
 	_ "gokern/gokern/internal/ops/blur"
 	_ "gokern/gokern/internal/ops/conv"
+	_ "gokern/gokern/internal/ops/decoding"
 	_ "gokern/gokern/internal/ops/elementwise"
 	_ "gokern/gokern/internal/ops/fft"
 	_ "gokern/gokern/internal/ops/gray"

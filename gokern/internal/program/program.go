@@ -65,6 +65,19 @@ func (p *Program) Add(label string, op *ops.Op, values ...any) {
 	p.Calls, p.Scratch = append(p.Calls, c), max(p.Scratch, c.Scratch)
 }
 
+// AddIf is Add for an operation that only some GPUs have, for some arguments. It reports whether this is such a call.
+func (p *Program) AddIf(serves func(*driver.Properties, []ops.Arg) bool, label string, op *ops.Op, values ...any) bool {
+	args := make([]ops.Arg, len(op.Params))
+	for i := range args {
+		args[i], _ = argOf(values[i])
+	}
+	if p.GPU == nil || !serves(&p.GPU.Properties, args) {
+		return false
+	}
+	p.Add(label, op, values...)
+	return true
+}
+
 func argOf(value any) (ops.Arg, ops.Pointer) {
 	number := func(kind ops.Kind, t tensor.DType, bits int64) (ops.Arg, ops.Pointer) {
 		return ops.Arg{Kind: kind, View: ops.View{Layout: tensor.Layout{Type: t}}, Int: bits}, unsafe.Pointer(&bits)

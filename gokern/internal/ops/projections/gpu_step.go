@@ -55,8 +55,19 @@ func (s step) product(gpu *driver.Properties, out, sum ops.View) (quantized.Prod
 	return p, ""
 }
 
+// firstTiles returns the number of each layer's first tile of so many rows, and then the count of all.
+func firstTiles(p matmul.Product, rows int64) []int64 {
+	first := []int64{0}
+	for i, l := range p.Layers {
+		first = append(first, first[i]+ops.CeilDiv(l.Outputs, rows))
+	}
+	return first
+}
+
 // tiles counts a gate's and up's as one.
-func tiles(p matmul.Product, rows int64) int64 { return p.Tiles(rows) >> ops.Bit(p.Gated) }
+func tiles(p matmul.Product, rows int64) int64 {
+	return firstTiles(p, rows)[len(p.Layers)] >> ops.Bit(p.Gated)
+}
 
 // denseTileRows returns the fewest rows with which the SMs need no more rounds than with the most.
 func denseTileRows(gpu *driver.Properties, p matmul.Product) int64 {
@@ -125,9 +136,9 @@ func (s step) planGPU(b *ops.Builder, out, sum ops.View) error {
 		return s.x.View
 	}
 	b.Launch(ops.Kernel{Name: "step_linear_" + s.x.Type.Short(), Header: "projections/step.cuh", Design: "StepLinear", Config: config}, g,
-		new(ops.Params).Struct("weights", weights).Struct("layers", p.Params(rows)).Matrix("x", s.x.View).Matrix("delta", orX(s.delta.View)).
+		new(ops.Params).Struct("weights", weights).Struct("layers", p.Params()).Matrix("x", s.x.View).Matrix("delta", orX(s.delta.View)).
 			Matrix("residual", orX(s.residual.View)).Matrix("sum", orX(sum)).Struct("norm", s.norm.params()).Struct("delta_norm", s.deltaNorm.params()).
-			Int("tiles", count).Int("prefetched_stages", (b.Knob("prefetch_kib", 1, 1, 1024)<<10)/stageBytes).Int("trace", b.Knob("trace", 1, 1, 1<<60)-1))
+			Int("first_tile", firstTiles(p.Product, rows)[:len(p.Layers)]...).Int("tiles", count).Int("prefetched_stages", (b.Knob("prefetch_kib", 1, 1, 1024)<<10)/stageBytes).Int("trace", b.Knob("trace", 1, 1, 1<<60)-1))
 	return nil
 }
 
