@@ -61,7 +61,7 @@ def test_draws_are_the_cpus(device, new):
 
 
 def test_knobs_reach_the_plans_that_have_them():
-    m = model(put=on("sim"), dtype="bfloat16", layers=1)
+    m = model(put=on("sim:sm_80"), dtype="bfloat16", layers=1)
     calls = Engine(variant="default(threads=64, rotate_and_cache.threads=32, head.threads=96)").explain(m)
     threads = [call["knobs"]["threads"] for call in calls if call["operation"] in ("rms_norm", "rotate_and_cache")]
     assert threads == [64, 32, 64, 96]
