@@ -62,6 +62,15 @@ def test_tokens_do_not_depend_on_the_schedule(limits, cache_tokens):
     assert generate(Engine(steps_ahead=4, **limits), PLAIN, CROWD, seed=5, cache_tokens=cache_tokens) == expected
 
 
+def test_an_evicted_sequence_ends_as_it_would_alone():
+    requests, order = [Request(prompt(60, i), 80, temperature=0.9, repetition_penalty=1.3) for i in range(2)], []
+    with Engine(steps_ahead=4).start(PLAIN, requests, cache_tokens=4 * PAGE_SIZE) as job:
+        while not job.done:
+            order += [request for request, _ in job.poll()]
+    assert order == [0, 1] * 69 + [0] * 11 + [1] * 11  # each needs a third page for its 70th token
+    assert job.tokens == generate(Engine(), PLAIN, requests) and job.prefilled == 120
+
+
 def test_random_numbers_follow_the_seed_and_the_index():
     engine, request = Engine(), Request(prompt(3), 8, temperature=2.0)
     first, second = generate(engine, PLAIN, [request] * 2, seed=1)
