@@ -53,12 +53,22 @@ def test_penalty_stops_and_least_length():
 
 
 @pytest.mark.parametrize(
-    "limits, cache_tokens", [({"max_batch": 1}, None), ({"max_batch": 3, "chunk_tokens": 7}, None), ({}, 200), ({}, 448)]
+    "limits, cache_tokens",
+    [({"max_batch": 1}, None), ({"max_batch": 3, "chunk_tokens": 7}, None), ({}, 200), ({}, 448)],
 )
 def test_tokens_do_not_depend_on_the_schedule(limits, cache_tokens):
     """As on a GPU, steps are queued before the host knows the tokens that they read, or that a sequence has stopped."""
     expected = generate(Engine(), PLAIN, CROWD, seed=5)
     assert generate(Engine(steps_ahead=4, **limits), PLAIN, CROWD, seed=5, cache_tokens=cache_tokens) == expected
+
+
+def test_an_evicted_sequence_ends_as_it_would_alone():
+    requests, order = [Request(prompt(60, i), 80, temperature=0.9, repetition_penalty=1.3) for i in range(2)], []
+    with Engine(steps_ahead=4).start(PLAIN, requests, cache_tokens=4 * PAGE_SIZE) as job:
+        while not job.done:
+            order += [request for request, _ in job.poll()]
+    assert order == [0, 1] * 69 + [0] * 11 + [1] * 11  # each needs a third page for its 70th token
+    assert job.tokens == generate(Engine(), PLAIN, requests) and job.prefilled == 120
 
 
 def test_random_numbers_follow_the_seed_and_the_index():
@@ -83,7 +93,9 @@ def test_draws_follow_the_distribution(filters):
 
 def test_stepwise():
     m, prompts = model("normed"), [prompt(20), prompt(3), prompt(63)]
-    with Engine(chunk_tokens=16, max_batch=1, steps_ahead=4).start_stepwise(m, [Request(each, 3) for each in prompts]) as job:
+    with Engine(chunk_tokens=16, max_batch=1, steps_ahead=4).start_stepwise(
+        m, [Request(each, 3) for each in prompts]
+    ) as job:
         with pytest.raises(ValueError, match="after its logits"):
             job.supply([0, 0, 0])
         for token in 11, 12, 13:
