@@ -1,4 +1,4 @@
-"""A patched model's `generate`: what runs on the decoder, what is handed over, and that both give transformers' result."""
+"""A patched model's `generate`: what the decoder runs, what is handed over, and that both are right."""
 
 import copy
 import functools

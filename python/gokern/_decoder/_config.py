@@ -137,6 +137,9 @@ def _text(settings: Settings, family: str, dtype: Any) -> Config:
     )
     if settings.flag("use_bidirectional_attention"):
         raise settings.wrong("use_bidirectional_attention", "be false")
+    for name in "full_attn_mod", "interpolate_factor":  # which Phi-4-mini has
+        if settings.number(name, 1) != 1:
+            raise settings.wrong(name, "be 1")
     settings.finish(_HARMLESS)
     return config
 
@@ -183,10 +186,9 @@ def _layer_kinds(settings: Settings, family: str) -> tuple[list[str], int | None
 
 def _ropes(settings: Settings, family: str, head_dim: int, positions: int) -> dict[str, _rope.Rope]:
     """Return the rotary embedding of each kind of layer."""
-    if settings.has("rope_scaling") and settings.has("rope_parameters"):
-        if settings.get("rope_scaling") != settings.get("rope_parameters"):
-            raise settings.wrong("rope_scaling", "be left out beside rope_parameters")
     name = "rope_parameters" if settings.has("rope_parameters") else "rope_scaling"
+    if settings.has("rope_scaling") and settings.get("rope_scaling") != settings.get(name):
+        raise settings.wrong("rope_scaling", "be left out beside rope_parameters")
     outer = {"rope_theta": settings.number("rope_theta", 1e4)}
     if family == "phi3":
         outer["partial_rotary_factor"] = settings.number("partial_rotary_factor", 1)

@@ -163,7 +163,7 @@ class Decoder:
         return self._engine.logits(self._model, checked["prompt"])
 
     def explain(self, batch: int = 1, length: int = 1) -> Step:
-        """Return a greedy step's launches and bytes, and the least time they allow, for sequences of `length` tokens."""
+        """Return a greedy step's launches, its bytes and the least time they allow, after `length` tokens."""
         peak = None if self._gpu is None else self._gpu.peak_bytes_per_second
         return Step(self._engine.explain(self._model, batch, length), peak)
 

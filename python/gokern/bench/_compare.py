@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .._runtime._operand import CPU, is_simulated
+from .._runtime._progress import Progress
 from .._runtime._streams import handle_of
 from . import _check, _machine, _nvml, _timing
 from ._clock import clock_for, watch_simulator
 from ._contender import Arguments, Contender
 from ._copies import Copier, restoring
 from ._differences import Tolerance
-from .._runtime._progress import Progress
 from ._report import Report
 from ._rows import ASK_FOR_WORK, Workload, make_row, untimed_row
 from ._settings import keeping_random_state

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
 from ..._runtime._operand import device_name
-from .. import _info
 from ..._runtime._progress import Progress
+from .. import _info
 from .._records import RECORDS
 from .._settings import compiling
 from .._tables import align, ceilings_line

@@ -26,7 +26,9 @@ _SAMPLED = {"do_sample": True, "temperature": 0.6, "top_k": 50, "top_p": 0.9}  #
 
 
 def _shape(family: str, *sizes: int, **others: Any) -> dict[str, Any]:
-    names = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim vocab_size"
+    names = (
+        "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim vocab_size"
+    )
     tokens = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None, "max_position_embeddings": 32768}
     return {"model_type": family} | dict(zip(names.split(), sizes, strict=True)) | tokens | others
 
@@ -138,7 +140,7 @@ def _latency(title: str, torch: Any, plain: Any, patched: Any, row: Row, sizes: 
     output = call(patched, _CHECKED, return_dict_in_generate=True, output_logits=True)[1]
     found, wanted = torch.stack(output.logits, 1)[[0, -1]], _logits(plain, output.sequences[[0, -1]], _CHECKED)
     logit_error = float(((found - wanted).norm(dim=2) / wanted.norm(dim=2)).max())
-    token_error = _token_error(plain, text, sizes.long, options.get("top_k", 1))
+    token_error = _token_error(plain, text, sizes.long, int(options.get("top_k", 1)))
     complete = text.size(1) == sizes.prompt + sizes.long
     correct = complete and logit_error <= _LOGIT_TOLERANCE and token_error <= _TOKEN_TOLERANCE
 

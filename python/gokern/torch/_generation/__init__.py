@@ -30,7 +30,7 @@ def switch_on(model: nn.Module, force: bool, skipped: Container[nn.Module]) -> s
     """Serve the language models within a patched model, and return what the outermost one's `generate` now does."""
     outcomes = []
     for module in model.modules():
-        kind = classes.original_class(module)
+        kind: Any = classes.original_class(module)
         if not hasattr(kind, "_sample"):
             continue
         try:
@@ -38,7 +38,7 @@ def switch_on(model: nn.Module, force: bool, skipped: Container[nn.Module]) -> s
                 raise UnservedError(f"the decoder does not know {kind.__name__}")
             if any(part in skipped for name, part in module.named_modules() if not name.startswith(_OF_IMAGES)):
                 raise UnservedError("some of its modules are skipped")
-            module.__class__ = _serving_class(type(module), kind, force)
+            _serve(module, kind, force)
             check_modes()
             _server(module).describe(module, force, 1)
             outcomes.append("the decoder")
@@ -56,12 +56,16 @@ def _server(model: nn.Module) -> Server:
     return _servers.get(model) or _servers.setdefault(model, Server())
 
 
+def _serve(model: Any, kind: Any, force: bool) -> None:
+    model.__class__ = _subclass(model.__class__, kind, force)
+
+
 def _hand_over(why: Any) -> None:
     _log.info("generate runs transformers' loop, since %s", why)
 
 
 @functools.cache
-def _serving_class(patched: type, kind: Any, force: bool) -> type[nn.Module]:
+def _subclass(patched: Any, kind: Any, force: bool) -> type[nn.Module]:
     """Return a subclass of `kind` that has the `forward` of `patched`, which may be `kind` itself."""
 
     @functools.wraps(kind._sample)
@@ -101,21 +105,21 @@ def _serving_class(patched: type, kind: Any, force: bool) -> type[nn.Module]:
     members |= {name: other_loop(name) for name in _OTHER_LOOPS if hasattr(kind, name)}
     members |= {"_sample": sample, "__reduce_ex__": pickled, classes._ORIGINAL: kind}
     if patched is not kind:
-        members["forward"] = patched.forward  # type: ignore[attr-defined]
+        members["forward"] = patched.forward
     return types.new_class(kind.__name__, (kind,), exec_body=lambda namespace: namespace.update(members))
 
 
-def blank(kind: type[nn.Module], force: bool) -> nn.Module:
+def blank(kind: Any, force: bool) -> nn.Module:
     """Return an empty model, which is served again once pickle has filled it. Pickles hold this function's name."""
     return object.__new__(_blank_class(kind, force))
 
 
 @functools.cache
-def _blank_class(kind: type[nn.Module], force: bool) -> type[nn.Module]:
+def _blank_class(kind: Any, force: bool) -> type[nn.Module]:
     def fill(model: Any, state: dict[str, Any]) -> None:
         model.__class__ = type(classes.blank(kind))
         model.__setstate__(state)
-        model.__class__ = _serving_class(type(model), kind, force)
+        _serve(model, kind, force)
 
     members = {"__module__": kind.__module__, "__setstate__": fill}
     return types.new_class(kind.__name__, (kind,), exec_body=lambda namespace: namespace.update(members))

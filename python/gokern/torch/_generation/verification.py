@@ -90,7 +90,7 @@ def _code(kinds: dict[str, type], attention: str) -> Iterator[tuple[str, Callabl
     for kind in kinds.values():
         if kind is not nn.Embedding:
             yield kind.__name__, functools.partial(getattr, module, kind.__name__, kind)
-    waiting, seen = [getattr(kind, name) for kind, name in methods], set()
+    waiting, seen = [getattr(kind, name) for kind, name in methods], set[str]()
     while waiting:
         function = inspect.unwrap(waiting.pop())
         if getattr(function, "__globals__", None) is vars(module):
