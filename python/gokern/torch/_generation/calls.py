@@ -70,7 +70,9 @@ def read(input_ids: Tensor, processors: Any, criteria: Any, config: Any, streame
 
 def _pads(input_ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> list[int]:
     batch, width = input_ids.shape
-    if mask is None or positions is None or mask.shape != (batch, width) or mask.is_floating_point():
+    mask = torch.ones(batch, width, dtype=torch.int64, device="cpu") if mask is None else mask
+    positions = torch.arange(width, device="cpu")[None] if positions is None else positions  # as the model counts then
+    if mask.shape != (batch, width) or mask.is_floating_point():
         raise UnservedError("attention_mask does not have an integer for each token")
     found = mask.cpu().numpy()
     pads = (found == 0).sum(1)
