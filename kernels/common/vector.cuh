@@ -57,6 +57,22 @@ template <int N, class T> __device__ inline void store_aligned(T *to, const Vec<
   }
 }
 
+// A predicated load from global memory of 2 or 4 bytes, which gives their bits or zero.
+template <class T> __device__ inline u32 load_if(bool wanted, const T *from) {
+  u32 bits = 0;
+  if constexpr (sizeof(T) == 2)
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u16 %0, [%2]; }"
+                 : "+r"(bits)
+                 : "r"(u32(wanted)), "l"(from)
+                 : "memory");
+  else
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
+                 : "+r"(bits)
+                 : "r"(u32(wanted)), "l"(from)
+                 : "memory");
+  return bits;
+}
+
 // A predicated store to global memory. The compiler would branch round the store and all that only it needs.
 template <class T> __device__ inline void store_if(bool wanted, T *to, T value) {
   if constexpr (sizeof(T) == 2)

@@ -15,6 +15,36 @@ template <class T> struct QuantizedResidual<T, true> {
   Matrix<const T> residual;
 };
 
+// Adds the residual to a lane's two outputs of each of its tokens in turn. A store could alias the residual, and later
+// loads cannot pass one, so it loads several tokens' at a time.
+template <class T, bool Present, bool Paired, int Tokens> struct ResidualReader {
+  static constexpr int ahead = Paired ? 8 : 4;
+  const QuantizedResidual<T, Present> &of;
+  const T *next;
+  u32 pairs[ahead];
+
+  __device__ ResidualReader(const QuantizedResidual<T, Present> &of, i64 offset, int token, int output) : of(of) {
+    if constexpr (Present) next = of.residual.at(token, output) + offset;
+  }
+
+  // `valid` has each output's tokens that are in bounds, from the lane's first on.
+  __device__ void add(int i, const int (&valid)[2], f32 (&values)[2]) {
+    if constexpr (Present) {
+#pragma unroll
+      for (int j = 0; j < ahead; ++j) {
+        if (i % ahead > 0 || i + j >= Tokens / 4) break;
+        int later = (i + j) / 2 * 8 + j % 2;
+        if constexpr (Paired) pairs[j] = load_if(later < valid[0], reinterpret_cast<const u32 *>(next));
+        else pairs[j] = load_if(later < valid[0], next) | load_if(later < valid[1], next + of.residual.column) << 16;
+        next += (j % 2 ? 7 : 1) * of.residual.row;
+        asm volatile("" : "+l"(next));  // or the compiler keeps every token's address, and spills
+      }
+#pragma unroll
+      for (int j = 0; j < 2; ++j) values[j] = rounded_sum(values[j], widen(T{u16(pairs[i % ahead] >> 16 * j)}));
+    }
+  }
+};
+
 template <class Config> struct QuantizedJob : QuantizedResidual<typename Config::Out, Config::HasResidual> {
   using Activation = typename Config::Activation;
   using X = typename Config::X;
@@ -62,12 +92,6 @@ template <class Config> struct QuantizedJob : QuantizedResidual<typename Config:
     store_if(inside, out.at(token, output) + offset(matrix, of_out), convert<T>(sum));
   }
 
-  // A lane's two outputs of a token, of which so many are in bounds.
-  __device__ Vec<T, 2> read_residual(const T *from, int count) const {
-    if constexpr (!Config::PairedOutputs) return load<gathered, 2>(from, this->residual.column, count);
-    else return count > 0 ? load_run<2>(from) : Vec<T, 2>{};
-  }
-
   // The epilogue of a warp's accumulators for 16 outputs and so many Tokens. PairedOutputs says that each two outputs
   // are one aligned access, and that all tokens share any bias.
   template <int Tokens> __device__ void store_tile(u32 matrix, int token, int output, const f32 *acc) const {
@@ -76,8 +100,8 @@ template <class Config> struct QuantizedJob : QuantizedResidual<typename Config:
     T *to = out.at(token, output) + offset(matrix, of_out);
     int valid[] = {output < w.n ? int(m) - token : 0, output + 1 < w.n ? int(m) - token : 0};
     f32 added[2];
-    constexpr int ahead = 8;  // a store could alias the residual, so its later loads cannot pass one
-    Vec<T, 2> residuals[ahead];
+    ResidualReader<T, Config::HasResidual, Config::PairedOutputs, Tokens> residual(
+        *this, offset(matrix, of_residual * Config::HasResidual), token, output);
 #pragma unroll
     for (int i = 0; i < Tokens / 4; ++i) {
       int later = i / 2 * 8 + i % 2;
@@ -87,19 +111,7 @@ template <class Config> struct QuantizedJob : QuantizedResidual<typename Config:
           added[j] = biased && later < valid[j] ? widen(from[j * bias.column]) : -0.0f;
       f32 values[] = {Activation::apply(acc[i / 2 * 4 + i % 2] + added[0]),
                       Activation::apply(acc[i / 2 * 4 + i % 2 + 2] + added[1])};
-      if constexpr (Config::HasResidual) {
-        const T *next = this->residual.at(token + later, output) + offset(matrix, of_residual);
-#pragma unroll
-        for (int j = 0; j < ahead; ++j) {
-          if (i % ahead > 0 || i + j >= Tokens / 4) break;
-          int row = later + j / 2 * 8 + j % 2;
-          residuals[j] = read_residual(next, (row < valid[0]) + (row < valid[1]));
-          next += (j % 2 ? 7 : 1) * this->residual.row;
-          asm volatile("" : "+l"(next));
-        }
-#pragma unroll
-        for (int j = 0; j < 2; ++j) values[j] = rounded_sum(values[j], widen(residuals[i % ahead].at[j]));
-      }
+      residual.add(i, valid, values);
       u32 pair = narrow_pair<T>(values[0], values[1]);
       if constexpr (Config::PairedOutputs) store_if(later < valid[0], reinterpret_cast<u32 *>(to), pair);
       else

@@ -148,7 +148,8 @@ def parts(value: Any) -> tuple[Any, ...]:
 def refuse_gradients(operation: Operation, out: Any, args: Sequence[Any]) -> None:
     """Refuse a call that writes the caller's tensors, if it would need a gradient."""
     if (out is not None or operation.mutated) and torch.is_grad_enabled():
-        for name, arg in [*zip(operation.names, args, strict=True), *[("out", array) for array in parts(out)]]:
+        names = [param.shown for param in operation.declared.params]
+        for name, arg in [*zip(names, args, strict=True), *[("out", array) for array in parts(out)]]:
             if isinstance(arg, Tensor) and arg.requires_grad:
                 why = (
                     "a call in place gives none; detach it"

@@ -64,7 +64,7 @@ DENSE = [
     (70, wgmma(64, 48, 1, cluster_k=2, promotion_interval=64), (1,)),
     (20, wgmma(128, 32, 1, swap_ab=2, blocks_per_sm=2), ()),
     (300, wgmma(256, 192, 2), ()),
-    (300, wgmma(256, 152, 2, swap_ab=2, cluster_m=2), (0, 1, 2)),
+    (300, wgmma(256, 152, 2, swap_ab=2, cluster_n=2), (0, 1, 2)),
     (200, wgmma(192, 160, 3, cluster_n=2), (0, 1, 2)),
     (140, wgmma(128, 96, 2, pingpong=2, cluster_m=2), ()),
 ]

@@ -27,6 +27,10 @@ func (j job) candidates() iter.Seq[tiling] {
 	if j.m() <= fewTokens {
 		widths = []int64{max(ops.PowerOfTwo(j.m()), 8)}
 	}
+	mostConsumers := int64(4)
+	if (j.activation != "" || present(j.residual)) && j.m() > fewTokens && !j.pairedOutputs() {
+		mostConsumers = 2 // more would leave that epilogue too few registers
+	}
 	return func(yield func(tiling) bool) {
 		if j.m() > 128 && !yield(tiling{warpgroups: 2, slabs: 2, tokens: 128, steps: 2, kSlices: 1, clusterK: 1, blocksPerSM: 1}) {
 			return
@@ -40,7 +44,8 @@ func (j job) candidates() iter.Seq[tiling] {
 				for _, clusterK := range []int64{1, 2, 3, 4, 6, 8} {
 					t := tiling{warpgroups: shape[0], slabs: 1, tokens: tokens, steps: steps, kSlices: shape[1], clusterK: clusterK, blocksPerSM: 1}
 					roomy := tokens <= 128 || (t.warpgroups == 2 && t.kSlices*clusterK == 1)
-					if roomy && j.stagedSlabs(t) < 2*t.warpgroups && !yield(t) {
+					// One gated slab alone would load two.
+					if roomy && t.warpgroups*t.kSlices <= mostConsumers && j.stagedSlabs(t) < 2*t.warpgroups && !yield(t) {
 						return
 					}
 				}

@@ -208,9 +208,7 @@ _MODELS = {
 def _cases(setup: Setup, gated: bool) -> Iterable[Case]:
     dtype, operation = setup.usual_type, "gated_linear" if gated else "multi_linear"
     models = _MODELS if setup.full_size else {"a small model": (1024, (1024, 256, 256), 2048, "silu")}
-    allowed = matmul.TOLERANCES[dtype] * (
-        1 + 3 * gated
-    )  # torch rounds both factors, and one multiplies the other's error
+    allowed = matmul.TOLERANCES[dtype] * (1 + gated)  # torch rounds both factors, and one multiplies the other's error
     for model, (k, heads, inner, activation) in models.items():
         dense = tuple(Random((n, k), dtype, scale=k**-0.5) for n in ((inner, inner) if gated else heads))
         for kind, weights in (dtype, dense), ("int4", tuple(ResultOf("quantize", each) for each in dense)):

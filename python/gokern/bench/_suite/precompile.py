@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import _backward, _peers
+from .._contender import Arguments
 from .._record.cases import Case, Random
 
 _MOST_PROCESSES = 16  # each opens the GPU and holds a case's inputs
@@ -47,7 +48,9 @@ def compile_each(cases: Sequence[Case], device: str) -> None:
         with contextlib.suppress(Exception), _backward.repeatable() if case.backward else contextlib.nullcontext():
             args = [arg.view(arg.empty_tensor(device)) if isinstance(arg, Random) else arg for arg in case.args]
             args = _backward.as_leaves(args) if case.backward else args
-            _peers.compiled_peer(case.operation, _compile_only).fn(*args, **case.keywords)
+            peer = _peers.compiled_peer(case.operation, _compile_only)
+            bound, keywords = peer.bind(Arguments(tuple(args), dict(case.keywords), None))
+            peer.fn(*bound, **keywords)
 
 
 def _compile_only(graph: Any, inputs: Any, options: dict[str, Any]) -> NoReturn:
