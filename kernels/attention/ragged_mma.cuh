@@ -33,7 +33,8 @@ template <class Config> struct AttentionRaggedMma : AttentionMma<Config> {
     __device__ void look_up(const Job &job, int end) {
 #pragma unroll
       for (int i = 0; i < per_thread; ++i)
-        next.at[i] = *job.table.at(table_row, min(filled + i * threads + threadIdx.x, job.page_size.quotient(end - 1u)));
+        next.at[i] =
+            *job.table.at(table_row, min(filled + i * threads + threadIdx.x, job.page_size.quotient(end - 1u)));
     }
 
     __device__ void refill(const Job &job, int end) {

@@ -112,7 +112,8 @@ template <class Config> struct AttentionStep : AttentionRaggedMma<Config> {
         if (row > value_row || !has_column()) continue;
         using Tile = typename Mma::Q::ColumnTile;
         u8 *query = dynamic_shared + column() / 64 * Tile::bytes + Tile::offset(row, column() % 64);
-        store_run(row < Group ? reinterpret_cast<T *>(query) : (row == key_row ? token.key : token.value) + column(), runs[pass]);
+        store_run(row < Group ? reinterpret_cast<T *>(query) : (row == key_row ? token.key : token.value) + column(),
+                  runs[pass]);
         if (row < Group || !writes) continue;
         const T *slot = (row == key_row ? job.k : job.v).at(page, rows.kv_head, job.page_size.remainder(u32(position)));
         store_aligned(const_cast<T *>(slot) + column(), runs[pass]);
@@ -122,7 +123,8 @@ template <class Config> struct AttentionStep : AttentionRaggedMma<Config> {
       for (int pass = 0; pass < passes; ++pass) {
         f32 score = dot(runs[pass], load_run<8>(token.key + column()));
         if (Log2Scale(job).prescaled) score = job.scaled(score);
-        if (row_in(pass) < Group && threadIdx.x % lanes == 0) token.scores[row_in(pass)] = found ? score : not_a_number<f32>();
+        if (row_in(pass) < Group && threadIdx.x % lanes == 0)
+          token.scores[row_in(pass)] = found ? score : not_a_number<f32>();
       }
     };
 

@@ -106,7 +106,13 @@ template <class Config> struct AttentionStreamK : AttentionRaggedMma<Config> {
   __device__ static void run(const Params &p) {
     const Job &job = p.job;
     u32 worker = job.kv_heads.quotient(blockIdx.x), kv_head = job.kv_heads.remainder(blockIdx.x);
-    auto mark = [&](int i) { if (p.trace && threadIdx.x == 0) { u64 t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t) :: "memory"); ((u64 *)p.trace)[blockIdx.x * 8 + i] = t; } };
+    auto mark = [&](int i) {
+      if (p.trace && threadIdx.x == 0) {
+        u64 t;
+        asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)::"memory");
+        ((u64 *)p.trace)[blockIdx.x * 8 + i] = t;
+      }
+    };
     mark(0);
     if (p.prefetch_keys) prefetch(p, worker, kv_head);
     mark(1);
@@ -193,7 +199,8 @@ template <class Config> struct AttentionStreamKMerge {
   }
 
   __device__ static void run(const Params &p) {
-    if (Config::Early) release_next_kernel();  // which can then prefetch as soon as a block of the decoding has left it room
+    if (Config::Early)
+      release_next_kernel();  // which can then prefetch as soon as a block of the decoding has left it room
     await_previous_kernel();
     u32 worker = p.job.kv_heads.quotient(blockIdx.x);
     SplitTiles::Continued tile = p.split.continued[worker];

@@ -232,7 +232,8 @@ template <class Config> struct AttentionWgmma : Config {
         u32 page = next;
         int y = found ? job.page_size.remainder(box_at(key)) : 0;
         next = look_up(key + TileN);
-        if (warp == 0 && __any_sync(~0u, last >= 0 && !found) && elect_one()) s.work_tiles[iteration % work_slots].invalid = true;
+        if (warp == 0 && __any_sync(~0u, last >= 0 && !found) && elect_one())
+          s.work_tiles[iteration % work_slots].invalid = true;
         load_boxes<K>(s, state, p.k, warp, y, found ? p.k_strides.of(page, kv) : -1);
         if (pending_y >= 0) load_boxes<V>(s, state, p.v, warp, pending_y, pending_z);
         pending_y = y, pending_z = found ? p.v_strides.of(page, kv) : -1;

@@ -24,9 +24,10 @@ __device__ inline void cp_async_16(void *to, const void *from, u32 valid = 16) {
 // cache policy. The XOR with a zero that it cannot foresee keeps the address in one register.
 __device__ inline void cp_async_16_once(void *to, const void *from, u32 valid) {
 #if __CUDA_ARCH__ == 900
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to) ^ threadIdx.y),
-               "l"(from), "r"(valid), "l"(u64(evict_first))
-               : "memory");
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to) ^ threadIdx.y),
+      "l"(from), "r"(valid), "l"(u64(evict_first))
+      : "memory");
 #else
   cp_async_16(to, from, valid);
 #endif
@@ -85,10 +86,11 @@ __device__ inline void bulk_load(void *to, const void *from, u32 bytes, Mbarrier
 
 // The same with a cache policy.
 __device__ inline void bulk_load(void *to, const void *from, u32 bytes, Mbarrier &mbar, u64 policy) {
-  asm volatile("cp.async.bulk." GK_OWN_SHARED
-               ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
-               "l"(from), "r"(bytes), "r"(shared_address(&mbar)), "l"(policy)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk." GK_OWN_SHARED
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&mbar)), "l"(policy)
+      : "memory");
 }
 
 __device__ inline void bulk_store(void *to, const void *from, u32 bytes) {

@@ -22,7 +22,8 @@ struct alignas(64) TensorMap {
   // The same with a cache policy.
   __device__ void load(void *to, int x, int y, int z, Mbarrier &mbar, u64 policy) const {
     asm volatile("cp.async.bulk.tensor.3d." GK_OWN_SHARED
-                 ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+                 ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(
+                     shared_address(to)),
                  "l"(this), "r"(x), "r"(y), "r"(z), "r"(shared_address(&mbar)), "l"(policy)
                  : "memory");
   }

@@ -48,7 +48,16 @@ template <class Config> struct StepLinear : Config {
     i64 first_tile[Layers], tiles, prefetched_stages;
     i64 trace;
   };
-  __device__ static void mark(const Params &p, int i) { if (p.trace && threadIdx.x == 0) { u64 t; u32 sm; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t) :: "memory"); asm("mov.u32 %0, %smid;" : "=r"(sm)); ((u64 *)p.trace)[blockIdx.x * 8 + i] = t; ((u64 *)p.trace)[blockIdx.x * 8 + 7] = sm; } }
+  __device__ static void mark(const Params &p, int i) {
+    if (p.trace && threadIdx.x == 0) {
+      u64 t;
+      u32 sm;
+      asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)::"memory");
+      asm("mov.u32 %0, %smid;" : "=r"(sm));
+      ((u64 *)p.trace)[blockIdx.x * 8 + i] = t;
+      ((u64 *)p.trace)[blockIdx.x * 8 + 7] = sm;
+    }
+  }
 
   struct Shared {
     typename Tiles::Stage stages[Stages];

@@ -39,7 +39,8 @@ template <class Config> struct DenseTiles {
   __device__ void load(Stage &stage, Mbarrier &full, int layer, int row, int outputs, int column) const {
     int lane = threadIdx.x % 32, valid = min(outputs - row, rows), bytes = 2 * min(Config::K - column, columns);
     if (lane == 0) full.arrive_expect_tx(valid * bytes);
-    if (lane < valid) bulk_load(stage.at[lane], data[layer] + (row + lane) * pitch[layer] + column, bytes, full, evict_first);
+    if (lane < valid)
+      bulk_load(stage.at[lane], data[layer] + (row + lane) * pitch[layer] + column, bytes, full, evict_first);
   }
 
   __device__ void prefetch(int layer, int row, int outputs, int column) const {
@@ -102,14 +103,16 @@ template <class Config> struct QuantizedTiles {
                      records_from(column) * W::record_bytes);
   }
 
-  __device__ void fragments(const Stage &stage, int row, int first, int i, Decoder &decoder, Vec<u32, 4> (&a)[4]) const {
+  __device__ void fragments(const Stage &stage, int row, int first, int i, Decoder &decoder,
+                            Vec<u32, 4> (&a)[4]) const {
     Vec<u32, 4> words[pieces];
 #pragma unroll
     for (int j = 0; j < pieces; ++j) words[j] = load_run<4>(stage.codes[(first + i) * pieces + j][threadIdx.x % 32].at);
 #pragma unroll
     for (int pair = 0; pair < 16; ++pair) {
       if (int column = 64 * i + 4 * pair; column % group == 0)
-        decoder.read(stage.records[64 * first / group + column / group], row % 64 / 2 + threadIdx.x % 32 / 4, common_zero);
+        decoder.read(stage.records[64 * first / group + column / group], row % 64 / 2 + threadIdx.x % 32 / 4,
+                     common_zero);
       a[pair / 4].at[pair % 4] = decoder.decode(words, pair);
     }
   }

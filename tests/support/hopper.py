@@ -31,4 +31,6 @@ def call(name, args, *, out=None, **knobs):
 def rms_norm(x, weight, eps, offset):
     """In float64, and then rounded."""
     wide = x.astype("float64")
-    return (wide / np.sqrt((wide**2).mean(-1, keepdims=True) + eps) * (offset + weight.astype("float64"))).astype(x.dtype)
+    return (wide / np.sqrt((wide**2).mean(-1, keepdims=True) + eps) * (offset + weight.astype("float64"))).astype(
+        x.dtype
+    )

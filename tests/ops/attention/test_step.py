@@ -56,7 +56,9 @@ def test_it_is_the_separate_operations(device, case):
 
     table, pages = shuffled_table(case.lengths, case.page_size, spare=1)
     caches = [np.full((pages, case.page_size, kv_heads, case.dim), np.nan, case.dtype) for _ in "kv"]
-    slots = [(row[at // case.page_size], at % case.page_size) for row, at in zip(table, map(np.arange, lengths), strict=True)]
+    slots = [
+        (row[at // case.page_size], at % case.page_size) for row, at in zip(table, map(np.arange, lengths), strict=True)
+    ]
     for cache in caches:
         for page, slot in slots:
             cache[page[:-1], slot[:-1]] = new(len(page[:-1]), kv_heads, case.dim)
@@ -77,13 +79,19 @@ def test_it_is_the_separate_operations(device, case):
         angle = angles[len(page) - 1]
         (query, _), (key, size) = (rotated(x[i], np.cos(angle), np.sin(angle)) for x in (q, k))
         last = page[-1], slot[-1]
-        assert_matches(k_cache[last], within(case.dtype, key, size * ulp(np.float64(1), case.dtype if case.normed else "float32")))
+        assert_matches(
+            k_cache[last], within(case.dtype, key, size * ulp(np.float64(1), case.dtype if case.normed else "float32"))
+        )
         caches[0][last], caches[1][last] = k_cache[last], v[i]
-        keys, values = (cache[page, slot][-(case.window or 0) :].astype("float64").repeat(heads // kv_heads, 1) for cache in caches)
+        keys, values = (
+            cache[page, slot][-(case.window or 0) :].astype("float64").repeat(heads // kv_heads, 1) for cache in caches
+        )
         scores = SCALE * np.einsum("hd,nhd->hn", query.astype(case.dtype).astype("float64"), keys)
         weights = np.exp(case.softcap * np.tanh(scores / case.softcap) if case.softcap else scores)
         weights /= weights.sum(1, keepdims=True)
         want, size = (np.einsum("hn,nhd->hd", weights, x) for x in (values, np.abs(values)))
-        assert_matches(out[i], within(case.dtype, want, size * ulp(np.float64(1), case.dtype)))  # the probabilities are rounded
+        assert_matches(
+            out[i], within(case.dtype, want, size * ulp(np.float64(1), case.dtype))
+        )  # the probabilities are rounded
     assert_matches(k_cache, caches[0])
     assert_matches(v_cache, caches[1])

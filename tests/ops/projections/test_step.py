@@ -52,7 +52,10 @@ def test_it_is_the_separate_operations(device, case):
     x, delta = new(case.tokens, case.k), new(case.tokens, case.k, scale=5, name="delta")
     norm, delta_norm = new(case.k, name="norm"), new(case.k, name="delta")
     residual = new(case.tokens, sum(case.outputs), name="residual")
-    weights, biases = [new(n, case.k, scale=case.k**-0.5) for n in case.outputs], [new(n, name="bias") for n in case.outputs]
+    weights, biases = (
+        [new(n, case.k, scale=case.k**-0.5) for n in case.outputs],
+        [new(n, name="bias") for n in case.outputs],
+    )
     given = put(device, *weights)
     if case.quantized:
         packed = [gk.quantize(weight, device="cpu", **case.quantized) for weight in weights]
