@@ -44,8 +44,10 @@ typedef struct {
 
   uint64_t mutated;  // from Go: a bit for each argument that the operation writes
   int64_t answer;
-  char *reply;  // from malloc
-  int left;     // Go has left `launch` for C to run
+  // Text from malloc. Were it a pointer, Go's write barrier would hand whatever it held before to the garbage
+  // collector.
+  uintptr_t reply;
+  int left;  // Go has left `launch` for C to run
   gk_launch launch;
   int interrupted;  // for gkResume
 

@@ -46,8 +46,9 @@ int gk_cross(int (*export)(gk_call *), gk_call *call) {
 }
 
 static PyObject *take_reply(gk_call *call) {
-  PyObject *text = PyUnicode_DecodeUTF8(call->reply, strlen(call->reply), "replace");
-  free(call->reply);
+  char *reply = (char *)call->reply;
+  PyObject *text = PyUnicode_DecodeUTF8(reply, strlen(reply), "replace");
+  free(reply);
   return text;
 }
 

@@ -69,8 +69,10 @@ func begin(c *C.gk_call) (*gokern.Call, error) {
 	return call, nil
 }
 
+func textForC(s string) C.uintptr_t { return C.uintptr_t(uintptr(unsafe.Pointer(C.CString(s)))) }
+
 func fail(c *C.gk_call, err error) C.int {
-	c.answer, c.reply = C.int64_t(gokern.ErrorKind(err)), C.CString(err.Error())
+	c.answer, c.reply = C.int64_t(gokern.ErrorKind(err)), textForC(err.Error())
 	return C.GK_FAILED
 }
 
@@ -96,7 +98,7 @@ func reply(c *C.gk_call, answer any, err error) C.int {
 	if err != nil {
 		return fail(c, err)
 	}
-	c.reply = C.CString(string(encoded))
+	c.reply = textForC(string(encoded))
 	return C.GK_JSON
 }
 

@@ -270,7 +270,7 @@ static PyObject *launch(PyObject *kernel, PyObject *given, PyObject *keywords) {
   }
   int status = gk_cross(gkLaunch, &call);
   if (status == GK_FAILED && any_read_only(&call)) {  // the slow path says why a tensor is
-    free(call.reply);
+    free((char *)call.reply);
     return PyObject_Call(PyTuple_GetItem(kernel, SLOW_PATH), given, keywords);
   }
   if (status != GK_INTEGER) return status == GK_FAILED ? gk_raise(&call) : NULL;

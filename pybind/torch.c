@@ -280,7 +280,7 @@ PyObject *gk_call_torch(PyObject *name, PyObject *out, PyObject *variant, PyObje
   if (status == GK_DONE) {
     if (mark_all(&call, args, outs, given) == 0) answer = given ? Py_NewRef(out) : gathered(outs, call.outs);
   } else if (status == GK_FAILED) {
-    if (is_for_slow_path(&call, out)) free(call.reply);
+    if (is_for_slow_path(&call, out)) free((char *)call.reply);
     else gk_raise(&call);
   } else if (PyErr_Occurred()) {
     mark_interrupted(&call, args, outs, given);
