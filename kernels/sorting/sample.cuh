@@ -169,7 +169,8 @@ template <class Config> struct Sample : Config {
       range.hi = first_key(range.lo, select.top, [&](Key key) { return digit(value_of_key(key)) > bin; }) - 1;
     // Bit i says whether this thread's vectors i, i + 32 and so on may hold a key of the range.
     u32 inside = ~0u >> (32 - min(select.row.vectors / Threads + 1, Index(32)));
-    select.template narrow<false>(range, nucleus, 0ull, [&](auto add) {
+    u64 all_survive = nucleus - 1 + draw.weight(value_of_key(range.lo));  // if the range holds no more than this
+    select.template narrow<false>(range, nucleus, all_survive, [&](auto add) {
       Real lo = value_of_key(range.lo), hi = value_of_key(range.hi);
       u32 left = inside;
 #pragma unroll 1
