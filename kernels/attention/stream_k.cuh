@@ -42,7 +42,6 @@ template <class Config> struct AttentionStreamK : AttentionRaggedMma<Config> {
     i64 prologue_steps;  // what it costs to begin and end a tile
     i64 least_share;
     i64 prefetch_keys;  // that a block prefetches to L2 before its PDL wait
-    i64 trace;
   };
 
   __device__ static u32 steps_of_tile(const Params &p, const Sequence &s) {
@@ -106,20 +105,9 @@ template <class Config> struct AttentionStreamK : AttentionRaggedMma<Config> {
   __device__ static void run(const Params &p) {
     const Job &job = p.job;
     u32 worker = job.kv_heads.quotient(blockIdx.x), kv_head = job.kv_heads.remainder(blockIdx.x);
-    auto mark = [&](int i) {
-      if (p.trace && threadIdx.x == 0) {
-        u64 t;
-        asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)::"memory");
-        ((u64 *)p.trace)[blockIdx.x * 8 + i] = t;
-      }
-    };
-    mark(0);
     if (p.prefetch_keys) prefetch(p, worker, kv_head);
-    mark(1);
     await_previous_kernel();
-    mark(2);
     Share share = share_of<false>(p, worker);
-    if (share.at < share.end) mark(3);
     bool reports = kv_head == 0 && threadIdx.x == 0;
     if (reports) p.split.continued[worker] = {};
 #pragma unroll 1
@@ -149,7 +137,6 @@ template <class Config> struct AttentionStreamK : AttentionRaggedMma<Config> {
                        });
       __syncthreads();
     }
-    mark(4);
   }
 };
 
@@ -158,7 +145,6 @@ template <class Config> struct AttentionStreamK : AttentionRaggedMma<Config> {
 template <class Config> struct AttentionStreamKMerge {
   using Job = AttentionJob<Config>;
   static constexpr int threads = Config::Threads, batch = 4;
-  static constexpr bool waits_itself = true;
 
   struct Params {
     Job job;
@@ -199,9 +185,6 @@ template <class Config> struct AttentionStreamKMerge {
   }
 
   __device__ static void run(const Params &p) {
-    if (Config::Early)
-      release_next_kernel();  // which can then prefetch as soon as a block of the decoding has left it room
-    await_previous_kernel();
     u32 worker = p.job.kv_heads.quotient(blockIdx.x);
     SplitTiles::Continued tile = p.split.continued[worker];
     if (tile.splits) merge(p, worker, p.job.kv_heads.remainder(blockIdx.x), tile);

@@ -105,9 +105,9 @@ template <int Stages, int Blocks, int Cluster = Blocks> struct Pipeline {
 
   // By one thread, before a barrier of all the blocks. `consumers` counts a block's warps or, for
   // consumer_release_each_if, its threads.
-  __device__ void init(int consumers) {
+  __device__ void init(int consumers, int producers = 1) {
 #pragma unroll
-    for (int i = 0; i < Stages; ++i) full[i].init(1), empty[i].init(consumers * Blocks);
+    for (int i = 0; i < Stages; ++i) full[i].init(producers), empty[i].init(consumers * Blocks);
     Mbarrier::fence_init();
   }
 

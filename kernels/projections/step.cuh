@@ -1,10 +1,10 @@
-// A linear layer of a decoding step, with what comes before and after it, for up to 8 tokens of a 16-bit type:
+// A linear layer of a decoding step, with what comes before and after it, for a few tokens of a 16-bit type:
 //
 //   x += rms_norm(delta)
 //   out = rms_norm(x) wᵀ + bias + residual, or activation(gate) * up
 //
 // The aim is that the weights stream from memory across kernel boundaries. The kernel is persistent, leaves room on its
-// SM for the next ones, and releases those at once. Its producer warp never waits for the previous kernel, so the
+// SM for the next ones, and releases those at once. Its producer warps never wait for the previous kernel, so the
 // pipeline is full by the time that x exists. Each block then normalises x for itself. The consumer warps split k, with
 // the weights as mma.sync's operand A, and add their sums through shared memory.
 //
@@ -28,7 +28,7 @@ template <class Config> struct StepLinear : Config {
   using Vector = Vec<T, 8>;
   using WeightPipeline = Pipeline<Stages, 1>;
 
-  // `threads` only bounds the registers. A block has a warpgroup besides the consumers, of which one warp produces.
+  // `threads` only bounds the registers. A block has a warpgroup besides the consumers, which produces.
   static constexpr int consumers = 32 * Warps, threads = 65536 / Config::Registers / 128 * 128, resident = 1;
   static constexpr int passes = Gated ? 2 : 1, steps_per_warp = Steps / Warps;
   static constexpr int vectors = (K / 8 + consumers - 1) / consumers;  // that a thread has of each token
@@ -45,19 +45,8 @@ template <class Config> struct StepLinear : Config {
     Matrix<const T> x, delta, residual;
     Matrix<T> sum;  // x + rms_norm(delta)
     Norm norm, delta_norm;
-    i64 first_tile[Layers], tiles, prefetched_stages;
-    i64 trace;
+    i64 first_tile[Layers], tiles;
   };
-  __device__ static void mark(const Params &p, int i) {
-    if (p.trace && threadIdx.x == 0) {
-      u64 t;
-      u32 sm;
-      asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)::"memory");
-      asm("mov.u32 %0, %smid;" : "=r"(sm));
-      ((u64 *)p.trace)[blockIdx.x * 8 + i] = t;
-      ((u64 *)p.trace)[blockIdx.x * 8 + 7] = sm;
-    }
-  }
 
   struct Shared {
     typename Tiles::Stage stages[Stages];
@@ -77,37 +66,22 @@ template <class Config> struct StepLinear : Config {
     }
   };
 
-  // Calls visit(layer, tile, column) for the block's stages in turn, for as long as it returns true.
-  template <class Visit> __device__ static void for_each_stage(const Params &p, Visit visit) {
+  // By one thread of each producer warp.
+  __device__ static void produce(const Params &p, Shared &s, int warp) {
+    typename WeightPipeline::State state;
 #pragma unroll 1
     for (u32 number = blockIdx.x; number < u32(p.tiles); number += gridDim.x) {
       Tile tile(p, number);
 #pragma unroll 1
-      for (int pass = 0; pass < passes; ++pass) {
+      for (int layer = tile.layer; layer < tile.layer + passes; ++layer) {
 #pragma unroll 1
-        for (int column = 0; column < K; column += Tiles::columns)
-          if (!visit(tile.layer + pass, tile, column)) return;
+        for (int column = 0; column < K; column += Tiles::columns, state.advance()) {
+          s.pipeline.empty[state.stage].wait(state.phase ^ 1);
+          p.weights.load(s.stages[state.stage], s.pipeline.full[state.stage], warp, layer, tile.row, tile.outputs,
+                         column);
+        }
       }
     }
-  }
-
-  // Once the pipeline is full, L2 takes some more stages.
-  __device__ static void produce(const Params &p, Shared &s) {
-    typename WeightPipeline::State state;
-    int loaded = 0;
-    for_each_stage(p, [&](int layer, Tile tile, int column) {
-      if (int passed = 0; loaded++ == Stages && p.prefetched_stages) {
-        for_each_stage(p, [&](int layer, Tile tile, int column) {
-          if (passed >= Stages) p.weights.prefetch(layer, tile.row, tile.outputs, column);
-          return ++passed < Stages + p.prefetched_stages;
-        });
-      }
-      s.pipeline.empty[state.stage].wait(state.phase ^ 1);
-      p.weights.load(s.stages[state.stage], s.pipeline.full[state.stage], layer, tile.row, tile.outputs, column);
-      __syncwarp();
-      state.advance();
-      return true;
-    });
   }
 
   // Calls visit(i, column) for this thread's vectors of a row.
@@ -157,7 +131,6 @@ template <class Config> struct StepLinear : Config {
       if (HasDelta) delta_weights[i] = load_aligned<8>(p.delta_norm.weight + column);
     });
     await_previous_kernel();
-    mark(p, 1);
 #pragma unroll
     for (int token = 0; token < Tokens; ++token)
       for_each_vector([&](int, int column) { cp_async_16(&s.x[token][column], p.x.at(token, 0) + column); });
@@ -214,7 +187,6 @@ template <class Config> struct StepLinear : Config {
         asm volatile("prefetch.global.L2 [%0];" ::"l"(p.layers.bias[tile.layer] + tile.row));
     }
     prepare_input(p, s);
-    mark(p, 2);
     typename WeightPipeline::State state;
     int token = threadIdx.x / 16, row = threadIdx.x % 16, turn = 0;
 #pragma unroll 1
@@ -247,13 +219,13 @@ template <class Config> struct StepLinear : Config {
     Shared &s = *reinterpret_cast<Shared *>(dynamic_shared + (-shared_address(dynamic_shared) & 127));
     release_next_kernel();
     setmaxnreg_dec<Config::Registers>();  // which frees none, but makes ptxas claim them all
-    mark(p, 0);
-    if (threadIdx.x == 0) s.pipeline.init(consumers);
+    if (threadIdx.x == 0) s.pipeline.init(consumers, Tiles::producers);
     if (threadIdx.x / 32 == Warps) p.weights.prefetch_descriptors();
     __syncthreads();
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    if (warp < Warps) consume(p, s), mark(p, 3);
-    else if (warp == Warps) produce(p, s);
+    if (warp < Warps) consume(p, s);
+    else if (warp - Warps < Tiles::producers && elect_one()) produce(p, s, warp - Warps);
+    __syncthreads();  // a warp that left early would give its registers to another block of this kernel
   }
 };
 

@@ -20,7 +20,7 @@ __device__ inline Vec<u32, 4> load_matrices(const void *row) {
 // Each row is one bulk copy. A tile may have fewer than 16, so that the tiles go evenly into the SMs.
 template <class Config> struct DenseTiles {
   using T = typename Config::Element;
-  static constexpr int rows = Config::TileRows, columns = 64 * Config::Steps;
+  static constexpr int rows = Config::TileRows, columns = 64 * Config::Steps, producers = 4;
 
   const T *data[Config::Layers];
   i64 pitch[Config::Layers];
@@ -35,17 +35,14 @@ template <class Config> struct DenseTiles {
 
   __device__ void prefetch_descriptors() const {}
 
-  // These two are called by a whole warp, for the tile that starts at `row` of a layer's `outputs`.
-  __device__ void load(Stage &stage, Mbarrier &full, int layer, int row, int outputs, int column) const {
-    int lane = threadIdx.x % 32, valid = min(outputs - row, rows), bytes = 2 * min(Config::K - column, columns);
-    if (lane == 0) full.arrive_expect_tx(valid * bytes);
-    if (lane < valid)
-      bulk_load(stage.at[lane], data[layer] + (row + lane) * pitch[layer] + column, bytes, full, evict_first);
-  }
-
-  __device__ void prefetch(int layer, int row, int outputs, int column) const {
-    if (int lane = threadIdx.x % 32; lane < min(outputs - row, rows))
-      prefetch_to_l2(u64(data[layer] + (row + lane) * pitch[layer] + column), 2 * min(Config::K - column, columns));
+  // By one thread of each producer warp, for the tile that starts at `row` of a layer's `outputs`.
+  __device__ void load(Stage &stage, Mbarrier &full, int warp, int layer, int row, int outputs, int column) const {
+    int valid = min(outputs - row, rows), bytes = 2 * min(Config::K - column, columns);
+    full.arrive_expect_tx((valid + producers - 1 - warp) / producers * bytes);
+#pragma unroll
+    for (int first = 0; first < rows; first += producers)
+      if (int i = first + warp; i < valid)
+        bulk_load(stage.at[i], data[layer] + (row + i) * pitch[layer] + column, bytes, full, evict_first);
   }
 
   // Of a warp's step, which is the i-th from its first.
@@ -61,7 +58,7 @@ template <class Config> struct DenseTiles {
 template <class Config> struct QuantizedTiles {
   using T = typename Config::Element;
   using W = QuantizedWeight<Config>;
-  static constexpr int rows = 16, columns = 64 * Config::Steps, group = Config::GroupSize;
+  static constexpr int rows = 16, columns = 64 * Config::Steps, group = Config::GroupSize, producers = 1;
   static constexpr int pieces = W::bits / 4, code_bytes = Config::K / 64 * W::step_bytes;
 
   TensorMap codes[Config::Layers];
@@ -82,25 +79,12 @@ template <class Config> struct QuantizedTiles {
     if (threadIdx.x % 32 < Config::Layers) codes[threadIdx.x % 32].prefetch();
   }
 
-  __device__ const u8 *slab(int layer, int row) const { return data[layer] + row / 64 * pitch; }
-  __device__ static int records_from(int column) { return (min(Config::K - column, columns) + group - 1) / group; }
-
-  __device__ void load(Stage &stage, Mbarrier &full, int layer, int row, int, int column) const {
-    if (!elect_one()) return;
-    u32 bytes = records_from(column) * W::record_bytes;
+  __device__ void load(Stage &stage, Mbarrier &full, int, int layer, int row, int, int column) const {
+    u32 bytes = (min(Config::K - column, columns) + group - 1) / group * W::record_bytes;
     full.arrive_expect_tx(sizeof(stage.codes) + bytes);
     codes[layer].load(stage.codes, row % 64 * 16, column / 64 * pieces, row / 64, full, evict_first);
-    bulk_load(stage.records, slab(layer, row) + code_bytes + column / group * W::record_bytes, bytes, full);
-  }
-
-  // A slab's four tiles run at the same time, and each takes a contiguous quarter of their bytes.
-  __device__ void prefetch(int layer, int row, int, int column) const {
-    if (!elect_one()) return;
-    u32 bytes = min(Config::K - column, columns) / 64 * W::step_bytes / 4;
-    prefetch_to_l2(u64(slab(layer, row) + column / 64 * W::step_bytes + row % 64 / 16 * bytes), bytes);
-    if (row % 64 == 0)
-      prefetch_to_l2(u64(slab(layer, row) + code_bytes + column / group * W::record_bytes),
-                     records_from(column) * W::record_bytes);
+    bulk_load(stage.records, data[layer] + row / 64 * pitch + code_bytes + column / group * W::record_bytes, bytes,
+              full);
   }
 
   __device__ void fragments(const Stage &stage, int row, int first, int i, Decoder &decoder,

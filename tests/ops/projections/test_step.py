@@ -24,10 +24,10 @@ class Step(NamedTuple):
     knobs: dict = {}  # noqa: RUF012
 
 
-FEW_STAGES = {"stages": 2, "prefetch_kib": 40}
+FEW_STAGES = {"stages": 2}
 SMALL = {
-    "dense": Step(3, 1088, (70, 18, 300), "norm delta bias", knobs=FEW_STAGES | {"tile_rows": 1}),
-    "dense residual": Step(8, 192, (1500,), "residual", dtype="float16"),
+    "dense": Step(3, 2112, (70, 18, 300), "norm delta bias", knobs=FEW_STAGES | {"tile_rows": 1}),
+    "dense residual": Step(4, 192, (1500,), "residual", dtype="float16"),
     "int4 gate": Step(1, 2240, (82, 82), "norm bias gate", {"bits": 4}, knobs=FEW_STAGES),
     "int8": Step(2, 320, (66, 16), "norm", {"bits": 8, "group_size": 32, "symmetric": True}, "float16"),
 }
@@ -35,8 +35,8 @@ LARGE = {
     "qkv": Step(1, 4096, (4096, 1024, 1024), "norm bias"),
     "gate": Step(4, 2560, (10240, 10240), "norm delta gate"),
     "down": Step(2, 14336, (4096,), "residual"),
-    "head": Step(8, 576, (49154,), "norm", dtype="float16"),
-    "int4 qkv": Step(8, 2048, (2048, 512, 512), "norm delta", {"bits": 4, "group_size": 64}),
+    "head": Step(4, 576, (49154,), "norm", dtype="float16"),
+    "int4 qkv": Step(4, 2048, (2048, 512, 512), "norm delta", {"bits": 4, "group_size": 64}),
     "int4 down": Step(1, 14336, (4096,), "residual", {"bits": 4}),
     "int8 head": Step(1, 1152, (32002,), "norm", {"bits": 8}),
 }
@@ -87,6 +87,6 @@ def test_it_is_the_separate_operations(device, case):
 
 
 def test_it_refuses_more_tokens_than_it_has_room_for():
-    x, weight = put(SIMULATED, np.zeros((9, 64), "float16"), np.zeros((16, 64), "float16"))
-    with pytest.raises(ValueError, match="at most 8 rows"):
+    x, weight = put(SIMULATED, np.zeros((5, 64), "float16"), np.zeros((16, 64), "float16"))
+    with pytest.raises(ValueError, match="at most 4 rows"):
         call("step_linear", [x, weight, *[None] * 20])

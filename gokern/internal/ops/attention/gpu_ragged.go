@@ -141,11 +141,11 @@ func (j job) planStreamK(b *ops.Builder, decodeQueries int64, fills bool) error 
 	g.Shared = max(j.warpSharedBytes(t), b.GPU.SharedForAtMost(blocksPerSM))
 	b.Launch(j.kernel(decode, "stream_k", "AttentionStreamK", j.warpConfig(b, t, j.visibleKeys(), true).With(ops.Config{"BlocksPerSM": blocksPerSM})), g,
 		new(ops.Params).Struct("job", j.params()).Struct("split", split).Int("decode_queries", decodeQueries).
-			Int("prologue_steps", b.Knob("prologue_keys", 64, stepKeys, 4096)/stepKeys).Int("least_share", b.Knob("least_keys", 128, stepKeys, 1<<20)/stepKeys).
-			Int("prefetch_keys", b.Knob("prefetch_keys", 1+128, 1, 1024)-1).Int("trace", b.Knob("trace", 1, 1, 1<<60)-1))
+			Int("prologue_steps", b.Knob("prologue_keys", 128, stepKeys, 4096)/stepKeys).Int("least_share", b.Knob("least_keys", 128, stepKeys, 1<<20)/stepKeys).
+			Int("prefetch_keys", b.Knob("prefetch_keys", 1+128, 1, 1024)-1))
 	if workers > 1 || fills {
 		threads := b.Knob("merge_threads", 64, ops.WarpSize, 256) // few, so that they can wait beside the blocks that decode
-		b.Launch(j.kernel("merge", "stream_k", "AttentionStreamKMerge", ops.Config{"Threads": threads, "Early": b.Switch("early", true)}), ops.Grid(workers*j.kvHeads(), 1, threads),
+		b.Launch(j.kernel("merge", "stream_k", "AttentionStreamKMerge", ops.Config{"Threads": threads}), ops.Grid(workers*j.kvHeads(), 1, threads),
 			new(ops.Params).Struct("job", j.params()).Struct("split", split).Divisor("vectors", ops.CeilDiv(j.valueDim(), 4)).Bool("fills", fills))
 	}
 	return nil

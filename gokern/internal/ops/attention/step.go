@@ -103,12 +103,11 @@ func (s step) planGPU(b *ops.Builder, out ops.View) error {
 	if why := s.refusal(b.GPU, j); why != "" {
 		return b.Refuse("%s", why)
 	}
-	// A block leaves half of an SM's shared memory to the products before and after it.
-	t := warpTiling{warpsM: 1, warpsN: b.Knob("warps_n", 4>>ops.Bit(j.dim() > 128), 1, 8), keysPerWarp: b.Knob("keys_per_warp", 16, 16, 128), stages: 3}
+	splits := b.Knob("kv_splits", j.stepSplits(b.GPU), 1, min(b.GPU.Cluster, ops.MaxCluster))
+	t := warpTiling{warpsM: 1, warpsN: b.Knob("warps_n", 4>>ops.Bit(j.dim() > 128), 1, 8), keysPerWarp: b.Knob("keys_per_warp", 16, 16, 128), stages: 2 + ops.Bit(splits > 1)}
 	if err := j.settleStages(b, &t); err != nil {
 		return err
 	}
-	splits := b.Knob("kv_splits", j.stepSplits(b.GPU), 1, min(b.GPU.Cluster, ops.MaxCluster))
 	g := ops.Grid(j.sequences*j.kvHeads()*splits, 1, 32*t.warpsN)
 	if g.Shared = j.warpSharedBytes(t); splits > 1 {
 		g.Shared, g.Cluster = max(g.Shared, j.clusterMergeBytes(t)), splits

@@ -13,7 +13,7 @@ import (
 // This file plans kernels/projections/step.cuh.
 
 const (
-	mostStepTokens = 8        // the width of mma.sync's operand B
+	mostStepTokens = 4        // with more, each block's own copy and norm of x cost what the fusion saves
 	mostInputBytes = 64 << 10 // every block holds all of x, and must leave room for a pipeline and for the next kernel
 	stepColumns    = 64
 	mostTileRows   = 16
@@ -138,7 +138,7 @@ func (s step) planGPU(b *ops.Builder, out, sum ops.View) error {
 	b.Launch(ops.Kernel{Name: "step_linear_" + s.x.Type.Short(), Header: "projections/step.cuh", Design: "StepLinear", Config: config}, g,
 		new(ops.Params).Struct("weights", weights).Struct("layers", p.Params()).Matrix("x", s.x.View).Matrix("delta", orX(s.delta.View)).
 			Matrix("residual", orX(s.residual.View)).Matrix("sum", orX(sum)).Struct("norm", s.norm.params()).Struct("delta_norm", s.deltaNorm.params()).
-			Int("first_tile", firstTiles(p.Product, rows)[:len(p.Layers)]...).Int("tiles", count).Int("prefetched_stages", (b.Knob("prefetch_kib", 1, 1, 1024)<<10)/stageBytes).Int("trace", b.Knob("trace", 1, 1, 1<<60)-1))
+			Int("first_tile", firstTiles(p.Product, rows)[:len(p.Layers)]...).Int("tiles", count))
 	return nil
 }
 
