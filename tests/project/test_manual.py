@@ -96,6 +96,9 @@ GIVEN = {
     "modules": modules,
     "operations": operations,
     "patching": patching,
+    "projections": lambda device, folder: tensors(
+        device, x=(2, 8), bq=4, bv=4, **dict.fromkeys(["wq", "wk", "wv", "gate", "up", "gate_up"], (4, 8))
+    ),
     "pytorch": lambda device, folder: {},
     "quantized": quantization,
     "reduce": lambda device, folder: {},

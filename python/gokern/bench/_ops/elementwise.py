@@ -379,7 +379,9 @@ ROTARY = Record(
         ),
         Example(
             "a quarter turn of the first two neighbours",
-            lambda _: call(np.float32([1, 2, 3, 4, 5]), *np.float32([[0, 0, 1, 1], [1, 1, 0, 0]]), interleaved=True),
+            lambda _: call(
+                np.arange(1, 6, dtype="float32"), *np.array([[0, 0, 1, 1], [1, 1, 0, 0]], "float32"), interleaved=True
+            ),
             gives=lambda *_, **__: np.array([-2, 1, 3, 4, 5], "float32"),
         ),
         Example(

@@ -21,7 +21,7 @@ from .._record.formula import Formula, widened
 from .._record.record import Record
 from .._record.rounding import Expected, convert, within
 from .._record.samples import Example, New, Refusal, Sample, call, floats, shaped
-from .._record.values import HALVES, whole
+from .._record.values import HALVES, Shape, normal, whole
 from . import matmul, quantized
 
 
@@ -96,17 +96,23 @@ def _gated_reference(
     return within(dtype, a * b, np.nan_to_num(carried, nan=0, posinf=0))
 
 
-def _multi_sample(new: New, shape: tuple[int, ...], k: int = matmul.INNER) -> Sample:
+def _multi_sample(new: New, shape: tuple[int, ...]) -> Sample:
     """The result has the shape, and of its columns the second and third weight have about a sixth each."""
-    few = (shape[-1] + 3) // 6
+    few, k = (shape[-1] + 3) // 6, matmul.INNER
     first = shape[-1] - 2 * few
     return call(
         new((*shape[:-1], k)), (new((first, k)), new((few, k)), new((few, k))), (new((first,)), None, new((few,)))
     )
 
 
+def _slight(shape: Shape, dtype: str, seed: Any) -> Any:
+    """Return a gate whose products stay where an activation is neither zero nor the identity."""
+    return np.array(normal(shape, "float64", seed) / 32, dtype)
+
+
 def _gated_sample(new: New, shape: tuple[int, ...], k: int = matmul.INNER) -> Sample:
-    return call(new((*shape[:-1], k)), new((shape[-1], k)), new((shape[-1], k)), new(shape[-1:]), new(shape[-1:]))
+    x, gate, up = new((*shape[:-1], k)), new((shape[-1], k), _slight), new((shape[-1], k))
+    return call(x, gate, up, new(shape[-1:], normal), new(shape[-1:]))
 
 
 def _draw_layers(dice: Dice, count: int, alike: bool) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
@@ -246,7 +252,9 @@ MULTI_LINEAR = Record(
     ],
     draw=lambda dice: exact(call(*_draw_layers(dice, dice.choice((1, 2, 3, 3)), False))),
     serves={"wgmma": HALVES},
-    traced=lambda new, shape: _multi_sample(new, shape, shape[-1]),
+    traced=lambda new, shape: call(
+        new(shape), tuple(new((n, shape[-1])) for n in (5, 3, 3)), (new((5,)), None, new((3,)))
+    ),
     edge_cases=[
         call(floats(4), (floats(2, 4),)),
         call(floats(2, 0, 4), (floats(2, 4), floats(0, 4)), (None, floats(0))),

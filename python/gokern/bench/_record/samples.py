@@ -26,7 +26,7 @@ class Sample:
     @property
     def named(self) -> dict[str, Any]:
         """The arguments, with a tuple of arrays or weights as its items, which have names such as `weights[0]`."""
-        found = {}
+        found: dict[str, Any] = {}
         for name, value in self.arguments.items():
             several = isinstance(value, tuple) and any(hasattr(x, "shape") or hasattr(x, "on") for x in value)
             found |= {f"{name}[{i}]": item for i, item in enumerate(value)} if several else {name: value}
