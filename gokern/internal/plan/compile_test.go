@@ -16,6 +16,7 @@ import (
 	"gokern/gokern/internal/fault"
 	"gokern/gokern/internal/jit"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/ops/decoding"
 	"gokern/gokern/internal/samples"
 	"gokern/gokern/internal/tensor"
 )
@@ -40,7 +41,7 @@ func (k sampleKernel) promotes() bool {
 func sampleKernels(t *testing.T, gpu *driver.Properties) map[string][]sampleKernel {
 	var launches []*ops.Launch
 	variants, reached := map[jit.Source][]string{}, map[string]bool{}
-	for _, call := range slices.Backward(samples.Calls()) { // the widest rows, which spill soonest, come last
+	for _, call := range slices.Backward(samples.Calls(decoding.All...)) { // the widest rows, which spill soonest, come last
 		r := Request{Op: call.Op, Args: call.Args}
 		for _, r.Variant = range r.Op.Names() {
 			r.GPU = gpu

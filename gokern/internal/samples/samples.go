@@ -57,9 +57,9 @@ func Layouts(t tensor.DType, shape ...int64) []ops.Arg {
 		Array(t, huge...)}
 }
 
-// Calls returns the sample calls of every registered operation.
-func Calls() (calls []Call) {
-	for _, op := range ops.All() {
+// Calls returns the sample calls of every registered operation, and of any others.
+func Calls(others ...*ops.Op) (calls []Call) {
+	for _, op := range append(ops.All(), others...) {
 		if op.Samples == nil {
 			continue
 		}

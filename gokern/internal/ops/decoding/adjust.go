@@ -6,6 +6,7 @@ import (
 
 	"gokern/gokern/internal/cpu"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/samples"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -41,6 +42,14 @@ var Adjust = declare(&ops.Op{
 				Stride("pitch", logits.View, 0).Int("vocabulary", width(logits)).Int("words", width(seen)).Int("most_stops", width(stops)).
 				Number("softcap", orElse(softcap, ops.Constant(0)), tensor.Float64))
 		return nil
+	},
+	Samples: func(add func(...ops.Arg)) {
+		scores, rows, penalties := samples.Array(tensor.Float32, 8, 32000), sampleInts(8), samples.Array(tensor.Float32, 8)
+		for _, t := range elements {
+			logits := samples.Array(t, 8, 32000)
+			add(scores, logits, rows, sampleInts(8, 1000), penalties, rows, rows, sampleInts(8, 2), ops.Constant(30), samples.Setting(0))
+			add(scores, logits, rows, samples.None, penalties, rows, rows, samples.None, samples.None, samples.Setting(1))
+		}
 	},
 	CPU: func(args []ops.Arg, _ []ops.View) ops.Task {
 		return func(m ops.Memory) error { return adjustOnCPU(m, args) }

@@ -2,6 +2,7 @@ package decoding
 
 import (
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/samples"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -26,6 +27,10 @@ var Advance = declare(&ops.Op{
 			addresses(new(ops.Params), args, "drawn", "slots", "keys", "outbox", "turns", "tokens", "last", "lengths", "uniform", "seen").
 				Int("sequences", sequences).Int("depth", outbox.Shape[0]).Int("pitch", width(outbox)).Int("words", width(args[9])))
 		return nil
+	},
+	Samples: func(add func(...ops.Arg)) {
+		rows, wide := sampleInts(8), samples.Array(tensor.Int64, 8)
+		add(wide, rows, wide, sampleInts(4, 8), rows, rows, rows, rows, samples.Array(tensor.Float64, 8), sampleInts(8, 1000))
 	},
 	CPU: func(args []ops.Arg, _ []ops.View) ops.Task {
 		return func(m ops.Memory) error {

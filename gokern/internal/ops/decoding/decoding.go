@@ -9,6 +9,7 @@ import (
 
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/samples"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -17,6 +18,11 @@ var (
 	int32s   = tensor.Types{tensor.Int32}
 	float32s = tensor.Types{tensor.Float32}
 )
+
+// All are the operations, for the tests that compile their samples.
+var All = []*ops.Op{Embed, RotateAndCache, Adjust, Advance}
+
+func sampleInts(shape ...int64) ops.Arg { return samples.Array(tensor.Int32, shape...) }
 
 func declare(op *ops.Op) *ops.Op {
 	op.Family, op.Internal = "decoding", true

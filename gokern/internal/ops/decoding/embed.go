@@ -3,6 +3,7 @@ package decoding
 import (
 	"gokern/gokern/internal/cpu"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/samples"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -28,6 +29,11 @@ var Embed = declare(&ops.Op{
 			addresses(new(ops.Params).Address("out", out[0]), args, "tokens", "last", "weight").Stride("row_step", weight.View, 0).
 				Stride("column_step", weight.View, 1).Int("width", width(weight)).Number("scale", args[3], tensor.Float64))
 		return nil
+	},
+	Samples: func(add func(...ops.Arg)) {
+		for _, t := range elements {
+			add(sampleInts(8), sampleInts(8), samples.Array(t, 32000, 4096), ops.Constant(1))
+		}
 	},
 	CPU: func(args []ops.Arg, out []ops.View) ops.Task {
 		return func(m ops.Memory) error {

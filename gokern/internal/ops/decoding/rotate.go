@@ -8,6 +8,7 @@ import (
 	"gokern/gokern/internal/cpu"
 	"gokern/gokern/internal/fault"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/samples"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -42,6 +43,18 @@ var RotateAndCache = declare(&ops.Op{
 	GPU: func(b *ops.Builder, args []ops.Arg, out []ops.View) error {
 		rotationOf(args).planGPU(b, args, out[0])
 		return nil
+	},
+	Samples: func(add func(...ops.Arg)) {
+		eps, offset := ops.Constant(1e-6), ops.Constant(0)
+		for _, t := range elements {
+			cache, qkv := samples.Array(t, 4, 64, 8, 128), samples.Array(t, 8, 48*128)
+			sample := func(pairs int64, owners, norm ops.Arg) {
+				table := samples.Array(tensor.Float32, 1024, pairs)
+				add(cache, cache, qkv, table, table, sampleInts(8, 16), sampleInts(8), owners, norm, eps, offset, norm, eps, offset, samples.Setting(32))
+			}
+			sample(64, samples.None, samples.Array(t, 128))
+			sample(47, sampleInts(8), samples.None)
+		}
 	},
 	CPU: func(args []ops.Arg, out []ops.View) ops.Task {
 		return func(m ops.Memory) error { return rotationOf(args).onCPU(m, out[0]) }
