@@ -78,3 +78,13 @@ def test_gemma_2_under_sdpa_has_no_softcap_of_its_scores():
     assert_close(capped.logits[0], logits_of(make("gemma2"), row[0])[-1:], torch.float32)
     with pytest.raises(AssertionError):
         assert_close(output.logits[0], capped.logits[0], torch.float32)
+
+
+@pytest.mark.parametrize("inner, is_split", [(192, True), (96, False)])
+def test_a_merged_quantised_gate_is_split_between_slabs(inner, is_split, tmp_path):
+    settings = {"intermediate_size": inner, "num_hidden_layers": 1}
+    make("phi3", **settings).save_pretrained(tmp_path)
+    decoder, text = gk.Decoder.load(tmp_path, device="cpu", quantize="int4"), prompts(1)[0]
+    assert any(call["operation"] == "gated_linear" for call in decoder._engine.explain(decoder._model)) == is_split
+    wanted = logits_of(twins("phi3", quantize="int4", **settings)[1], text)
+    assert_close(torch.from_numpy(decoder.logits(text)), wanted, torch.float32)

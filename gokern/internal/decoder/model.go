@@ -42,7 +42,7 @@ type block struct {
 	Output            linear
 	PostAttentionNorm norm     `json:"post_attention_norm"`
 	MLPNorm           norm     `json:"mlp_norm"`
-	GateUp            []linear `json:"gate_up"` // one only if that is quantised
+	GateUp            []linear `json:"gate_up"` // one only if that cannot be split
 	Activation        string
 	Down              linear
 	PostMLPNorm       norm `json:"post_mlp_norm"`
@@ -90,12 +90,17 @@ func readModel(text string) (*model, error) {
 	return m, nil
 }
 
-func (b *block) complete() (err error) {
-	shape := b.Down.Weight.Shape
-	if b.Down.Format != "" {
-		if shape, err = quantized.ShapeOf(b.Down.Weight.Arg(), b.Down.Order.Arg(), ops.Arg{Kind: ops.Text, Text: b.Down.Format}); err != nil {
-			return err
-		}
+func (l linear) shape() (tensor.Shape, error) {
+	if l.Format == "" {
+		return l.Weight.Shape, nil
+	}
+	return quantized.ShapeOf(l.Weight.Arg(), l.Order.Arg(), ops.Arg{Kind: ops.Text, Text: l.Format})
+}
+
+func (b *block) complete() error {
+	shape, err := b.Down.shape()
+	if err != nil {
+		return err
 	}
 	switch {
 	case len(shape) != 2 || shape[1] == 0:
@@ -107,15 +112,28 @@ func (b *block) complete() (err error) {
 	case b.Activation != "silu" && b.Activation != "gelu" && b.Activation != "gelu_tanh":
 		return fault.New(fault.Value, `activation is %q, but must be "silu", "gelu" or "gelu_tanh"`, b.Activation)
 	}
-	b.inner = shape[1]
-	if both := b.GateUp[0]; len(b.GateUp) == 1 && both.Format == "" {
-		if both.Weight.Rank() != 2 || both.Weight.Shape[0] != 2*b.inner || (both.Bias.Present() && both.Bias.Count() != 2*b.inner) {
-			return fault.New(fault.Value, "gate_up's weight has shape %v, but it and any bias must have %d outputs", both.Weight.Shape, 2*b.inner)
-		}
-		half := func(lo int64) linear {
-			return linear{Weight: both.Weight.Slice(0, lo, lo+b.inner), Bias: both.Bias.Slice(0, lo, lo+b.inner)}
-		}
-		b.GateUp = []linear{half(0), half(b.inner)}
+	if b.inner = shape[1]; len(b.GateUp) == 1 {
+		return b.splitGateUp()
+	}
+	return nil
+}
+
+// splitGateUp makes two layers of one, unless it is quantised and its halves share a slab.
+func (b *block) splitGateUp() error {
+	both := b.GateUp[0]
+	shape, err := both.shape()
+	if err != nil {
+		return err
+	}
+	if len(shape) != 2 || shape[0] != 2*b.inner || (both.Bias.Present() && both.Bias.Count() != 2*b.inner) {
+		return fault.New(fault.Value, "gate_up's weight has shape %v, but it and any bias must have %d outputs", shape, 2*b.inner)
+	}
+	format, stored := quantized.HalfFormat(both.Format), both.Weight.Shape[0]/2 // rows or slabs
+	half := func(i int64) linear {
+		return linear{both.Weight.Slice(0, i*stored, (i+1)*stored), both.Order, format, both.Bias.Slice(0, i*b.inner, (i+1)*b.inner)}
+	}
+	if both.Format == "" || format != "" {
+		b.GateUp = []linear{half(0), half(1)}
 	}
 	return nil
 }

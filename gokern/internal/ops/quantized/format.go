@@ -18,6 +18,7 @@ package quantized
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"gokern/gokern/internal/fault"
 	"gokern/gokern/internal/ops"
@@ -138,6 +139,17 @@ func ShapeOf(q, order, format ops.Arg) (tensor.Shape, error) {
 		return nil, err
 	}
 	return w.shape(), nil
+}
+
+// HalfFormat returns the format of each half of a weight's rows, if that is whole slabs, and otherwise "".
+func HalfFormat(text string) string {
+	f, err := parseFormat(ops.Arg{Kind: ops.Text, Text: text})
+	if err != nil || f.n%(2*slabRows) != 0 {
+		return ""
+	}
+	words := strings.Fields(text)
+	words[1] = fmt.Sprint(f.n / 2)
+	return strings.Join(words, " ")
 }
 
 var errGaps = fault.New(fault.Value, "q is packed with a strided last axis, but must be dense along it")
