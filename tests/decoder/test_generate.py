@@ -208,6 +208,7 @@ def wrap(module):
         ("layers.0.mlp is a", lambda m: subclass(m.model.layers[0].mlp)),
         ("model.norm is a", lambda m: setattr(m.model, "norm", nn.Identity())),
         ("model.norm is a", lambda m: setattr(m.model.norm, "variance_epsilon", 3.0)),
+        ("head: ", lambda m: setattr(m.lm_head, "weight", nn.Parameter(m.lm_head.weight[:200]))),
         ("max_norm", lambda m: setattr(m.model.embed_tokens, "max_norm", 0.5)),
         ("training mode", lambda m: setattr(attention(m).train(), "attention_dropout", 1e-30)),
         ("other windows", lambda m: setattr(m.config, "sliding_window", 99)),

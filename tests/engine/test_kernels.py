@@ -65,6 +65,8 @@ def test_knobs_reach_the_plans_that_have_them():
     calls = Engine(variant="default(threads=64, rotate_and_cache.threads=32, head.threads=96)").explain(m)
     threads = [call["knobs"]["threads"] for call in calls if call["operation"] in ("rms_norm", "rotate_and_cache")]
     assert threads == [64, 32, 64, 96]
+    with pytest.raises(ValueError, match=r"sets haed\.threads, treads, but no plan"):
+        Engine(variant="default(threads=64, treads=64, haed.threads=96)").explain(m)
 
 
 @pytest.mark.gpu

@@ -24,8 +24,9 @@ type Engine struct {
 	text     string // of the model
 	model    *model
 	knobs    program.Knobs
-	scratch  int64 // the most bytes that any step has needed
-	built    setup // for which the programs are
+	checked  *string // the variant with which the model has passed [Engine.check]
+	scratch  int64   // the most bytes that any step has needed
+	built    setup   // for which the programs are
 	programs map[shape]*program.Program
 
 	job *job
@@ -85,7 +86,7 @@ func (e *Engine) Begin(modelText, orderText string, stream driver.Stream) (_ map
 		if err != nil {
 			return nil, err
 		}
-		e.model, e.text = m, modelText
+		e.model, e.text, e.checked = m, modelText, nil
 	}
 	var o order
 	if err = json.Unmarshal([]byte(orderText), &o); err != nil {
@@ -95,6 +96,12 @@ func (e *Engine) Begin(modelText, orderText string, stream driver.Stream) (_ map
 		return nil, err
 	}
 	j := e.newJob(o, stream)
+	if e.checked == nil || *e.checked != o.Variant {
+		if err = e.check(j.setup); err != nil {
+			return nil, err
+		}
+		e.checked = &o.Variant
+	}
 	e.job = j
 	wanted := func(l tensor.Layout) Wanted { return Wanted{int(l.Type), l.Shape} }
 	return map[string]Wanted{
@@ -209,14 +216,4 @@ func (e *Engine) Close() error {
 		return nil
 	}
 	return e.queue.close()
-}
-
-// Explain returns the calls of a decoding step of a job that has no memory.
-func (e *Engine) Explain(batch, length int64) ([]*program.Call, error) {
-	const apart = 1 << 48 // addresses that no array has, so that nothing seems to overlap
-	s, class := e.job.setup, e.classOf(batch, batch, length)
-	s.largest.sequences, s.pages = class.sequences, batch*ops.CeilDiv(length, pageSize)
-	s.cache, s.workspace, s.pinned = apart, 2*apart, 3*apart
-	p := e.build(s, class)
-	return p.Calls, p.Err
 }

@@ -24,14 +24,26 @@ func (k Knobs) choose(chosen Knobs, c *Call) bool {
 		return false
 	}
 	before := maps.Clone(chosen)
-	for _, prefix := range []string{"", c.Op.Name + ".", c.Label + "."} { // the last to set a knob wins
-		for name, value := range k {
-			if name, ok := strings.CutPrefix(name, prefix); ok && hasKnob(c.Knobs, name) {
-				chosen[name] = value
+	k.each(c, func(given, name string) { chosen[name] = k[given] })
+	return !maps.Equal(chosen, before)
+}
+
+// RemoveThoseOf deletes those that any of a program's plans has.
+func (k Knobs) RemoveThoseOf(p *Program) {
+	for _, c := range p.Calls {
+		k.each(c, func(given, _ string) { delete(k, given) })
+	}
+}
+
+// each visits those that the call's plan has, with and without their prefixes, and the most specific last.
+func (k Knobs) each(c *Call, visit func(given, name string)) {
+	for _, prefix := range []string{"", c.Op.Name + ".", c.Label + "."} {
+		for given := range k {
+			if name, ok := strings.CutPrefix(given, prefix); ok && hasKnob(c.Knobs, name) {
+				visit(given, name)
 			}
 		}
 	}
-	return !maps.Equal(chosen, before)
 }
 
 // hasKnob follows [ops.Builder.Knob], for which a name may leave out the inner parts.

@@ -39,7 +39,9 @@ class Engine:
     """Starts jobs, and keeps their plans and graphs. It holds no weights, and may have several jobs open at once.
 
     `variant` sets knobs in every plan that has them, as in "default(stages=4, down.splits=2)". A prefix is an
-    operation's name or a label of `explain`. With `keep_memory`, a job's memory is kept for the next one.
+    operation's name or a label of `explain`. A knob that no plan has is a ValueError.
+
+    With `keep_memory`, a job's memory is kept for the next one.
 
     A step has at most `max_batch` sequences and `chunk_tokens` tokens, and up to `steps_ahead` steps are queued at
     once, at most 4. By default these suit the device.
