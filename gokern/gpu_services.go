@@ -79,6 +79,7 @@ var gpuServices = map[string]func(gpu *device.GPU, args []Arg) (any, error){
 		return gpu.Borrow(address(args[0]), stream(args[1])), nil
 	},
 
+	"available": func(gpu *device.GPU, _ []Arg) (any, error) { return gpu.Available() },
 	"scratch": func(gpu *device.GPU, args []Arg) (any, error) { // bytes, stream
 		return gpu.Scratch(args[0].Int, stream(args[1]))
 	},

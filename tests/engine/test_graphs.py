@@ -1,6 +1,7 @@
 """The engine's calls of the driver. The stand-in runs no kernel, so every token is 0."""
 
 import functools
+from unittest import mock
 
 import pytest
 
@@ -62,3 +63,19 @@ def test_a_busy_or_failing_gpu(driver):
     with driver.green(16), driver.recording() as calls:
         assert generate(engine, m, requests) == [[0] * 9]
     assert not calls.named("cuGraphLaunch") and {launch.context for launch in calls.launches} == {"green"}
+
+
+@isolated
+def test_the_default_cache_follows_the_free_memory(driver):
+    decoder = gk.Decoder(_model=on_gpu())
+
+    def cache_tokens():
+        with mock.patch.object(Engine, "start", autospec=True, side_effect=Engine.start) as start:
+            decoder.generate([[1]], 1)
+        return start.call_args.kwargs["cache_tokens"]
+
+    alone = cache_tokens()
+    others = gk.empty(gk.devices()[0].memory_bytes // 2, "uint8", device="cuda")
+    assert cache_tokens() == pytest.approx(alone / 2, rel=0.02)
+    del others  # which stays in the pool
+    assert cache_tokens() == pytest.approx(alone, rel=0.02)

@@ -35,6 +35,17 @@ func (g *GPU) Allocate(bytes int64, stream driver.Stream) (driver.Address, error
 	return pool.Allocate(bytes, stream)
 }
 
+// Available returns the bytes that [GPU.Allocate] could have: those that are free on the GPU, or idle in the pool.
+func (g *GPU) Available() (int64, error) {
+	free, err := driver.Available()
+	pool := g.memory.pool.value.Load()
+	if err != nil || pool == nil {
+		return free, err
+	}
+	idle, err := pool.Idle()
+	return free + idle, err
+}
+
 // Free releases memory from [GPU.Allocate] behind the stream's work so far.
 func (g *GPU) Free(address driver.Address, stream driver.Stream) error {
 	if !g.Pools {

@@ -63,6 +63,10 @@ static inline CUresult gk_pool_create(uintptr_t *pool, int device, cuuint64_t ke
   if (status) cuMemPoolDestroy((CUmemoryPool)*pool);
   return status;
 }
+static inline CUresult gk_pool_bytes(cuuint64_t *reserved, cuuint64_t *used, uintptr_t pool) {
+  CUresult status = cuMemPoolGetAttribute((CUmemoryPool)pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, reserved);
+  return status ? status : cuMemPoolGetAttribute((CUmemoryPool)pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, used);
+}
 static inline CUresult gk_pool_allocate(CUdeviceptr *address, size_t bytes, uintptr_t pool, uintptr_t stream) {
   return cuMemAllocFromPoolAsync(address, bytes, (CUmemoryPool)pool, (CUstream)stream);
 }

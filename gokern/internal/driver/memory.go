@@ -93,6 +93,13 @@ func (p Pool) Allocate(bytes int64, s Stream) (Address, error) {
 	return Address(address), nil
 }
 
+// Idle returns the bytes that the pool has from the system and has not allocated.
+func (p Pool) Idle() (int64, error) {
+	var reserved, used C.cuuint64_t
+	status := C.gk_pool_bytes(&reserved, &used, C.uintptr_t(p))
+	return max(int64(reserved)-int64(used), 0), check("asking for a memory pool's size", status)
+}
+
 // Free returns memory to its pool behind the stream's work so far.
 func (s Stream) Free(a Address) error {
 	return check("freeing GPU memory", C.gk_pool_free(C.CUdeviceptr(a), C.uintptr_t(s)))

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, Self
 
-from .._runtime import _devices, _dtypes
+from .._runtime import _devices, _dtypes, _library
 from .._runtime._operand import CPU, device_name, is_simulated
 from .._runtime._progress import Progress
 from . import _config, _request
@@ -21,7 +21,7 @@ from ._settings import Settings, read_json
 
 _BITS = {None: 0, "int8": 8, "int4": 4}
 _FILTERS = "top_k", "top_p", "min_p"
-_SHARE = 0.75  # of the memory that the weights leave, for the cache. The rest is for activations and for others.
+_SHARE = 0.75  # of the free memory, for the cache. The rest is for activations and for others.
 
 
 class Decoder:
@@ -199,7 +199,7 @@ class Decoder:
 
     def _free_bytes(self) -> int:
         if self._gpu is not None:
-            return self._gpu.memory_bytes - self._weight_bytes
+            return int(_library.ask("available", self._first.device))
         return 1024 * int(re.findall(r"MemAvailable: *(\d+)", pathlib.Path("/proc/meminfo").read_text())[0])
 
 

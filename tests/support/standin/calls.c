@@ -329,7 +329,7 @@ int cuMemAllocManaged(char **address, size_t bytes, unsigned flags) {
 
 int cuMemGetInfo_v2(size_t *available, size_t *total) {
   ENTER(IN_CONTEXT);
-  *total = standin_memory, *available = standin_memory - standin_live_bytes(DEVICE);
+  *total = standin_memory, *available = standin_memory - standin_live_bytes(DEVICE) - standin_pool_idle;
   return SUCCESS;
 }
 
@@ -362,6 +362,14 @@ int cuMemPoolCreate(object **pool, const pool_properties *properties) {
 int cuMemPoolDestroy(uintptr_t pool) {
   ENTER(UNSAFE);
   return release(POOL, pool);
+}
+
+// What is in use counts in neither the reserved bytes (5) nor the used ones (7).
+int cuMemPoolGetAttribute(uintptr_t pool, int attribute, void *value) {
+  ENTER(STICKY);
+  REQUIRE(find(POOL, pool) && (attribute == 5 || attribute == 7), INVALID_HANDLE);
+  *(long *)value = attribute == 5 ? standin_pool_idle : 0;
+  return SUCCESS;
 }
 
 int cuMemPoolSetAttribute(uintptr_t pool, int attribute, void *value) {
