@@ -23,6 +23,11 @@ class Linear:
     weight: Any
     bias: Any = None
 
+    @property
+    def format(self) -> str:
+        """Return how a quantised weight is packed, or "" for an array."""
+        return self.weight._text if isinstance(self.weight, QuantizedWeight) else ""
+
 
 @dataclass(frozen=True, eq=False)
 class Norm:
@@ -111,6 +116,16 @@ class Description:
             self._by_stream[stream] = Encoded(json.dumps(_plain(self, "", arrays), allow_nan=False), arrays)
         return self._by_stream[stream]
 
+    def share_encodings(self, known: dict[int, Encoded]) -> dict[int, Encoded]:
+        """Take over what an equal description has returned, and return it with this stream's. It holds no array."""
+        self._by_stream.update(known)
+        self.encoded()
+        return known | {
+            stream: Encoded(text, [(name, array._replace(owner=None)) for name, array in arrays])
+            for stream, (text, arrays) in self._by_stream.items()
+            if stream not in known
+        }
+
 
 def _plain(value: Any, name: str, arrays: list[tuple[str, Operand]]) -> Any:
     if value is None or isinstance(value, str):
@@ -122,7 +137,7 @@ def _plain(value: Any, name: str, arrays: list[tuple[str, Operand]]) -> Any:
     if isinstance(value, (tuple, list)):
         return [_plain(item, f"{name}[{i}]", arrays) for i, item in enumerate(value)]
     if isinstance(value, Linear) and isinstance(weight := value.weight, QuantizedWeight):
-        fields = {"weight": weight._packed, "order": weight._order, "format": weight._text, "bias": value.bias}
+        fields = {"weight": weight._packed, "order": weight._order, "format": value.format, "bias": value.bias}
     elif isinstance(value, (Linear, Norm, Rotary, Block, Description)):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     else:

@@ -148,6 +148,7 @@ class Job:
     ) -> None:
         text, arrays = model.encoded()
         self._weights = [array for _, array in arrays]
+        self._model: Description | None = model  # which holds the arrays, where a shared encoding does not
         first = self._weights[0]
         _, self._device, self._stream = locate("decoder", arrays, device_name(first.device))
         self._framework = first.framework if first.device == CPU or first.framework.has_stream else ARRAYS
@@ -261,7 +262,7 @@ class Job:
             if self._device != CPU:
                 hold([*self._weights, *self._memory.values()], self._device, self._stream)
             self._memory.pop("scores", None)  # which may be the caller's now
-            self._weights, self._memory = [], {}
+            self._model, self._weights, self._memory = None, [], {}
             self._engine._give_back(runner)
 
     def __enter__(self) -> Self:

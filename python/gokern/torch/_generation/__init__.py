@@ -98,12 +98,12 @@ def _subclass(patched: Any, kind: Any, force: bool) -> type[nn.Module]:
         return loop
 
     def pickled(self: Any, protocol: Any) -> Any:
-        make, *rest = classes._pickled(self, protocol)
+        make, *rest = classes.pickled(self, protocol)
         return (blank, (kind, force), rest[1]) if make is classes.blank else (make, *rest)
 
     members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {name: other_loop(name) for name in _OTHER_LOOPS if hasattr(kind, name)}
-    members |= {"_sample": sample, "__reduce_ex__": pickled, classes._ORIGINAL: kind}
+    members |= {"_sample": sample, "__reduce_ex__": pickled, classes.ORIGINAL: kind}
     if patched is not kind:
         members["forward"] = patched.forward
     return types.new_class(kind.__name__, (kind,), exec_body=lambda namespace: namespace.update(members))

@@ -151,8 +151,9 @@ class Reader:
         if type(module) is QuantizedLinear and is_unobserved(module):
             for buffer in module._buffers.values():
                 self._tensor(module, buffer, None)
-            self.signature.append(module._text)
-            return Linear(module.weight, self._tensor(module, parameters["bias"], self._dtype))
+            linear = Linear(module.weight, self._tensor(module, parameters["bias"], self._dtype))
+            self.signature.append(linear.format)
+            return linear
         formula = self._formula(module, formulas.Product)
         if formula.transposed or (formula.weight, formula.bias or "bias") != ("weight", "bias"):
             raise self._not_itself(module)

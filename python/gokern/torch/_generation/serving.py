@@ -82,15 +82,7 @@ class Server:
     def _start(self, description: Description, reader: Reader, requests: list[Request], seed: int | None) -> Job:
         """Encoding a description takes milliseconds, so an equal one takes over the last one's."""
         signature, encodings = self._last
-        known = description._by_stream
-        if signature == reader.signature:
-            known.update(encodings)
-        encodings = dict(known)
-        description.encoded()
-        for stream in known.keys() - encodings.keys():
-            text, arrays = known[stream]
-            encodings[stream] = Encoded(text, [(name, array._replace(owner=None)) for name, array in arrays])
-        self._last = reader.signature, encodings
+        self._last = reader.signature, description.share_encodings(encodings if signature == reader.signature else {})
         if seed is None:
             return self._engine.start_stepwise(description, requests)
         return self._engine.start(description, requests, seed=seed)

@@ -13,7 +13,7 @@ from . import blocks, layers, recognition, source
 from .formulas import Activation, Layer, Norm, Product
 from .records import RECORD, Premises, Record, hold
 
-_ORIGINAL = "_gokern_original"  # a patched class's base. A pickle of the first release has it in each instance.
+ORIGINAL = "_gokern_original"  # a patched class's base. A pickle of the first release has it in each instance.
 _FORCE = "_gokern_force"  # all that a pickle keeps of a record
 
 
@@ -29,7 +29,7 @@ class Plan:
 def original_class(module: nn.Module) -> type[nn.Module]:
     """Return the class to go back to. One that has since been subclassed, as a parametrisation does, must stay."""
     kind = type(module)
-    original = vars(kind).get(_ORIGINAL) or vars(module).get(_ORIGINAL)
+    original = vars(kind).get(ORIGINAL) or vars(module).get(ORIGINAL)
     return next((base for base in kind.__bases__ if base is original), kind)
 
 
@@ -42,7 +42,7 @@ def objection(module: nn.Module) -> str:
         return "its forward has been wrapped"
     if getattr(kind, "forward", None) is not nn.Module.forward and not source.is_own_forward(kind):
         return "its forward has been replaced"
-    return "its class has been extended since it was patched" if hasattr(kind, _ORIGINAL) else ""
+    return "its class has been extended since it was patched" if hasattr(kind, ORIGINAL) else ""
 
 
 def plan_layer(module: nn.Module, force: bool) -> Plan | None:
@@ -89,7 +89,7 @@ def undo(module: nn.Module) -> None:
     """With no record, even a class that has to stay runs the original `forward`."""
     if original_class(module) is not type(module):
         module.__class__ = original_class(module)
-    for name in RECORD, _ORIGINAL:
+    for name in RECORD, ORIGINAL:
         vars(module).pop(name, None)
 
 
@@ -118,17 +118,17 @@ def _forward(kind: type[nn.Module], is_layer: bool) -> Any:
 def _patched_class(kind: Any, original: Callable[..., Any], is_layer: bool) -> type[nn.Module]:
     """Return a subclass with the same names and signature, by which tools find a model's blocks and arguments."""
     members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"forward": functools.wraps(original)(_forward(kind, is_layer)), _ORIGINAL: kind}
-    members |= {"__reduce_ex__": _pickled}
+    members |= {"forward": functools.wraps(original)(_forward(kind, is_layer)), ORIGINAL: kind}
+    members |= {"__reduce_ex__": pickled}
     return types.new_class(kind.__name__, (kind,), exec_body=lambda namespace: namespace.update(members))
 
 
-def _pickled(module: Any, protocol: Any) -> Any:
-    if _ORIGINAL not in vars(type(module)):  # a further subclass, which a copy must keep
+def pickled(module: Any, protocol: Any) -> Any:
+    if ORIGINAL not in vars(type(module)):  # a further subclass, which a copy must keep
         return object.__reduce_ex__(module, protocol)
     state = dict(module.__getstate__())
     record = state.pop(RECORD, None)
-    return blank, (getattr(module, _ORIGINAL),), state | {_FORCE: None if record is None else record.force}
+    return blank, (getattr(module, ORIGINAL),), state | {_FORCE: None if record is None else record.force}
 
 
 def blank(kind: Any) -> nn.Module:
@@ -143,7 +143,7 @@ blank.__module__ = "gokern.torch._patching"
 def _blank_class(kind: Any) -> type[nn.Module]:
     def fill(module: Any, state: dict[str, Any]) -> None:
         module.__class__ = kind
-        module.__setstate__({name: value for name, value in state.items() if name not in (_FORCE, _ORIGINAL)})
+        module.__setstate__({name: value for name, value in state.items() if name not in (_FORCE, ORIGINAL)})
         force = state.get(_FORCE, True)  # the first release ran all that it had patched on gokern
         if force is None or objection(module):
             return
