@@ -26,7 +26,7 @@ func (b *builder) projectFused(p product) bool {
 	if p.delta.Present() {
 		args = append(args, b.normed) // other blocks are still reading x when the first writes the sum
 	}
-	fused := b.AddIf(projections.ServesStep, p.label, projections.StepLinear, args...)
+	fused := b.AddFused(p.label, projections.StepLinear, args...)
 	if fused && p.delta.Present() {
 		b.x, b.normed = b.normed, b.x
 	}
@@ -38,7 +38,7 @@ func (b *builder) attendFused(l *block, keys, values array) bool {
 		return false
 	}
 	heads, firstValue := b.qkv.As(b.rows, b.Heads+2*b.KVHeads, b.HeadDim), b.Heads+b.KVHeads
-	return b.AddIf(attention.ServesStep, "attention", attention.Step,
+	return b.AddFused("attention", attention.Step,
 		heads.Slice(1, 0, b.Heads), heads.Slice(1, b.Heads, firstValue), heads.Slice(1, firstValue, firstValue+b.KVHeads),
 		keys, values, b.table, b.lengths, l.Rotary.Cos, l.Rotary.Sin, l.QNorm.Weight, l.KNorm.Weight, l.QNorm.Eps, l.QNorm.Offset,
 		unlessZero(l.Window), l.Scale, unlessZero(l.Softcap), b.attended)

@@ -2,7 +2,10 @@
 // launches that it plans. Each family of operations is a package below this one. Nothing here touches memory or a GPU.
 package ops
 
-import "gokern/gokern/internal/tensor"
+import (
+	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/tensor"
+)
 
 // Op declares an operation, for [Register]. Its checks follow from the declaration, and tools/generate.py derives its torch
 // operator, its shape rule for tracing, its export from the Python package and its rows in the manual.
@@ -45,8 +48,11 @@ type Op struct {
 	// GPU plans the launches of b.Variant. It is nil for an Internal operation that only the CPU has.
 	GPU func(b *Builder, args []Arg, out []View) error `json:"-"`
 
-	// CPU returns the work of the CPU back end. It is nil where the work is CUDA source of the user's, and for an Internal
-	// operation that only fuses others on a GPU.
+	// Serves is set for an Internal operation that only fuses others, and only on some GPUs. It reports whether a call with checked
+	// arguments can run into new results, and gains by it. If not, the caller uses the others.
+	Serves func(gpu *driver.Properties, args []Arg, spec Spec) bool `json:"-"`
+
+	// CPU returns the work of the CPU back end. It is nil where the work is CUDA source of the user's, and where Serves is set.
 	CPU func(args []Arg, out []View) Task `json:"-"`
 
 	// Samples adds calls that between them reach each of its kernel designs and variants. The tests compile those kernels and

@@ -46,7 +46,7 @@ func sampleKernels(t *testing.T, gpu *driver.Properties) map[string][]sampleKern
 		for _, r.Variant = range r.Op.Names() {
 			r.GPU = gpu
 			p, err := Make(r)
-			if err != nil && r.Variant != ops.Default && fault.KindOf(err) == fault.Value {
+			if err != nil && (r.Variant != ops.Default || r.Op.Serves != nil) && fault.KindOf(err) == fault.Value {
 				continue // the variant does not claim to serve it
 			}
 			if err != nil {

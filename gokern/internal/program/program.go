@@ -65,13 +65,13 @@ func (p *Program) Add(label string, op *ops.Op, values ...any) {
 	p.Calls, p.Scratch = append(p.Calls, c), max(p.Scratch, c.Scratch)
 }
 
-// AddIf is Add for an operation that only some GPUs have, for some arguments. It reports whether this is such a call.
-func (p *Program) AddIf(serves func(*driver.Properties, []ops.Arg) bool, label string, op *ops.Op, values ...any) bool {
+// AddFused is Add if [ops.Op.Serves] accepts the call, and reports whether it does.
+func (p *Program) AddFused(label string, op *ops.Op, values ...any) bool {
 	args := make([]ops.Arg, len(op.Params))
 	for i := range args {
 		args[i], _ = argOf(values[i])
 	}
-	if p.GPU == nil || !serves(&p.GPU.Properties, args) {
+	if spec, err := op.Check(args); err != nil || p.GPU == nil || !op.Serves(&p.GPU.Properties, args, spec) {
 		return false
 	}
 	p.Add(label, op, values...)

@@ -12,8 +12,7 @@ import (
 
 // Step is [Paged] attention for one new token of each sequence, in one launch with all that comes between the projection and
 // it. Each head of q and k is normalised, if there are norms, and rotated by the tables' row kv_lengths - 1. k and v are then
-// written to that position. A sequence of length 0 gives zeros and writes nothing. There is no other route, so ask
-// [ServesStep] first.
+// written to that position. A sequence of length 0 gives zeros and writes nothing.
 //
 // The kernel reads all but q, k and v while earlier kernels still run, so none of those may write the rest.
 var Step = ops.Register(&ops.Op{
@@ -38,7 +37,8 @@ var Step = ops.Register(&ops.Op{
 		}
 		return s.refineRagged(spec)
 	},
-	GPU: func(b *ops.Builder, args []ops.Arg, out []ops.View) error { return stepOf(args).planGPU(b, out[0]) },
+	GPU:    func(b *ops.Builder, args []ops.Arg, out []ops.View) error { return stepOf(args).planGPU(b, out[0]) },
+	Serves: servesStep,
 	Samples: func(add func(...ops.Arg)) {
 		q, kv, cache := samples.Array(tensor.BFloat16, 1, 32, 128), samples.Array(tensor.BFloat16, 1, 8, 128), samples.Array(tensor.BFloat16, 64, 16, 8, 128)
 		table, norm := samples.Array(tensor.Float32, 1024, 64), samples.Array(tensor.BFloat16, 128)
@@ -65,12 +65,7 @@ func stepOf(args []ops.Arg) step {
 // mostKeysInBlock bounds what one block of a Step goes through. Beyond it, stream-K's balance is worth two more launches.
 const mostKeysInBlock = 2048
 
-// ServesStep reports whether a GPU can run a call of [Step] into a new result, and is likely to gain by it.
-func ServesStep(gpu *driver.Properties, args []ops.Arg) bool {
-	spec, err := Step.Check(args)
-	if err != nil {
-		return false
-	}
+func servesStep(gpu *driver.Properties, args []ops.Arg, spec ops.Spec) bool {
 	s := stepOf(args)
 	j := s.jobInto(ops.View{Layout: spec.Results[0]})
 	return s.refusal(gpu, j) == "" && j.visibleKeys() <= mostKeysInBlock*j.stepSplits(gpu)

@@ -20,12 +20,7 @@ const (
 	warps          = 8 // that multiply
 )
 
-// ServesStep reports whether a GPU can run a call of [StepLinear] into a new result.
-func ServesStep(gpu *driver.Properties, args []ops.Arg) bool {
-	spec, err := StepLinear.Check(args)
-	if err != nil {
-		return false
-	}
+func servesStep(gpu *driver.Properties, args []ops.Arg, spec ops.Spec) bool {
 	s, _ := readStep(args)
 	_, why := s.product(gpu, ops.View{Layout: spec.Results[0]}, ops.View{})
 	return why == ""

@@ -10,8 +10,8 @@ import (
 	"gokern/gokern/internal/tensor"
 )
 
-// StepLinear is a linear layer of a decoding step with its neighbours, in one launch. It has no other route, so ask
-// [ServesStep] first. Its arguments are those of [MultiLinear], with x as a matrix, and then some that may each be None:
+// StepLinear is a linear layer of a decoding step with its neighbours, in one launch. Its arguments are those of
+// [MultiLinear], with x as a matrix, and then some that may each be None:
 //
 //	activation                   the two layers are a gate and up, as in [GatedLinear]
 //	residual                     is added to the result, which may take its place
@@ -40,6 +40,7 @@ var StepLinear = ops.Register(&ops.Op{
 		s, _ := readStep(args)
 		return s.planGPU(b, out[0], out[1])
 	},
+	Serves: servesStep,
 	Samples: func(add func(...ops.Arg)) {
 		norm := []ops.Arg{samples.Array(tensor.BFloat16, 4096), ops.Constant(1e-6), ops.Constant(1)}
 		plain, packed := sampleCalls(4096, 1024, 1024)[0], sampleCalls(14336, 14336)[2]
