@@ -1,6 +1,7 @@
 """The life of a process: importing, forking, threads, faults and running out of memory."""
 
 import concurrent.futures
+import ctypes
 import gc
 import os
 import pathlib
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import gokern as gk
+from gokern._runtime import _library
 from support.standin import Child, forked, isolated, on_both
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
@@ -37,6 +39,25 @@ def test_importing_loads_neither_go_nor_cuda_nor_a_framework():
     assert "gokern" in loaded.split()
     assert not {"gokern._core", "torch", "cupy", "jax"} & set(loaded.split())
     assert not [name for name in ("_core.abi3.so", "libcuda.so", "libnvrtc") if name in loaded]
+
+
+@isolated(GOGC=1, GOMAXPROCS=4)
+def test_the_collector_never_sees_what_is_left_on_the_stack(driver):
+    """Go's runtime leaves pointers there, which go stale. Here a call by value fills it with addresses in Go's heap."""
+
+    class Litter(ctypes.Structure):
+        _fields_ = [("words", ctypes.c_uint64 * 16384)]
+
+    churn()
+    maps = [line.split() for line in pathlib.Path("/proc/self/maps").read_text().splitlines()]
+    spans = [[int(end, 16) for end in each[0].split("-")] for each in maps if each[1] == "rw-p" and each[4] == "0"]
+    start, end = next(span for span in spans if span[0] > 1 << 32)  # the C library's are all above it
+    litter, anything = Litter(), ctypes.CDLL(None).getpid
+    for address in range(start, end, (end - start) // 3000):
+        np.frombuffer(litter, np.uint64)[:] = address
+        anything(litter)
+        with pytest.raises(Exception, match="there is no service"):
+            _library.ask("nothing" * 2000)
 
 
 @isolated(GOGC=1)
