@@ -80,6 +80,7 @@ def test_old_and_new_spellings_mean_what_they_do_to_transformers(family, setting
         ({"hidden_size": "64"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"] * 7}, "layer_types .* sliding_attention for each"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 7}, "layer_types"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 5.0}, "attn_logit_softcapping"),
@@ -89,6 +90,12 @@ def test_old_and_new_spellings_mean_what_they_do_to_transformers(family, setting
 def test_what_is_not_understood_is_refused_by_name(settings, words):
     with pytest.raises(ValueError, match=words):
         _config.read({"model_type": "llama"} | SIZES | settings)
+
+
+def test_settings_that_change_no_logit_are_passed_over():
+    plain = {"model_type": "llama"} | SIZES
+    more = {"max_sequence_length": 2048, "_attn_implementation": "eager", "temperature": 0.6, "pruned_heads": {}}
+    assert _config.read(plain | more | {"layer_types": ["full_attention"] * 7}) == _config.read(plain)
 
 
 @pytest.fixture(scope="module")

@@ -30,12 +30,17 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 _ACTIVATIONS |= {"gelu_new": "gelu_tanh"}
 
-# These have no bearing on the logits of text.
+# These have no bearing on the logits of text. From max_length on, they are transformers 4's settings of `generate`.
 _HARMLESS = frozenset(
     """_name_or_path _attn_implementation_autoset auto_map transformers_version transformers.js_config is_llama_config
     unsloth_version unsloth_fixed bos_token_id pad_token_id use_cache cache_implementation initializer_range
     pretraining_tp attention_dropout embd_pdrop resid_pdrop gradient_checkpointing return_dict output_attentions
-    output_hidden_states chunk_size_feed_forward id2label label2id max_length torch_dtype dtype architectures""".split()  # noqa: SIM905
+    output_hidden_states chunk_size_feed_forward id2label label2id torch_dtype dtype architectures max_sequence_length
+    attn_implementation _attn_implementation tokenizer_class torchscript use_bfloat16 tf_legacy_loss pruned_heads
+    is_decoder add_cross_attention tie_encoder_decoder max_length min_length do_sample early_stopping num_beams
+    num_beam_groups diversity_penalty temperature top_k top_p typical_p repetition_penalty length_penalty
+    no_repeat_ngram_size encoder_no_repeat_ngram_size num_return_sequences output_scores return_dict_in_generate
+    remove_invalid_values""".split()  # noqa: SIM905
 )
 _OF_IMAGES = "vision_config", "mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index"
 # Published checkpoints have these, though their families do not read them.
@@ -158,15 +163,16 @@ def _biased(settings: Settings, family: str) -> tuple[str, ...]:
 def _layer_kinds(settings: Settings, family: str) -> tuple[list[str], int | None]:
     """Return each layer's kind of attention, and the window of those that slide."""
     layers = range(settings.count("num_hidden_layers"))
-    if family == "llama":
-        return [FULL for _ in layers], None
     window = None
     if family.startswith("qwen") and not settings.flag("use_sliding_window"):
         settings.get("sliding_window")
-    elif settings.has("sliding_window"):
+    elif family != "llama" and settings.has("sliding_window"):
         window = settings.count("sliding_window")
-    if family in ("mistral", "phi3"):
-        return [SLIDING if window else FULL for _ in layers], window
+    if family in ("llama", "mistral", "phi3"):
+        alike = [SLIDING if window else FULL for _ in layers]
+        if settings.get("layer_types", alike) != alike:
+            raise settings.wrong("layer_types", f"have {alike[0]} for each layer of {family}")
+        return alike, window
     if family.startswith("qwen"):
         first = settings.count("max_window_layers", least=0)
         sliding = [window is not None and layer >= first for layer in layers]
