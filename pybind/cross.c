@@ -28,7 +28,6 @@ static int cross_once(int (*export)(gk_call *), gk_call *call) {
   }
   PyThreadState *thread = PyEval_SaveThread();
   call->left = 0;
-  call->reply = NULL;  // Go's write barrier hands the collector the old value of a pointer that it overwrites
   int status = gk_enter_go(export, call), failure = call->left ? gk_run_launch(&call->launch) : 0;
   if (failure) call->answer = failure, status = gkLaunchFailed(call);
   PyEval_RestoreThread(thread);
