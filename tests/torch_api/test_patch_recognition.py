@@ -196,6 +196,19 @@ class ChangedByAPart(Parts):
         return self.clip(x) - self.act(y)
 
 
+class ChangedThroughAView(Parts):
+    def forward(self, x):
+        row = x[0]
+        y = self.a(x).view(3, 2, 4).transpose(0, 1)
+        row = self.clip(row)
+        return y - self.b(x).view(3, 2, 4).transpose(0, 1)
+
+
+class GateChangedThroughAView(Parts):
+    def forward(self, x):
+        return self.act(x.view(3, 8)) * self.clip(x).exp()
+
+
 class AnotherInput(Parts):
     def forward(self, x):
         y = self.act(self.a(x))

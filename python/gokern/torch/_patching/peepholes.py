@@ -14,8 +14,10 @@ from .formulas import Rotary
 
 FUSED = "_gokern"  # the name by which a rewritten function knows the module `fused`
 _NORMS = "rms_norm", "layer_norm"
+_PURE = "linear", *_NORMS  # which leave their input as it was, and return a new tensor
 _RESHAPES = "view", "reshape", "unflatten"
 _PERMUTATIONS = "transpose", "permute"
+_READERS = *_RESHAPES, *_PERMUTATIONS, "contiguous", "size", "to", "float"
 
 
 @dataclass
@@ -130,7 +132,7 @@ def gate(block: Block, node: Any) -> bool:
     for left, right in operands(node, ast.Mult):
         activation = block.applied(left, "activation")
         # The other operand is now computed first, so it must be unable to change the activation's input.
-        safe = activation and (isinstance(right, ast.Name) or isinstance(activation.args[0], ast.Call))
+        safe = activation and (isinstance(right, ast.Name) or block.role(activation.args[0]) in _PURE)
         if safe and block.flow.are_adjacent(activation, node):
             block.strip(activation)
             ordered = node.left, node.right, ast.Constant(node.right is right)
@@ -262,6 +264,12 @@ def _may_write(statement: ast.stmt) -> bool:
     return in_place or not isinstance(target_of(statement), ast.Name | ast.Tuple)
 
 
+def _only_reads(block: Block, span: list[ast.stmt], last: ast.Call) -> bool:
+    """Return whether no call ahead of `last` can change its input, even through a view."""
+    calls = [each for statement in span for each in ast.walk(statement) if isinstance(each, ast.Call)]
+    return all(block.role(call) in _PURE or method(call, *_READERS) or last in ast.walk(call) for call in calls)
+
+
 def projections(block: Block, node: Any) -> bool:
     """`q(x)`, `k(x)` and `v(x)`"""
     flow = block.flow
@@ -274,10 +282,7 @@ def projections(block: Block, node: Any) -> bool:
         if flow.block(call) is not flow.block(node) or len(calls) == 3 or not flow.is_steady(x.id, node, call):
             continue
         span, found = flow.span([node, call]), list[ast.Attribute]()
-        # Another function that is given x could change it.
-        given = [flow.parent[each] for line in span for each in ast.walk(line) if dotted(each) == x.id]
-        kept = all(not isinstance(user, ast.Call | ast.keyword) or block.role(user) == "linear" for user in given)
-        if kept and not any(map(_may_write, span)) and _takes_any_strides(block, call, found):
+        if _only_reads(block, span, call) and not any(map(_may_write, span)) and _takes_any_strides(block, call, found):
             calls.append(call)
             views += found
     if len(calls) < 2 or calls[0] is not node:
