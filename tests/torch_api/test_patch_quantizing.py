@@ -55,6 +55,15 @@ def test_the_base_is_quantised_and_the_adapters_train(family, quantize_first, tm
     assert_same_logits(model, reference)
 
 
+def test_transformers_own_adapters_are_saved(tmp_path):
+    model, other = make(), make()
+    for one in model, other:
+        patch(one, quantize="int8")
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path)
+    assert_same_logits(peft.PeftModel.from_pretrained(other, tmp_path), model)
+
+
 def test_weights_that_are_read_or_trained_stay_floats():
     model = adapted(make(), use_dora=True, modules_to_save=["lm_head"])
     summary = patch(model, quantize="int8", force=True)

@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+GUARDED = "_gokern_guarded"  # marks the class that has the checks
+
 
 def refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
     """Stand in for a quantised model's `save_pretrained`. Pickled models hold this function's name."""
@@ -25,12 +27,17 @@ def _refuse_to_resize() -> NoReturn:
     )
 
 
+def _saved_part(model: Any) -> Any:
+    """After `add_adapter`, transformers saves only the adapters."""
+    return None if getattr(model, "_hf_peft_config_loaded", False) else model
+
+
 def guard_against(quantized: type[nn.Module]) -> None:
     """Add the checks, if transformers' models are in use and do not have them yet."""
     models = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    if models is not None and "_gokern_guarded" not in vars(models):
-        models._gokern_guarded = True
-        _guard(models, "save_pretrained", quantized, lambda model: model, refuse_to_save)
+    if models is not None and GUARDED not in vars(models):
+        setattr(models, GUARDED, True)
+        _guard(models, "save_pretrained", quantized, _saved_part, refuse_to_save)
         _guard(
             models, "resize_token_embeddings", quantized, lambda model: model.get_output_embeddings(), _refuse_to_resize
         )

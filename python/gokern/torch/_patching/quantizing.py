@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from ..._ops import quantized as _quantized
+from .._pretrained import GUARDED
 from .._pretrained import refuse_to_save as refuse_to_save
 from .._quantized_linear import QuantizedLinear
 from .formulas import Product
@@ -33,7 +34,7 @@ def carry_out(model: nn.Module, packed: dict[nn.Module, _quantized.QuantizedWeig
         _become_quantized(module, codes)
     for module in model.modules() if packed else ():  # other libraries' models have this method too
         saves = hasattr(type(module), "save_pretrained") and not _is_pefts(module)  # which saves only its adapters
-        if saves and any(part in packed for part in module.modules()):
+        if saves and not hasattr(type(module), GUARDED) and any(part in packed for part in module.modules()):
             vars(module)["save_pretrained"] = refuse_to_save
 
 
