@@ -145,6 +145,24 @@ def test_a_later_parametrisation_survives_patch_and_unpatch():
     assert_same_logits(model, reference)
 
 
+def test_a_later_parametrisation_runs_once_in_a_call():
+    """Spectral norm takes a step each time that its weight is read."""
+    model, calls = make(), []
+    patch(model)
+    layer = model.model.layers[0].mlp.up_proj
+    nn.utils.parametrize.register_parametrization(layer, "weight", counted := nn.Identity())
+    counted.register_forward_hook(lambda *_: calls.append(1))
+    logits(model)
+    assert len(calls) == 1
+
+
+@each("quantize", [None, "int8"])
+def test_a_layer_that_has_no_shape_yet_is_left(quantize):
+    model = nn.Sequential(nn.LazyLinear(4), nn.Linear(4, 4))
+    assert list(patch(model, quantize=quantize, force=True).replaced) == ["1"]
+    assert model(torch.ones(2, 5)).shape == (2, 4)
+
+
 @pytest.mark.parametrize(
     "change", [lambda mixed: mixed.mean(1, keepdim=True), torch.Tensor.half], ids=["shape", "type"]
 )

@@ -95,8 +95,9 @@ def undo(module: nn.Module) -> None:
 
 def _forward(kind: type[nn.Module], is_layer: bool) -> Any:
     def of_layer(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """A layer with parts has gained a parametrisation, which must compute its weight just once."""
         record = self.__dict__.get(RECORD)
-        if record is not None and len(args) == 1 and not kwargs and hold(record.premises, self):
+        if record is not None and len(args) == 1 and not (kwargs or self._modules) and hold(record.premises, self):
             result = record.run(self, record, args[0])
             if result is not None:
                 return result

@@ -82,7 +82,7 @@ def is_unobserved(module: Any) -> bool:
 def bypassable(module: Any) -> Any:
     """Return a part's record if its work may be done without calling it, and otherwise None."""
     record = module.__dict__.get(RECORD) if isinstance(module, nn.Module) else None
-    if record is None or type(module).forward is not record.forward:
+    if record is None or type(module).forward is not record.forward or (module._modules and record.formula is not None):
         return None
     return record if is_unobserved(module) and hold(record.premises, module) else None
 
