@@ -177,6 +177,42 @@ def test_an_eager_function_that_computes_something_else_is_kept(monkeypatch, cal
     assert not calls and torch.get_rng_state().equal(state)
 
 
+EAGER = """def eager_attention_forward(module, q, k, v, mask, scaling=None, theirs=eager_attention_forward, **options):
+    {}
+    return theirs(module, q, k, v, mask, scaling=scaling, **options)
+"""
+ODDITIES = {
+    "is_causal": "if mask is None and module.is_causal: mask = q.new_full((q.size(2), k.size(2)), -1e9).triu(1)",
+    "position_ids": "q = q + options['position_ids'][:, None, :, None] if 'position_ids' in options else q",
+    "scaling": "scaling = 1.0",
+}
+
+
+@each("oddity", ODDITIES)
+@torch.no_grad()
+def test_an_eager_function_that_reads_other_arguments_is_kept(oddity, monkeypatch):
+    """Whisper scales its queries itself."""
+    source = transformers.models.whisper.modeling_whisper
+    monkeypatch.setattr(source, "eager_attention_forward", source.eager_attention_forward)
+    exec(EAGER.format(ODDITIES[oddity]), vars(source))
+    config = transformers.WhisperConfig(attn_implementation="eager")
+    block, x = source.WhisperAttention(16, 2, is_causal=True, config=config), torch.randn(1, 5, 16)
+    wanted = block(x, position_ids=torch.arange(5)[None])[0]
+    patch(block, force=True)
+    torch.testing.assert_close(block(x, position_ids=torch.arange(5)[None])[0], wanted)
+
+
+@each("implementation", ["sdpa", "eager"])
+@each("padding", ["left", "right"])
+@torch.no_grad()
+def test_a_sequence_that_is_all_padding_is_attended_as_unpatched(implementation, padding):
+    """In cross-attention, its queries are real tokens."""
+    inputs = text(padding)
+    inputs["attention_mask"][1] = 0
+    found = [one(**inputs).logits for one in twins("bert", implementation)]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
 @each("replaced", ["interface", "eager", "torch"])
 def test_a_function_that_someone_has_replaced_is_still_called(replaced, monkeypatch, calls):
     """Context parallelism replaces torch's."""

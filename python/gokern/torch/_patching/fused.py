@@ -17,7 +17,7 @@ from ..._ops.projections import gated_linear, multi_linear
 from ..._ops.quantized import quantized_linear
 from ..._ops.rows import add_layer_norm, add_rms_norm
 from .._quantized_linear import QuantizedLinear
-from . import attention, layers
+from . import attention, interface, layers
 from .formulas import Activation, Norm, Product, Rotary
 from .records import PLAIN, Premises, attribute, bypassable, hold, is_unobserved, suits
 
@@ -231,6 +231,6 @@ def served(block: Any, function: Any) -> Any:
 def attend_scaled(block: Any, function: Any, factor: Any, module: Any, query: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call an attention function with `query * factor`, and no further scaling."""
     ours = served(block, function)
-    if ours is function or type(factor) is not float:
+    if ours is function or type(factor) is not float or not interface.takes_scaling(function):
         return ours(module, query * factor, *args, scaling=1.0, **kwargs)
     return ours(module, query, *args, scaling=factor, **kwargs)

@@ -13,15 +13,15 @@ from . import paged
 from .attending import by_token, needs_gradient, suits, visible_under
 from .lazy import Lazy, values_of
 from .masks import Visible
-from .probing import probe
+from .probing import UNREAD, probe
 
 TORCHS = torch._C._nn.scaled_dot_product_attention
 
 # The keywords that we compute, and those that only FlashAttention or the rest of the model reads. Under "sdpa" and
 # "eager", windows and packing are in the mask.
 _KNOWN = frozenset(
-    {"scaling", "dropout", "is_causal", "softcap", "s_aux", "sliding_window", "position_ids", "cache_position"}
-    | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "use_cache", "return_dict"}
+    {"scaling", "dropout", "is_causal", "softcap", "s_aux", "sliding_window", "use_cache", "return_dict"}
+    | UNREAD
     | {"output_hidden_states", "output_router_logits", "num_items_in_batch", "logits_to_keep", "shift_labels"}
 )
 _KNOWN_IF_PAGED = _KNOWN | paged.KEYWORDS
@@ -36,14 +36,19 @@ _probe = functools.cache(probe)
 
 @constant
 def _form(function: Callable[..., Any], owner: type | None) -> Any:
-    """Return what `probe` finds, provided that the function was written beside the owner's class."""
+    """Return what `probe` finds, provided that an eager function was written beside the class of its `owner`."""
     return _cached_form(function, owner)
 
 
 @functools.cache
 def _cached_form(function: Any, owner: type | None) -> Any:
     beside = owner is None or any(kind.__module__ == function.__globals__["__name__"] for kind in owner.__mro__)
-    return _probe(function) if beside else None
+    return _probe(function, owner is not None) if beside else None
+
+
+def takes_scaling(function: Callable[..., Any]) -> bool:
+    """Return whether `scaling` is known to do to a function's scores what a factor of the queries does."""
+    return _form(function, None) is not None
 
 
 def _sinks_fit(sinks: Any, q: Tensor) -> bool:

@@ -91,6 +91,11 @@ def _describe(filler: Callable[..., Any], options: dict[str, Any]) -> Any:
     visible = _visible(pattern, None if padding is None else keys[:, :, :1], keys, options | skips)
     if visible is None:
         return filler(**options)
+    lengths = visible.kv_lengths
+    if additive and padding is not None and not visible.causal and (lengths is None or not lengths.all()):
+        # "eager" gives a query that sees no key a mean of the values. In cross-attention, that query is a real token.
+        lowest = torch.full((), torch.finfo(options["dtype"]).min, dtype=options["dtype"], device=keys.device)
+        visible = Visible(mask=torch.where(keys[:, :, :1], 0, lowest))
     # Whether to leave the mask out is settled, and asking again would wait for the GPU.
     dense = functools.partial(filler, **options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
     return Lazy(dense, keys.shape, options["dtype"] if additive else torch.bool, keys.device, visible)
