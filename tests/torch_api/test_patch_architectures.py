@@ -57,6 +57,7 @@ TRANSFORMERS = {
     "whisper": (_TWO_STACKS | {"max_source_positions": 8, "num_mel_bins": 8}, f"{_ENCODER} conv1d"),
     "vit": (_IMAGES, f"{_ENCODER} conv2d"),
     "siglip_vision_model": (_IMAGES | {"vision_use_head": False}, f"{_ENCODER} conv2d"),
+    "dinov3_vit": (_IMAGES, "multi_linear attention activation layer_norm add_layer_norm conv2d"),
     "dinov2": (_IMAGES, "multi_linear attention activation layer_norm add_layer_norm conv2d"),
 }
 

@@ -220,7 +220,17 @@ def _fit(formula: Rotary, tensors: Any, cos: Any, sin: Any, block: Any) -> bool:
             return False
         if x.size(3) != width and not (formula.partial and x.size(3) > width):
             return False
+        if not _has_angles_for_each_token(formula, x, cos):
+            return False
     return bool(width > 0 and width % 2 == 0)
+
+
+def _has_angles_for_each_token(formula: Rotary, x: Any, cos: Any) -> bool:
+    """With more or fewer, a function may slice them, or spare some tokens as DINOv3's does."""
+    if formula.axis is not None:
+        return bool(cos.size(1) == x.size(3 - formula.axis) and (cos.size(0) == 1 or cos.size(0) == x.size(0)))
+    sizes = zip(cos.shape[:-2], x.shape[4 - cos.dim() : 2], strict=True)
+    return bool(cos.size(-2) == x.size(2)) and all([size == 1 or size == full for size, full in sizes])
 
 
 def served(block: Any, function: Any) -> Any:
