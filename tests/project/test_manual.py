@@ -57,11 +57,6 @@ def convolution(device, folder):
     return tensors(device, x=(4, 4, 16), weight=(2, 4, 3, 3), bias=2, taps=(4, 1, 4)) | {"image": np.ones((9, 9))}
 
 
-def projections(device, folder):
-    weights = dict.fromkeys(("wq", "wk", "wv", "gate", "up", "gate_up"), (4, 8))
-    return tensors(device, x=(2, 8), bq=4, bv=4, **weights)
-
-
 def quantization(device, folder):
     packed = {"qweight": np.zeros((16, 8), np.int32), "qzeros": np.zeros((1, 1), np.int32)}
     checkpoint = packed | {"scales": np.ones((1, 8), np.float16), "g_idx": np.zeros(128, np.int32)}
@@ -101,7 +96,9 @@ GIVEN = {
     "modules": modules,
     "operations": operations,
     "patching": patching,
-    "projections": projections,
+    "projections": lambda device, folder: tensors(
+        device, x=(2, 8), bq=4, bv=4, **dict.fromkeys(["wq", "wk", "wv", "gate", "up", "gate_up"], (4, 8))
+    ),
     "pytorch": lambda device, folder: {},
     "quantized": quantization,
     "reduce": lambda device, folder: {},
