@@ -222,6 +222,19 @@ class NeedsDenseResults(Parts):
         return y.view(-1).view(4, 6) - z.view(24).view(4, 6)
 
 
+class PermutedBack(Parts):
+    def forward(self, x):
+        y, z = self.a(x).view(3, 2, 4).transpose(0, 1), self.b(x).view(3, 2, 4).transpose(0, 1)
+        return y.transpose(0, 1).view(24) - z.transpose(0, 1).view(24)
+
+
+class ScaledInPlace(Parts):
+    def forward(self, x):
+        y, z = self.a(x).view(3, 2, 4).transpose(0, 1), self.b(x).view(3, 2, 4).transpose(0, 1)
+        y *= 2
+        return y - z
+
+
 class RenamedResidual(Parts):
     def forward(self, x):
         other = -x
@@ -252,7 +265,7 @@ def test_a_rewritten_block_computes_what_it_did(kind):
     for training in False, True:
         results = []
         for one in model, reference:
-            with torch.no_grad():
+            with torch.set_grad_enabled(training):
                 torch.manual_seed(1)
                 results.append(one.train(training)(x.clone()))
         torch.testing.assert_close(*results)

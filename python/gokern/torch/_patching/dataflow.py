@@ -135,7 +135,12 @@ class Flow:
 
     def consumers(self, node: ast.AST) -> list[ast.AST]:
         """Return the nodes that stand for an expression's value where it is used."""
-        target = target_of(self.parent[node])
+        parent: Any = self.parent[node]
+        target = target_of(self.parent[parent] if isinstance(parent, ast.Tuple) else parent)
+        if isinstance(parent, ast.Tuple):
+            paired = isinstance(target, ast.Tuple) and len(target.elts) == len(parent.elts)
+            starred = paired and ast.Starred in map(type, target.elts + parent.elts)
+            target = target.elts[parent.elts.index(node)] if paired and not starred else None
         return list(self.uses(target)) if isinstance(target, ast.Name) else [node]
 
     def replace(self, old: ast.AST, new: ast.AST) -> None:

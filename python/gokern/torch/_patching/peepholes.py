@@ -239,20 +239,29 @@ def sum_and_norm(block: Block, node: Any) -> bool:
     return True
 
 
-def _takes_any_strides(block: Block, node: Any, views: list[ast.Attribute]) -> bool:
-    """Return whether a product's result may be part of a wider one, once the `views` that this finds are reshapes."""
+def _takes_any_strides(block: Block, node: Any, views: list[ast.Attribute], permuted: bool = False) -> bool:
+    """Return whether a product's result may be part of a wider one, once the `views` that this finds are reshapes.
+
+    Whoever reads a `permuted` result expects gaps. Autograd refuses a write into such a part.
+    """
     flow = block.flow
     for use in flow.consumers(node):
         parent = flow.parent[use]
         call = flow.parent[parent] if isinstance(parent, ast.Attribute) else None
-        if call is None:
-            fine = isinstance(parent, ast.BinOp) or block.role(parent) in _NORMS
+        if isinstance(parent, ast.AugAssign) or isinstance(getattr(parent, "ctx", None), ast.Store):
+            fine = False
+        elif call is None:
+            fine = permuted or isinstance(parent, ast.BinOp) or block.role(parent) in _NORMS
         elif method(call, *_RESHAPES) is use:
             views += [parent] if parent.attr == "view" else []
             to_a_type = len(call.args) == 1 and isinstance(call.args[0], ast.Attribute)
-            fine = not to_a_type and not call.keywords and _takes_any_strides(block, call, views)
+            fine = not to_a_type and not call.keywords and _takes_any_strides(block, call, views, permuted)
+        elif method(call, *_PERMUTATIONS) is use:
+            fine = _takes_any_strides(block, call, views, True)
+        elif permuted:
+            fine = not parent.attr.endswith("_")
         else:
-            fine = parent.attr in (*_PERMUTATIONS, "contiguous", "shape", "size", "dtype", "device")
+            fine = parent.attr in ("contiguous", "shape", "size", "dtype", "device")
         if not fine:
             return False
     return True

@@ -109,7 +109,7 @@ def recognise(module: nn.Module, kind: type[nn.Module]) -> tuple[Layer, Premises
     """Return what a module computes with the `forward` of the class `kind`, and what that rests on."""
     if module._modules or module._buffers or not is_own_forward(kind) or hasattr(kind.forward, "__wrapped__"):
         return None
-    if any(map(nn.parameter.is_lazy, module._parameters.values())):
+    if any(map(nn.parameter.is_lazy, module.parameters())):
         return None
     subject = _Subject(module, kind)
     # A product is the same at any size.
