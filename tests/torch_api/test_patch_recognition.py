@@ -50,6 +50,10 @@ class Straight(torch.autograd.Function):
             lambda self, x: functional.layer_norm(x, (8,), 1 + self.weight, eps=0.01),
             Norm("layer_norm", 0.01, 1, "weight", None, (8,)),
         ),
+        (
+            lambda self, x: functional.layer_norm(x, self.weight.shape, self.weight, None, 1e-5),
+            Norm("layer_norm", 1e-5, 0, "weight", None, (8,)),
+        ),
     ],
 )
 def test_a_norm_that_no_one_has_heard_of(compute, formula):
@@ -70,6 +74,7 @@ NEAR_MISSES = {
     "a branch on training": lambda self, x: rms(x) * self.weight * (2 if self.training else 1),
     "another axis": lambda self, x: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-3) * self.weight,
     "another type": lambda self, x: rms(x.float()) * self.weight,
+    "only keywords": lambda self, x: torch.relu(input=x),
     "no gradient": lambda self, x: rms(x) * self.weight.detach(),
     "a gradient of its own": lambda self, x: Straight.apply(x) * self.weight,
     "noise": lambda self, x: rms(x) * self.weight + 1e-9 * torch.randn(8),
@@ -90,6 +95,16 @@ def test_a_weightless_norm_of_groups_is_not_one_of_rows():
         model = module_of(lambda self, x, size=size: rms(x.unflatten(-1, (-1, size))).flatten(-2), weight=None)
         assert formula_of(model) is None
     assert formula_of(module_of(lambda self, x: rms(x), weight=None)) == Norm("rms_norm", 1e-3, 0, None, None, None)
+
+
+def test_a_setting_that_only_some_instances_have():
+    first = module_of(lambda self, x: rms(x) * self.weight * getattr(self, "gain", 1))
+    second, x = copy.deepcopy(first), torch.randn(3, 8)
+    second.gain = 2
+    assert list(patch(nn.ModuleList([first, second]), force=True).replaced) == ["0"]
+    torch.testing.assert_close(second(x), 2 * first(x))
+    first.gain = 2
+    torch.testing.assert_close(second(x), first(x))
 
 
 def doubled(function):

@@ -123,7 +123,7 @@ def recognise(module: nn.Module, kind: type[nn.Module]) -> tuple[Layer, Premises
         if formula is not None or all(isinstance(value, int | float | str | None) for value in subject.read.values()):
             known.append(entry)
     premises, formula = entry
-    settings = tuple((name, getattr(module, name)) for name, _ in premises.settings)
+    settings = tuple((name, getattr(module, name, ...)) for name, _ in premises.settings)
     return None if formula is None else (formula, Premises(premises.methods, settings, premises.functions))
 
 
@@ -161,7 +161,7 @@ def _formula(subject: _Subject) -> Layer | None:
 
 def _lone(node: fx.Node) -> Layer | None:
     """Return the formula of a single call of one of torch's functions that random inputs would not prove."""
-    first, *rest = (arg.target if isinstance(arg, fx.Node) else arg for arg in node.args)
+    first, *rest = (arg.target if isinstance(arg, fx.Node) else arg for arg in node.args or [None])
     if first != "input":
         return None
     if node.target in (nn.functional.relu, torch.relu, nn.functional.silu):  # even in place, since they stay torch's
@@ -192,7 +192,8 @@ def _product(subject: _Subject) -> Product | None:
 
 def _norm(subject: _Subject, trace: list[fx.Node]) -> Norm | None:
     arguments = [value for node in trace for value in (*node.args, *node.kwargs.values())]
-    given: list[Any] = [tuple(node.args[1]) for node in trace if name_of(node).endswith("_norm") and len(node.args) > 1]  # type: ignore[arg-type]
+    axes = [node.args[1] for node in trace if name_of(node).endswith("_norm") and len(node.args) > 1]
+    given: list[Any] = [tuple(sizes) for sizes in axes if isinstance(sizes, tuple | list)]  # not `weight.shape`
     shape = next(iter(subject.shapes.values()), None)
     if shape is None and given and all(isinstance(size, int) for size in given[0]):
         shape = given[0]

@@ -43,11 +43,11 @@ class Record:
 
 
 def attribute(module: Any, name: str | None) -> Any:
-    """As `getattr`, which is slow for a parameter."""
+    """As `getattr`, which is slow for a parameter. An absent attribute is `...`."""
     if name is None:
         return None
     parameters = module._parameters
-    return parameters[name] if name in parameters else getattr(module, name)
+    return parameters[name] if name in parameters else getattr(module, name, ...)
 
 
 def hold(premises: Premises, module: Any) -> bool:

@@ -43,7 +43,9 @@ class StandIn:
         module, given, read = self._standing_for
         if name in given:
             return given[name]
-        value = read[name] = getattr(module, name)
+        value = read[name] = getattr(module, name, ...)
+        if value is ...:  # that it is absent is a premise too
+            raise AttributeError(name)
         if isinstance(value, MethodType) and value.__self__ is module:
             return MethodType(value.__func__, self)
         if not all(isinstance(item, _SETTINGS) for item in (value if isinstance(value, tuple) else [value])):
