@@ -133,7 +133,7 @@ class Flow:
             node = self.statement(target).value
         return node
 
-    def consumers(self, node: ast.AST) -> list[ast.AST]:
+    def consumers(self, node: Any) -> list[ast.AST]:
         """Return the nodes that stand for an expression's value where it is used."""
         parent: Any = self.parent[node]
         target = target_of(self.parent[parent] if isinstance(parent, ast.Tuple) else parent)
