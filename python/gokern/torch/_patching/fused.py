@@ -17,7 +17,7 @@ from ..._ops.projections import gated_linear, multi_linear
 from ..._ops.quantized import quantized_linear
 from ..._ops.rows import add_layer_norm, add_rms_norm
 from .._quantized_linear import QuantizedLinear
-from . import attention, layers
+from . import attention, interface, layers
 from .formulas import Activation, Norm, Product, Rotary
 from .records import PLAIN, Premises, attribute, bypassable, hold, is_unobserved, suits
 
@@ -220,7 +220,17 @@ def _fit(formula: Rotary, tensors: Any, cos: Any, sin: Any, block: Any) -> bool:
             return False
         if x.size(3) != width and not (formula.partial and x.size(3) > width):
             return False
+        if not _has_angles_for_each_token(formula, x, cos):
+            return False
     return bool(width > 0 and width % 2 == 0)
+
+
+def _has_angles_for_each_token(formula: Rotary, x: Any, cos: Any) -> bool:
+    """With more or fewer, a function may slice them, or spare some tokens as DINOv3's does."""
+    if formula.axis is not None:
+        return bool(cos.size(1) == x.size(3 - formula.axis) and (cos.size(0) == 1 or cos.size(0) == x.size(0)))
+    sizes = zip(cos.shape[:-2], x.shape[4 - cos.dim() : 2], strict=True)
+    return bool(cos.size(-2) == x.size(2)) and all([size == 1 or size == full for size, full in sizes])
 
 
 def served(block: Any, function: Any) -> Any:
@@ -231,6 +241,6 @@ def served(block: Any, function: Any) -> Any:
 def attend_scaled(block: Any, function: Any, factor: Any, module: Any, query: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call an attention function with `query * factor`, and no further scaling."""
     ours = served(block, function)
-    if ours is function or type(factor) is not float:
+    if ours is function or type(factor) is not float or not interface.takes_scaling(function):
         return ours(module, query * factor, *args, scaling=1.0, **kwargs)
     return ours(module, query, *args, scaling=factor, **kwargs)
