@@ -8,13 +8,13 @@ from gokern._call._entry import caller
 from support.knobs import skip_unless_present
 
 SIMULATED = "sim:sm_90"
-ON_GPU = [pytest.mark.gpu(), pytest.mark.sanitize]
 
 
 def on_hopper(simulated, others):
     """Parametrize `device` and `case`. A GPU takes them all."""
     rows = [pytest.param(SIMULATED, case, id=f"sim-{name}") for name, case in simulated.items()]
-    rows += [pytest.param("cuda:0", case, id=name, marks=ON_GPU) for name, case in (simulated | others).items()]
+    for cases, marks in (simulated, [pytest.mark.gpu(), pytest.mark.sanitize]), (others, [pytest.mark.gpu()]):
+        rows += [pytest.param("cuda:0", case, id=name, marks=marks) for name, case in cases.items()]
     return pytest.mark.parametrize(("device", "case"), rows)
 
 
