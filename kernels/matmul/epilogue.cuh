@@ -13,7 +13,7 @@ template <class Job> struct WarpEpilogue {
 
   // Prefetches each 128 bytes of the bias and residual.
   template <int Columns> __device__ void prefetch() const {
-    constexpr int line = 128 / sizeof(typename Job::Element);
+    constexpr int line = 128 / sizeof(typename Job::ResidualType);
 #pragma unroll
     for (int j = 0; j < Columns; j += 4 * line) {
       int mine = j + threadIdx.x % 4 * line;

@@ -9,7 +9,8 @@
 
 namespace gk {
 
-enum Addend { absent, by_column, by_element };
+// A running sum is a residual in the type that the product is summed in.
+enum Addend { absent, by_column, by_element, running_sum };
 
 // out = Activation(a bᵀ + bias) + residual, where a is m by k and b is n by k.
 template <class Config> struct GemmJob : Config {
@@ -20,12 +21,14 @@ template <class Config> struct GemmJob : Config {
 
   using T = Element;
   using Compute = compute_t<T>;
+  using ResidualType = pick<Residual == running_sum, Compute, T>;
   static constexpr int rank = BatchRank;
   static constexpr bool rows_share_bias = Bias != by_element, is_im2col = false;
 
   struct Matrices {
     Matrix<Out> out;
-    Matrix<const T> a, b, bias, residual;
+    Matrix<const T> a, b, bias;
+    Matrix<const ResidualType> residual;
   };
 
   struct Params {
@@ -48,7 +51,8 @@ template <class Config> struct GemmJob : Config {
   // any.
   struct Row {
     Matrix<Out> out;
-    Matrix<const T> bias, residual;
+    Matrix<const T> bias;
+    Matrix<const ResidualType> residual;
     int columns, valid;  // from j on; valid is zero below the last row
 
     __device__ Row(const Params &p, const Matrices &all, i64 i, i64 j)
@@ -57,9 +61,9 @@ template <class Config> struct GemmJob : Config {
       out.data = out.at(i, j), bias.data = bias.at(Bias == by_column ? 0 : i, j), residual.data = residual.at(i, j);
     }
 
-    template <Addend How, int N> __device__ PackedVec<T, N> read(const Matrix<const T> &from, int j) const {
+    template <Addend How, int N, class U> __device__ PackedVec<U, N> read(const Matrix<const U> &from, int j) const {
       int end = How == by_column ? columns : valid;
-      PackedVec<T, N> values = {};
+      PackedVec<U, N> values = {};
       if constexpr (How != absent && !VectorEpilogue)
         values.set(load<gathered, N>(from.at(0, j), from.column, end - j));
       else if (How != absent && j < end) values.set(load_run<N>(from.data + j));

@@ -30,6 +30,7 @@ from ._ops.elementwise import add, astype, bias_gelu, gelu, gelu_mul, mul, rotar
 from ._ops.fft import fft, fft2, ifft, ifft2, irfft, rfft
 from ._ops.gray import rgb_to_gray
 from ._ops.indexing import embedding, write_cache
+from ._ops.loss import cross_entropy, linear_cross_entropy
 from ._ops.matmul import linear, matmul
 from ._ops.projections import gated_linear, multi_linear
 from ._ops.quantized import dequantize, quantize, quantized_linear
@@ -83,6 +84,7 @@ __all__ = [
     "conv1d",
     "conv2d",
     "copy",
+    "cross_entropy",
     "cumsum",
     "default_device",
     "dequantize",
@@ -103,6 +105,7 @@ __all__ = [
     "is_available",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "log_softmax",
     "matmul",
     "mul",

@@ -12,6 +12,7 @@ import (
 	_ "gokern/gokern/internal/ops/fft"
 	_ "gokern/gokern/internal/ops/gray"
 	_ "gokern/gokern/internal/ops/indexing"
+	_ "gokern/gokern/internal/ops/loss"
 	_ "gokern/gokern/internal/ops/matmul"
 	_ "gokern/gokern/internal/ops/projections"
 	_ "gokern/gokern/internal/ops/quantized"

@@ -121,9 +121,10 @@ func (j job) hasVectorEpilogue(vector int64) bool {
 type addend string
 
 const (
-	absent    addend = "absent"
-	byColumn  addend = "by_column"
-	byElement addend = "by_element"
+	absent     addend = "absent"
+	byColumn   addend = "by_column"
+	byElement  addend = "by_element"
+	runningSum addend = "running_sum"
 )
 
 // config returns a MatmulJob's arguments, for a kernel that holds its accumulators in vectors of that length.
@@ -134,7 +135,9 @@ func (j job) config(vector int64) ops.Config {
 	} else if present(j.bias) {
 		bias = byElement
 	}
-	if present(j.residual) {
+	if present(j.residual) && j.residual.Type != j.a.Type {
+		residual = runningSum
+	} else if present(j.residual) {
 		residual = byElement
 	}
 	return ops.Config{
