@@ -10,6 +10,7 @@
 #pragma once
 #include "common/cluster.cuh"
 #include "common/index.cuh"
+#include "common/kernel.cuh"
 #include "common/team.cuh"
 #include "common/vector.cuh"
 

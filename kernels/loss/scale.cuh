@@ -1,6 +1,7 @@
 // out = gradient * factor, for dense arrays and a factor in memory. In place, a factor of 1 costs no traffic, and that is
 // what a loss that nobody scales gets. Otherwise limited by memory bandwidth.
 #pragma once
+#include "common/kernel.cuh"
 #include "common/vector.cuh"
 
 namespace gk {

@@ -2,6 +2,7 @@
 // float64, in a fixed order. Limited by latency.
 #pragma once
 #include "common/index.cuh"
+#include "common/kernel.cuh"
 #include "common/team.cuh"
 
 namespace gk {

@@ -161,6 +161,28 @@ DECLARATIONS: list[dict[str, Any]] = [
         ],
     },
     {
+        'name': 'depthwise_conv_backward',
+        'family': 'conv',
+        'internal': True,
+        'params': [
+            {'name': 'grad', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'x', 'role': 'tensor', 'like': 'grad'},
+            {'name': 'weight', 'role': 'tensor', 'like': 'grad'},
+            {'name': 'stride_h', 'role': 'size', 'accepts': 'an integer'},
+            {'name': 'stride_w', 'role': 'size', 'accepts': 'an integer'},
+            {'name': 'padding_h', 'role': 'size', 'accepts': 'an integer'},
+            {'name': 'padding_w', 'role': 'size', 'accepts': 'an integer'},
+            {'name': 'needs_x', 'role': 'flag', 'accepts': 'True or False'},
+            {'name': 'needs_weight', 'role': 'flag', 'accepts': 'True or False'},
+            {'name': 'needs_bias', 'role': 'flag', 'accepts': 'True or False'},
+        ],
+        'results': [
+            {'name': 'x_grad', 'when': 'needs_x'},
+            {'name': 'weight_grad', 'when': 'needs_weight'},
+            {'name': 'bias_grad', 'when': 'needs_bias'},
+        ],
+    },
+    {
         'name': 'activation_backward',
         'family': 'elementwise',
         'shapes': 'grad[*shape] x~[*shape] bias~[*shape] -> [*shape]',

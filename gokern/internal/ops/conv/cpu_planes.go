@@ -34,7 +34,7 @@ func newPlanes[T vec.Float](h *hostJob[T]) (*planes[T], bool) {
 	p.rows = min(result[0], planePixels/p.cols)
 	p.height = p.rows + (filter[0]-1)*h.dilation[0]/h.stride[0]
 	p.pitch = p.cols + (filter[1]-1)*h.dilation[1]/h.stride[1]
-	if h.weight.Shape[channelAxis] > 1 || filter.Count() > maxTaps || p.height > maxPlane/p.pitch/h.stride[0]/h.stride[1] {
+	if h.weight.Shape[channelAxis] > 1 || (!h.suitsWindows() && (filter.Count() > maxTaps || p.height > maxPlane/p.pitch/h.stride[0]/h.stride[1])) {
 		return nil, false
 	}
 	p.outputBlocks = ops.CeilDiv(h.out.Shape[channelAxis], planeOutputs)
@@ -57,19 +57,30 @@ func (p *planes[T]) run(workers *sync.Pool) error {
 	return cpu.Each(p.memory.Scope, workers, p.out.Shape[batchAxis]*p.down*p.across*p.outputBlocks, grainProducts/cost, p.block)
 }
 
-func (p *planes[T]) block(w *hostWorker[T], number int64) {
-	tile, output := number/p.outputBlocks, number%p.outputBlocks*planeOutputs
-	at := pixel{tile / p.across / p.down, tile / p.across % p.down * p.rows, tile % p.across * p.cols}
-	rows, cols := min(p.rows, p.out.Shape[heightAxis]-at.row), min(p.cols, p.out.Shape[widthAxis]-at.col)
-	outputs, multiplier := min(planeOutputs, p.out.Shape[channelAxis]-output), p.out.Shape[channelAxis]/p.groups
-	channel := output / multiplier
-	gathered := w.blank(p.x.Type, (output+outputs-1)/multiplier+1-channel, p.stride[0]*p.stride[1]*p.height*p.pitch)
+// locate returns a block's first pixel and its size.
+func (p *planes[T]) locate(tile int64) (at pixel, rows, cols int64) {
+	at = pixel{tile / p.across / p.down, tile / p.across % p.down * p.rows, tile % p.across * p.cols}
+	return at, min(p.rows, p.out.Shape[heightAxis]-at.row), min(p.cols, p.out.Shape[widthAxis]-at.col)
+}
+
+// gatherPlanes returns a block's planes, in a row for each of some channels.
+func (p *planes[T]) gatherPlanes(w *hostWorker[T], channel, channels int64, at pixel, rows int64) cpu.Matrix {
+	gathered := w.blank(p.x.Type, channels, p.stride[0]*p.stride[1]*p.height*p.pitch)
 	for row := range (p.height - p.rows + rows) * p.stride[0] {
 		for col := range p.stride[1] {
 			from := pixel{at.image, at.row*p.stride[0] - p.padding[0] + row, at.col*p.stride[1] - p.padding[1] + col}
 			p.gather(gathered.Part(0, p.place(row, col), gathered.Rows, p.pitch), channel, from)
 		}
 	}
+	return gathered
+}
+
+func (p *planes[T]) block(w *hostWorker[T], number int64) {
+	at, rows, cols := p.locate(number / p.outputBlocks)
+	output := number % p.outputBlocks * planeOutputs
+	outputs, multiplier := min(planeOutputs, p.out.Shape[channelAxis]-output), p.out.Shape[channelAxis]/p.groups
+	channel := output / multiplier
+	gathered := p.gatherPlanes(w, channel, (output+outputs-1)/multiplier+1-channel, at, rows)
 	length := (rows-1)*p.pitch + cols
 	totals, ones := w.totals.Zeros(outputs*length), w.ones.Take(length)
 	for i := range ones {

@@ -56,9 +56,8 @@ func (j job) refusal(gpu *driver.Properties, variant ops.Variant) string {
 			j.groups, j.x.Shape[channelAxis], j.out.Shape[channelAxis])
 	case variant == depthwise && j.x.Type == tensor.Float64:
 		return "does not take float64"
-	case variant == depthwise && (max(filter[0], filter[1]) > 11+21*ops.Bit(filter[0] == 1) || max(j.stride[0], j.stride[1]) > 2 ||
-		max(j.dilation[0], j.dilation[1]) > 1 || longest > maxSide/4):
-		return "needs a filter of at most 11 by 11 or 1 by 32, a stride of 1 or 2, no dilation, and sides of at most 2^28"
+	case variant == depthwise && (!j.suitsWindows() || longest > maxSide/4):
+		return windowLimits
 	case variant == implicitGemm && gpu.Arch < 80:
 		return fmt.Sprintf("needs sm_80 or later, but this GPU is sm_%d", gpu.Arch)
 	case variant == implicitGemm && j.x.Type.Size() > 2:
@@ -67,6 +66,14 @@ func (j job) refusal(gpu *driver.Properties, variant ops.Variant) string {
 		return fmt.Sprintf("needs at most %d pixels, planes and weights for an output", maxSide)
 	}
 	return ""
+}
+
+const windowLimits = "needs a filter of at most 11 by 11 or 1 by 32, a stride of 1 or 2, no dilation, and sides of at most 2^28"
+
+// suitsWindows reports whether the filter and its moves are ones that the depthwise kernels take.
+func (j job) suitsWindows() bool {
+	filter := sides(j.weight)
+	return max(filter[0], filter[1]) <= 11+21*ops.Bit(filter[0] == 1) && max(j.stride[0], j.stride[1]) <= 2 && max(j.dilation[0], j.dilation[1]) == 1
 }
 
 // sides returns a view's height and width.

@@ -89,11 +89,16 @@ func (j job) planPlanes(b *ops.Builder) bool {
 	return true
 }
 
+func exchanged(v ops.View, a, b int) ops.View {
+	v.Layout = v.Clone()
+	v.Shape[a], v.Shape[b], v.Strides[a], v.Strides[b] = v.Shape[b], v.Shape[a], v.Strides[b], v.Strides[a]
+	return v
+}
+
 // transposed returns the job with height and width exchanged.
 func (j job) transposed() job {
 	for _, v := range []*ops.View{&j.out, &j.x, &j.weight} {
-		v.Layout = v.Clone()
-		v.Shape[2], v.Shape[3], v.Strides[2], v.Strides[3] = v.Shape[3], v.Shape[2], v.Strides[3], v.Strides[2]
+		*v = exchanged(*v, heightAxis, widthAxis)
 	}
 	for _, pair := range []*[2]int64{&j.stride, &j.padding, &j.dilation} {
 		pair[0], pair[1] = pair[1], pair[0]
@@ -143,11 +148,34 @@ func (j job) chooseSlidingTiling() slidingTiling {
 	return s
 }
 
+func (j job) channelsInner() bool {
+	return j.groups > 1 && (j.x.Shape[widthAxis] == 1 || magnitude(j.x.Strides[channelAxis]) < magnitude(j.x.Strides[widthAxis]))
+}
+
+// lanes returns how many neighbouring threads take neighbouring vectors of channels.
+func (j job) lanes(vectors int64) int64 {
+	if !j.channelsInner() {
+		return 1
+	}
+	lanes := min(ops.PowerOfTwo(vectors), ops.WarpSize)
+	for lanes > 8 && ops.RoundUp(vectors, lanes) > vectors*9/8 {
+		lanes /= 2
+	}
+	return lanes
+}
+
+// staticStride returns the elements between columns of both x and the result, if a kernel should be compiled for that, or zero.
+func (j job) staticStride(b *ops.Builder, tileW int64) int64 {
+	step := j.x.Strides[widthAxis] / j.x.Type.Size()
+	if !b.Switch("static_stride", tileW > 1) || j.x.Strides[widthAxis] != j.out.Strides[widthAxis] || magnitude(step) > 1<<16 {
+		return 0
+	}
+	return step
+}
+
 func (j job) planSliding(b *ops.Builder) error {
 	const threads = 128
-	size := func(stride int64) int64 { return max(stride, -stride) }
-	channelsInner := j.groups > 1 && (j.x.Shape[widthAxis] == 1 || size(j.x.Strides[channelAxis]) < size(j.x.Strides[widthAxis]))
-	if channelsInner && j.out.Shape[heightAxis] == 1 && j.weight.Shape[heightAxis] == 1 {
+	if j.channelsInner() && j.out.Shape[heightAxis] == 1 && j.weight.Shape[heightAxis] == 1 {
 		j = j.transposed()
 	}
 	to, filter := sides(j.out), sides(j.weight)
@@ -156,12 +184,8 @@ func (j job) planSliding(b *ops.Builder) error {
 	if !j.inVectors(s.vector) {
 		return b.Refuse("cannot reach these channels in vectors of %d", s.vector)
 	}
-	vectors, lanes := j.groups/s.vector, int64(1)
-	if channelsInner {
-		for lanes = min(ops.PowerOfTwo(vectors), ops.WarpSize); lanes > 8 && ops.RoundUp(vectors, lanes) > vectors*9/8; {
-			lanes /= 2
-		}
-	}
+	vectors := j.groups / s.vector
+	lanes := j.lanes(vectors)
 	if j.taps()*(lanes+1)*s.vector*4 > 48<<10 {
 		return b.Refuse("has no room for this filter in vectors of %d", s.vector)
 	}
@@ -171,10 +195,7 @@ func (j job) planSliding(b *ops.Builder) error {
 	rowsPerThread := b.Knob("rows_per_thread", ops.CeilDiv(to[0], max(min(tilesH, to[0]/max((filter[0]*filter[0]+5)/j.stride[0], 4*s.prefetchRows-2)), 1)), 1, maxSide)
 	tilesH = ops.CeilDiv(to[0], rowsPerThread)
 	items, blocks := j.x.Shape[batchAxis]*tilesH*tilesW, ops.CeilDiv(vectors, lanes)
-	step := j.x.Strides[widthAxis] / j.x.Type.Size()
-	if !b.Switch("static_stride", s.tileW > 1) || j.x.Strides[widthAxis] != j.out.Strides[widthAxis] || size(step) > 1<<16 {
-		step = 0
-	}
+	step := j.staticStride(b, s.tileW)
 	// A fixed step saves the registers of the addresses.
 	registers := j.registers(s) - 16*ops.Bit(step != 0 && j.taps() <= 9 && j.stride == [2]int64{1, 1} && j.x.Type.Size() == 2)
 	blocksPerSM := b.Knob("blocks_per_sm", min(max(512/ops.RoundUp(registers, 8), 2), 8), 1, 8)

@@ -1,4 +1,4 @@
-"""Convolution's shape rule, and its derivative, which torch computes with TF32 off."""
+"""Convolution's shape rule, and its derivative: ours if it is depthwise, and otherwise torch's with TF32 off."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +10,40 @@ from torch.nn import functional
 from ..._arrays._frameworks.torch import is_traced
 from ..._runtime._dynamo import hidden
 from .._gradients import About, Gradient, Needs, run
-from .._operators import TAGS
+from .._operators import TAGS, parts
 from .._precision import without_tf32
 from .._tensors import surely
+
+
+def _is_ours(grad: Tensor, x: Tensor, weight: Tensor, groups: int, settings: Sequence[int]) -> bool:
+    """Return whether `depthwise_conv_backward` serves a call. Its limits are in `conv/backward.go`."""
+    if groups != x.size(1) or groups != weight.size(0) or (x.dtype == torch.float64 and not x.is_cpu):
+        return False
+    height, width = (1, *weight.shape[2:])[-2:]
+    small = (height <= 11 and width <= 11) or (height == 1 and width <= 32)
+    huge = any(surely(size > 2**28) for size in (x.numel() // groups, grad.numel() // groups, *settings[1::3]))
+    return small and not huge and all(s <= 2 for s in settings[::3]) and all(d == 1 for d in settings[2::3])
+
+
+def _depthwise(
+    grad: Tensor, x: Tensor, weight: Tensor, groups: int, name: str | None, settings: Sequence[int], needs: Needs
+) -> list[Tensor]:
+    """Return what `_by_torch` would."""
+    strides, paddings = settings[::3], settings[1::3]
+    if name is not None:
+        paddings = [(taps - 1) // 2 if name == "same" else 0 for taps in weight.shape[2:]]
+    if in_1d := weight.dim() == 3:
+        grad, x, weight = grad.unsqueeze(2), x.unsqueeze(2), weight.unsqueeze(2)
+        strides, paddings = (1, *strides), (0, *paddings)
+    found = run("depthwise_conv_backward", grad, x, weight, *strides, *paddings, *map(int, needs))
+    return [each.squeeze(2) if in_1d and each.dim() > 1 else each for each in parts(found)]
+
+
+def _depthwise_rule(x: Tensor, weight: Tensor, needs_x: int, needs_weight: int, needs_bias: int, **_: Any) -> Any:
+    order = (0, 2, 3, 1) if _channels_last(x, weight, 1) else (0, 1, 2, 3)
+    of_x = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
+    results = of_x, x.new_empty(weight.shape), x.new_empty(weight.shape[:1])
+    return [result for result, need in zip(results, (needs_x, needs_weight, needs_bias), strict=True) if need]
 
 
 def _by_torch(
@@ -103,7 +134,9 @@ def _backward(needs: Needs, *args: Any) -> Any:
         grad, x = grad.unsqueeze(0), x.unsqueeze(0)
     if torch.is_grad_enabled():
         return _Backward.apply(needs, args[3:], grad, x, weight)  # type: ignore[no-untyped-call]
-    compute = torch.ops.gokern.conv_backward if is_traced((grad, x, weight)) else _by_torch
+    compute: Any = _depthwise
+    if not _is_ours(grad, x, weight, groups, settings):
+        compute = torch.ops.gokern.conv_backward if is_traced((grad, x, weight)) else _by_torch
     found = iter(compute(grad, x, weight, groups, name, settings, needs[:3]))
     return tuple([next(found) if need else None for need in needs[:3]])  # autograd drops a batch that x lacks
 
@@ -145,12 +178,12 @@ def _looks_channels_last(images: Tensor) -> bool:
 
 
 _ABOUT = About(
-    "[torch's `convolution_backward`](ops/conv.md#gradients), with TF32 off",
+    "kernels of our own if it is [depthwise](ops/conv.md#gradients), and otherwise torch's, with TF32 off",
     "`x` and `weight`",
-    "all of it",
+    "all of a dense one",
     "yes",
-    "torch",
+    "gokern if depthwise, and otherwise torch",
 )
 
 GRADIENTS = dict.fromkeys(("conv1d", "conv2d"), Gradient(_keep, _backward, _ABOUT))
-RULES = dict.fromkeys(("conv1d", "conv2d"), _result)
+RULES = {"conv1d": _result, "conv2d": _result, "depthwise_conv_backward": _depthwise_rule}
