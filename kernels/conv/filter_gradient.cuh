@@ -3,9 +3,9 @@
 //   filter[c, r, s] = sum of grad[n, c, p, q] x[n, c, p StrideH + r - padding, q StrideW + s - padding]
 //
 // A thread has Channels channels of TileW columns of grad, and slides down with their sums in registers. A step reads
-// StrideH rows of x and one of grad, PrefetchRows steps before they are needed, and multiplies the first by all the rows
-// of grad whose windows cover them. The steps of all images are shared out evenly, so that the blocks fill whole waves.
-// Lanes neighbouring threads take neighbouring channels. A block adds up its threads' sums in a fixed order.
+// StrideH rows of x and one of grad, PrefetchRows steps before they are needed, and multiplies the first by all the
+// rows of grad whose windows cover them. The steps of all images are shared out evenly, so that the blocks fill whole
+// waves. Lanes neighbouring threads take neighbouring channels. A block adds up its threads' sums in a fixed order.
 //
 // Limited by memory bandwidth, or with large filters by the FMAs.
 #pragma once
@@ -16,14 +16,15 @@
 
 namespace gk {
 
-// Columns elements of a row, for each of Channels. One load takes those channels or else Run columns, of which the first
-// vector has Skew before the ones wanted.
+// Columns elements of a row, for each of Channels. One load takes those channels or else Run columns, of which the
+// first vector has Skew before the ones wanted.
 template <class T, int Columns, int Channels, int Run, int Skew> struct RowPatch {
   static constexpr int loads = (Skew + Columns + Run - 1) / Run, width = Run * Channels;
   static_assert(Run == 1 || Channels == 1);
   pick<width == 1, Vec<pick<is_half<T>, u32, f32>, 1>, PackedVec<T, width>> vectors[loads];
 
-  // What is outside the columns [0, end) reads as zero. A lone element is widened only when it is used, since that waits.
+  // What is outside the columns [0, end) reads as zero. A lone element is widened only when it is used, since that
+  // waits.
   __device__ void load(const T *from, i64 step, int column, u32 end) {
 #pragma unroll
     for (int i = 0; i < loads; ++i) {
@@ -43,10 +44,10 @@ template <class T, int Columns, int Channels, int Run, int Skew> struct RowPatch
 };
 
 template <class Config> struct ConvFilterGradient : Config {
-  using Config::R, Config::S, Config::StrideH, Config::StrideW;  // the filter's height and width, and the strides
-  using Config::StaticStride;                                    // between columns of x and of grad, or zero
   using Config::Channels, Config::TileW, Config::PrefetchRows, Config::Lanes, Config::BlocksPerSM;
+  using Config::R, Config::S, Config::StrideH, Config::StrideW;  // the filter's height and width, and the strides
   using Config::RunOfX, Config::RunOfGrad, Config::Skew;
+  using Config::StaticStride;  // between columns of x and of grad, or zero
   using T = typename Config::Element;
 
   static constexpr int threads = 128, resident = BlocksPerSM;
@@ -155,7 +156,8 @@ template <class Config> struct ConvFilterGradient : Config {
       for (int i = 0; i < batch * Channels; ++i) {
         if (done + i / Channels >= terms) continue;
         f32 sum = LaneReduction<32 / Lanes, Lanes>::sum(sums[done + i / Channels][i % Channels]);
-        if (threadIdx.x % 32 < Lanes) of_warps[threadIdx.x / 32][(i / Channels * Lanes + threadIdx.x % 32) * Channels + i % Channels] = sum;
+        if (threadIdx.x % 32 < Lanes)
+          of_warps[threadIdx.x / 32][(i / Channels * Lanes + threadIdx.x % 32) * Channels + i % Channels] = sum;
       }
       __syncthreads();
       for (int i = threadIdx.x; i < min(batch, terms - done) * block_channels; i += threads) {

@@ -1,5 +1,5 @@
-// Adds up the partial sums of conv/filter_gradient.cuh in float64, in a fixed order, and rounds them into the gradients of
-// the filter and the bias. A block takes 32 sums, and each warp some of their parts. Limited by latency.
+// Adds up the partial sums of conv/filter_gradient.cuh in float64, in a fixed order, and rounds them into the gradients
+// of the filter and the bias. A block takes 32 sums, and each warp some of their parts. Limited by latency.
 #pragma once
 #include "common/kernel.cuh"
 #include "conv/job.cuh"

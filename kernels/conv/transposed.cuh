@@ -1,8 +1,9 @@
 // The gradient of a strided depthwise convolution's input, which is the job's `out`. Its `x` is the result's gradient.
 //
-// A thread has the filter of Channels channels in registers, and goes down TileW columns, TileH rows at a time. Those are
-// multiples of the strides, so which taps reach which element is known here, and no product is with a zero between the
-// gradient's elements. Neighbouring threads take neighbouring channels if those are innermost, and otherwise columns.
+// A thread has the filter of Channels channels in registers, and goes down TileW columns, TileH rows at a time. Those
+// are multiples of the strides, so which taps reach which element is known here, and no product is with a zero between
+// the gradient's elements. Neighbouring threads take neighbouring channels if those are innermost, and otherwise
+// columns.
 //
 // Limited by memory bandwidth.
 #pragma once
@@ -13,15 +14,17 @@
 namespace gk {
 
 template <class Config> struct ConvTransposed : Config {
+  using Config::Channels, Config::TileH, Config::TileW;
   using Config::PhaseH, Config::PhaseW;                          // the paddings, modulo the strides
   using Config::R, Config::S, Config::StrideH, Config::StrideW;  // the filter's height and width, and the strides
-  using Config::Channels, Config::TileH, Config::TileW;
   using T = typename Config::Element;
   static constexpr int threads = 128;
 
   // The gradient's rows and columns that reach a tile, and how many of them lie before its own first.
-  static constexpr int above = (R - 1 - PhaseH + StrideH) / StrideH - 1, left = (S - 1 - PhaseW + StrideW) / StrideW - 1;
-  static constexpr int patch_h = above + (TileH - 1 + PhaseH) / StrideH + 1, patch_w = left + (TileW - 1 + PhaseW) / StrideW + 1;
+  static constexpr int above = (R - 1 - PhaseH + StrideH) / StrideH - 1,
+                       left = (S - 1 - PhaseW + StrideW) / StrideW - 1;
+  static constexpr int patch_h = above + (TileH - 1 + PhaseH) / StrideH + 1,
+                       patch_w = left + (TileW - 1 + PhaseW) / StrideW + 1;
 
   struct Params {
     ConvJob<T> job;
@@ -33,7 +36,8 @@ template <class Config> struct ConvTransposed : Config {
     const ConvJob<T> &job = p.job;
     u32 item = blockIdx.x * threads + threadIdx.x;
     if (item >= p.items) return;
-    u32 tile = p.inner_vectors.quotient(item), tile_row = p.tiles_w.quotient(tile), plane = p.tiles_h.quotient(tile_row);
+    u32 tile = p.inner_vectors.quotient(item), tile_row = p.tiles_w.quotient(tile),
+        plane = p.tiles_h.quotient(tile_row);
     u32 channel = (p.inner_vectors.remainder(item) + p.outer_vectors.remainder(plane)) * Channels;
     u32 image = p.outer_vectors.quotient(plane);
     int h = p.tiles_h.remainder(tile_row) * u32(p.rows_per_thread), w = p.tiles_w.remainder(tile) * TileW;
@@ -41,7 +45,8 @@ template <class Config> struct ConvTransposed : Config {
 
     PackedVec<T, Channels> filter[R * S];
 #pragma unroll
-    for (int tap = 0; tap < R * S; ++tap) filter[tap].set(load_run<Channels>(job.weight.at(channel, 0, tap / S, tap % S)));
+    for (int tap = 0; tap < R * S; ++tap)
+      filter[tap].set(load_run<Channels>(job.weight.at(channel, 0, tap / S, tap % S)));
 #pragma unroll 1
     for (; h < end; h += TileH) {
       int row = u32(h + job.padding[0]) / StrideH - above;
@@ -60,7 +65,8 @@ template <class Config> struct ConvTransposed : Config {
           for (int k = 0; k < TileH * TileW * Channels; ++k) {
             int a = k / Channels / TileW, b = k / Channels % TileW, c = k % Channels;
             int r = a + PhaseH - (i - above) * StrideH, s = b + PhaseW - (j - left) * StrideW;
-            if (r >= 0 && r < R && s >= 0 && s < S) acc[a][b].at[c] = fma(grad[c], filter[r * S + s][c], acc[a][b].at[c]);
+            if (r >= 0 && r < R && s >= 0 && s < S)
+              acc[a][b].at[c] = fma(grad[c], filter[r * S + s][c], acc[a][b].at[c]);
           }
         }
       }

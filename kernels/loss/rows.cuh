@@ -3,8 +3,9 @@
 //   loss = log(sum(exp(z))) - (1 - smoothing) z[target] - smoothing mean(z)
 //   gradient = factor (softmax(z) - (1 - smoothing) onehot(target) - smoothing / classes)
 //
-// If Capped, z is softcap tanh(logits / softcap). A cluster takes a row, and each thread holds a batch of Unroll vectors
-// in registers, so that the row is read once. Of a longer row, all batches but the last are read again, the latest first.
+// If Capped, z is softcap tanh(logits / softcap). A cluster takes a row, and each thread holds a batch of Unroll
+// vectors in registers, so that the row is read once. Of a longer row, all batches but the last are read again, the
+// latest first.
 //
 // Limited by memory bandwidth.
 #pragma once
@@ -87,7 +88,8 @@ template <class Config> struct CrossEntropyRows : Config {
     Element *gradient = p.gradient + place.offset[1];
     i64 from_step = VectorWidth > 1 ? 1 : p.logits_step, to_step = VectorWidth > 1 ? 1 : p.gradient_step;
 
-    // A warp's vectors are neighbours. The elements before the first aligned one and after the last go to a thread each.
+    // A warp's vectors are neighbours. The elements before the first aligned one and after the last go to a thread
+    // each.
     int classes = p.classes, thread = cluster.rank * blockDim.x + threadIdx.x;
     int head = min(int(-(reinterpret_cast<u64>(logits) / sizeof(Element)) % VectorWidth), classes);
     int end = classes - (classes - head) % VectorWidth, loose = thread < head ? thread : end + thread - head;
@@ -99,7 +101,8 @@ template <class Config> struct CrossEntropyRows : Config {
     auto load_batch = [&](int column) {
 #pragma unroll
       for (int i = 0; i < Unroll; ++i)
-        if (column + i * apart < end) held[i] = bit_cast<Run>(load_aligned<VectorWidth>(logits + (i64(column) + i * apart) * from_step));
+        if (column + i * apart < end)
+          held[i] = bit_cast<Run>(load_aligned<VectorWidth>(logits + (i64(column) + i * apart) * from_step));
     };
     load_batch(first);
     T loose_logit = loose < classes ? convert<T>(logits[loose * from_step]) : 0;

@@ -1,5 +1,5 @@
-// out = gradient * factor, for dense arrays and a factor in memory. In place, a factor of 1 costs no traffic, and that is
-// what a loss that nobody scales gets. Otherwise limited by memory bandwidth.
+// out = gradient * factor, for dense arrays and a factor in memory. In place, a factor of 1 costs no traffic, and that
+// is what a loss that nobody scales gets. Otherwise limited by memory bandwidth.
 #pragma once
 #include "common/kernel.cuh"
 #include "common/vector.cuh"

@@ -21,33 +21,26 @@ template <class SharedA> struct Im2colTileLoader {
   }
 };
 
-template <class Config> struct MatmulWgmma : WgmmaMainloop<Config, MatmulWgmma<Config>> {
-  using Base = WgmmaMainloop<Config, MatmulWgmma>;
+// Design's Params begin as MatmulWgmma's do.
+template <class Config, class Design> struct MatmulTiles : WgmmaMainloop<Config, Design> {
+  using Base = WgmmaMainloop<Config, Design>;
   using Base::ClusterM, Base::ClusterN, Base::KMajorA, Base::KMajorB, Base::Store;
   using Base::Warpgroups, Base::MmaM, Base::TileN, Base::tile_m, Base::uses_tma_store;
   using typename Base::A, typename Base::B, typename Base::Acc;
   using typename Base::Shared, typename Base::Stager, typename Base::Reduction;
   using Job = MatmulJob<Config>;
 
-  struct Params {
-    OperandMaps a, b;
-    TensorMap out, out_rest;  // the last for a tile's columns beyond its whole chunks
-    typename Job::Params job;
-    TileScheduler scheduler;         // of clusters
-    Walk<Job::rank, 3> map_offsets;  // the batch, as the third coordinate of each map
-  };
-
   struct Tile {
     u32 matrix;
     int m0, n0;
   };
 
-  __device__ static Tile locate(const Params &p, u32 index) {
+  template <class Params> __device__ static Tile locate(const Params &p, u32 index) {
     auto tile = Base::own_tile(p.scheduler, index);
     return {tile.matrix, int(tile.row) * tile_m, int(tile.column) * TileN};
   }
 
-  __device__ static void prefetch_maps(const Params &p) {
+  template <class Params> __device__ static void prefetch_maps(const Params &p) {
     if (threadIdx.x == 128 * Warpgroups)
       (p.job.m < tile_m / ClusterN && KMajorA && !Job::is_im2col ? p.a.edge : p.a.whole).prefetch();
     if (threadIdx.x == 96) (p.job.n < TileN / ClusterM && KMajorB ? p.b.edge : p.b.whole).prefetch();
@@ -55,7 +48,7 @@ template <class Config> struct MatmulWgmma : WgmmaMainloop<Config, MatmulWgmma<C
     if (threadIdx.x == 64 && uses_tma_store && TileN % Stager::columns) p.out_rest.prefetch();
   }
 
-  __device__ static auto loader_of_a(const Params &p, const Tile &tile, MulticastGroup group) {
+  template <class Params> __device__ static auto loader_of_a(const Params &p, const Tile &tile, MulticastGroup group) {
     if constexpr (Job::is_im2col)
       return Im2colTileLoader<A>{p.a.whole, p.job.im2col, p.job.im2col.pixel(tile.m0), p.job.im2col.image(tile.m0),
                                  tile.matrix};
@@ -64,20 +57,22 @@ template <class Config> struct MatmulWgmma : WgmmaMainloop<Config, MatmulWgmma<C
                                      group.mask);
   }
 
-  __device__ static auto loader_of_b(const Params &p, const Tile &tile, MulticastGroup group) {
+  template <class Params> __device__ static auto loader_of_b(const Params &p, const Tile &tile, MulticastGroup group) {
     return TileLoader<B, ClusterM>(p.b, tile.n0, p.job.n, p.map_offsets.locate(tile.matrix).offset[1], group.slice,
                                    group.mask);
   }
 
-  __device__ static void prefetch_epilogue(const Params &p, const Tile &tile) {
+  template <class Params> __device__ static void prefetch_epilogue(const Params &p, const Tile &tile) {
 #pragma unroll
     for (int i = 0; i < MmaM; ++i) warp_epilogue(p, tile, i).template prefetch<TileN>();
   }
 
+  template <class Params>
   __device__ static WarpEpilogue<Job> warp_epilogue(const Params &p, const Tile &tile, int mma_m, int column = 0) {
     return WarpEpilogue<Job>(p.job, p.job.matrices(tile.matrix), tile.m0 + 64 * mma_m, tile.n0 + column);
   }
 
+  template <class Params>
   __device__ static void store_tile(const Params &p, const Tile &tile, Acc &acc, Stager &stager) {
 #pragma unroll
     for (int i = 0; i < MmaM; ++i) {
@@ -92,7 +87,7 @@ template <class Config> struct MatmulWgmma : WgmmaMainloop<Config, MatmulWgmma<C
     }
   }
 
-  template <int Chunk>
+  template <int Chunk, class Params>
   __device__ static void store_chunk(const Params &p, const Tile &tile, int mma_m, int j, f32 *acc, Stager &stager,
                                      const TensorMap &map) {
     warp_epilogue(p, tile, mma_m).template apply<Chunk>(j, acc);
@@ -106,6 +101,7 @@ template <class Config> struct MatmulWgmma : WgmmaMainloop<Config, MatmulWgmma<C
     }
   }
 
+  template <class Params>
   __device__ static void reduce_split_k(const Params &p, Shared &s, const Tile &tile, Acc &acc) {
     constexpr int per_mma_m = TileN / 8;
     auto store_tile = [&](int quad, f32 *values) {
@@ -113,6 +109,18 @@ template <class Config> struct MatmulWgmma : WgmmaMainloop<Config, MatmulWgmma<C
     };
     Reduction::reduce(s.stages, acc[0], store_tile, &s.exchange);
   }
+};
+
+template <class Config> struct MatmulWgmma : MatmulTiles<Config, MatmulWgmma<Config>> {
+  using Job = MatmulJob<Config>;
+
+  struct Params {
+    OperandMaps a, b;
+    TensorMap out, out_rest;  // the last for a tile's columns beyond its whole chunks
+    typename Job::Params job;
+    TileScheduler scheduler;         // of clusters
+    Walk<Job::rank, 3> map_offsets;  // the batch, as the third coordinate of each map
+  };
 };
 
 }  // namespace gk

@@ -10,11 +10,11 @@ from .elementwise import astype
 from .quantized import QuantizedWeight, dequantize
 
 
-def _check_numbers(operation: str, label_smoothing: Any, softcap: Any = None) -> None:
+def _smoothing(operation: str, label_smoothing: Any) -> Any:
+    """Return None for none, since that has a faster plan."""
     if isinstance(label_smoothing, numbers.Real) and not 0 <= float(label_smoothing) <= 1:
         raise ValueError(f"{operation}: label_smoothing is {label_smoothing}, but must be from 0 to 1")
-    if isinstance(softcap, numbers.Real) and not 0 < float(softcap) < math.inf:
-        raise ValueError(f"{operation}: softcap is {softcap}, but must be positive and finite, or None")
+    return None if isinstance(label_smoothing, numbers.Real) and label_smoothing == 0 else label_smoothing
 
 
 def cross_entropy(
@@ -34,8 +34,8 @@ def cross_entropy(
     `reduction` may also be "sum" or "none". A row whose target is `ignore_index` has no loss and no gradient, and does
     not count in the mean. Any other target that is no class is a ValueError on the CPU, and gives NaN on a GPU.
     """
-    _check_numbers("cross_entropy", label_smoothing)
-    return caller()("cross_entropy", out, device, variant, logits, target, ignore_index, reduction, label_smoothing)
+    smoothing = _smoothing("cross_entropy", label_smoothing)
+    return caller()("cross_entropy", out, device, variant, logits, target, ignore_index, reduction, smoothing)
 
 
 def linear_cross_entropy(
@@ -58,12 +58,14 @@ def linear_cross_entropy(
     `softcap * tanh(logits / softcap)`. A mean or sum that needs gradients computes them in this call, so evaluate
     under `torch.no_grad()`.
     """
-    _check_numbers("linear_cross_entropy", label_smoothing, softcap)
+    smoothing = _smoothing("linear_cross_entropy", label_smoothing)
+    if isinstance(softcap, numbers.Real) and not 0 < float(softcap) < math.inf:
+        raise ValueError(f"linear_cross_entropy: softcap is {softcap}, but must be positive and finite, or None")
     if isinstance(weight, QuantizedWeight):
         weight = dequantize(weight, device=device if isinstance(device, str) else None)
         if getattr(x, "dtype", weight.dtype) != weight.dtype:
             weight = astype(weight, x.dtype)
-    args = x, weight, target, bias, softcap, ignore_index, reduction, label_smoothing
+    args = x, weight, target, bias, softcap, ignore_index, reduction, smoothing
     needs = [int(getattr(array, "requires_grad", False) is True) for array in (x, weight, bias)]
     # As any backward pass, these gradients are made where the tensors are.
     stays = out is None and (device is None or getattr(x, "is_cuda", False))

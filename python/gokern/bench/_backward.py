@@ -57,3 +57,22 @@ class Backward(Contender):
             _tracked(inputs),
             [as_torch(grad) for grad in grads],
         ), {}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BothPasses(Backward):
+    """Takes the same arguments, and makes the graph at each call."""
+
+    @classmethod
+    def of(cls, forward: Contender) -> "BothPasses":
+        def run(args: Any, keywords: Any, inputs: Any, grads: Any) -> Any:
+            results = _tracked(parts(forward.fn(*args, **keywords)))
+            return importlib.import_module("torch").autograd.grad(results, inputs, grads)
+
+        return cls(forward.name, run, forward=forward)
+
+    def bind(self, shared: Arguments) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        arrays, grads = shared.args
+        inputs = as_leaves(arrays)
+        call = self.forward.bind(Arguments(tuple(inputs), shared.keywords, None))
+        return (*call, _tracked(inputs), [as_torch(grad) for grad in grads]), {}

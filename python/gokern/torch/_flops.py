@@ -31,6 +31,15 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any, *
     return sum(rest[-1][:2]) * _convolution(x, weight, out_val=grad)
 
 
+def _depthwise_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any, **options: Any) -> Any:
+    return sum(rest[4:6]) * _convolution(x, weight, out_val=grad)
+
+
+def _output_layer(x: Tensor, weight: Tensor, *rest: Any, **options: Any) -> Any:
+    """The logits' product, and one for each of the flags that ask for the gradients of x and the weight."""
+    return 2 * x.numel() * weight.size(0) * (1 + sum(flag for flag in rest[6:8] if isinstance(flag, int)))
+
+
 def _attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
     return 2 * math.prod(q.shape[:3]) * k.size(2) * (q.size(3) + v.size(3))
 
@@ -61,6 +70,10 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "conv1d": _convolution,
     "conv2d": _convolution,
     "conv_backward": _convolution_backward,
+    "depthwise_conv_backward": _depthwise_backward,
+    "linear_cross_entropy": _output_layer,
+    "linear_cross_entropy_with_gradients": _output_layer,
+    "linear_cross_entropy_backward": _output_layer,
     "attention": _attention,
     "attention_varlen": _packed,
     "paged_attention": _paged,

@@ -84,9 +84,9 @@ func (h *onCPU) fill(v ops.View, value float64) {
 
 func (h *onCPU) ones(v ops.View) { h.fill(v, 1) }
 
-func (h *onCPU) logits(out, x, weight, bias ops.View) {
-	h.do(matmul.Linear.CPU(linearArgs(x, weight, bias), []ops.View{out}))
-}
+func (h *onCPU) linear(out ops.View, args []ops.Arg) { h.do(matmul.Linear.CPU(args, []ops.View{out})) }
+
+func (h *onCPU) layer(c call, _ ops.View, _ int64) layer { return logits{h, c} }
 
 func (h *onCPU) product(p matmul.Partial) { h.do(p.OnCPU) }
 
@@ -127,9 +127,12 @@ type row struct {
 
 func (h *onCPU) rows(r rows) {
 	targets, grads, losses := values[int64](h, r.target), values[float64](h, r.grad), cpu.Make[float64](h.m.Scope, r.target.Count())
-	last, common := r.logits.Rank()-1, row{factor: r.scale, smoothing: h.m.Float(r.smoothing)}
+	last, common := r.logits.Rank()-1, row{factor: r.scale}
 	if r.count.Present() {
 		common.factor /= float64(h.counted)
+	}
+	if r.smoothing.Kind != ops.None {
+		common.smoothing = h.m.Float(r.smoothing)
 	}
 	if r.softcap.Kind != ops.None {
 		common.softcap = h.m.Float(r.softcap)

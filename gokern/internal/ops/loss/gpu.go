@@ -8,7 +8,6 @@ import (
 	"gokern/gokern/internal/ops"
 	"gokern/gokern/internal/ops/elementwise"
 	"gokern/gokern/internal/ops/matmul"
-	"gokern/gokern/internal/samples"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -36,16 +35,8 @@ func (g *onGPU) ones(v ops.View) {
 	elementwise.Map{Name: "ones", Formula: "Identity", Compute: v.Type.Compute()}.Plan(g.Builder, v, ops.Constant(1))
 }
 
-func (g *onGPU) logits(out, x, weight, bias ops.View) {
-	_, _ = g.part("logits").Call(matmul.Linear, []ops.View{out}, linearArgs(x, weight, bias)...)
-}
-
-func linearArgs(x, weight, bias ops.View) []ops.Arg {
-	args := []ops.Arg{x.AsArg(), weight.AsArg(), samples.None, samples.None, samples.None, samples.Text("exact")}
-	if bias.Present() {
-		args[2] = bias.AsArg()
-	}
-	return args
+func (g *onGPU) linear(out ops.View, args []ops.Arg) {
+	_, _ = g.part("logits").Call(matmul.Linear, []ops.View{out}, args...)
 }
 
 func (g *onGPU) product(p matmul.Partial) {
@@ -66,6 +57,13 @@ func orElse(v, other ops.View) ops.View {
 		return v
 	}
 	return other
+}
+
+func orZero(number ops.Arg) ops.Arg {
+	if number.Kind == ops.None {
+		return ops.Constant(0)
+	}
+	return number
 }
 
 // vectorWidth returns the elements of the vectors in which both the logits and their gradient can move.
@@ -101,10 +99,6 @@ func (g *onGPU) rows(r rows) {
 
 	losses, grads := orElse(r.losses, r.target), orElse(r.grad, r.target)
 	loops := ops.NewLoops(-1, r.logits.With(r.logits.Without(last)), gradient.With(gradient.Without(last)), r.target, losses, grads)
-	softcap := ops.Constant(1)
-	if capped {
-		softcap = r.softcap
-	}
 	b.Launch(ops.Kernel{
 		Name: fmt.Sprintf("cross_entropy_%sx%d", t.Short(), vector), Header: "loss/rows.cuh", Design: "CrossEntropyRows",
 		Config: ops.Config{
@@ -116,7 +110,7 @@ func (g *onGPU) rows(r rows) {
 		Bool("has_losses", r.losses.Present()).Bool("has_grads", r.grad.Present()).Bool("has_count", r.count.Present()).
 		Int("classes", classes).Stride("logits_step", r.logits, last).Stride("gradient_step", gradient, last).
 		Int("ignore_index", r.ignoreIndex).Int("cluster", cluster).Number("scale", ops.Constant(r.scale), tensor.Float64).
-		Number("smoothing", r.smoothing, tensor.Float64).Number("softcap", softcap, tensor.Float64).
+		Number("smoothing", orZero(r.smoothing), tensor.Float64).Number("softcap", orZero(r.softcap), tensor.Float64).
 		Number("inverse_classes", ops.Constant(1/float64(classes)), tensor.Float64).Walk("rows", loops))
 }
 

@@ -67,7 +67,7 @@ var (
 	grad     = ops.Param{Name: "grad", Types: tensor.Types{tensor.Float32, tensor.Float64}}
 	settings = []ops.Param{
 		{Name: "ignore_index", Role: ops.Integer}, {Name: "reduction", Role: ops.Word, Choices: []string{"mean", "sum", "none"}},
-		{Name: "label_smoothing", Role: ops.Scalar},
+		{Name: "label_smoothing", Role: ops.Scalar, Optional: true},
 	}
 	ofLogits = slices.Concat([]ops.Param{{Name: "logits", Types: tensor.Floats}, target}, settings)
 	ofLayer  = slices.Concat([]ops.Param{
@@ -84,13 +84,13 @@ var (
 )
 
 func sampleOfLogits(logits ops.Arg) []ops.Arg {
-	return []ops.Arg{logits, samples.Array(tensor.Int64, logits.Shape[0]), samples.Setting(-100), samples.Text("mean"), ops.Constant(0)}
+	return []ops.Arg{logits, samples.Array(tensor.Int64, logits.Shape[0]), samples.Setting(-100), samples.Text("mean"), samples.None}
 }
 
 func sampleOfLayer(softcap ops.Arg) []ops.Arg {
 	return []ops.Arg{
 		samples.Array(tensor.BFloat16, 8192, 2048), samples.Array(tensor.BFloat16, 128256, 2048), samples.Array(tensor.Int64, 8192),
-		samples.None, softcap, samples.Setting(-100), samples.Text("mean"), ops.Constant(0),
+		samples.None, softcap, samples.Setting(-100), samples.Text("mean"), samples.None,
 	}
 }
 
@@ -147,6 +147,10 @@ func (c call) classes() int64 {
 		return c.weight.Shape[0]
 	}
 	return c.x.Shape[c.x.Rank()-1]
+}
+
+func (c call) differentiates() bool {
+	return c.xGrad.Present() || c.weightGrad.Present() || c.biasGrad.Present()
 }
 
 func (c call) lossShape() tensor.Shape {

@@ -13,7 +13,7 @@ type backEnd interface {
 	scratch(t tensor.DType, shape ...int64) ops.View
 	copy(to, from ops.View)
 	ones(v ops.View)
-	logits(out, x, weight, bias ops.View)
+	linear(out ops.View, args []ops.Arg)
 	product(p matmul.Partial)
 	rows(r rows)
 
@@ -22,6 +22,7 @@ type backEnd interface {
 
 	// chunk returns how many tokens' logits to hold at a time, given how many the memory allows.
 	chunk(tokens, most int64) int64
+	layer(c call, x ops.View, chunk int64) layer
 }
 
 // rows is the pass over some logits. It writes losses and gradient where those are present, and the last may be the logits.
@@ -63,21 +64,27 @@ func crossEntropy(c call, e backEnd) {
 	c.finish(e, r)
 }
 
-// The bytes that a chunk's logits may take.
 const (
-	logitsBytes      = 1 << 30
-	scratchBytes     = 2<<30 - 16<<20 // together with the sums of the weight's gradient
-	leastLogitsBytes = 1 << 28        // however large those are
+	logitsBytes  = 1 << 30        // that a chunk's logits may take
+	scratchBytes = 2<<30 - 32<<20 // that a chunk may take, together with the sums of the weight's gradient
+	leastBytes   = 1 << 28        // that it may take however large those are
 )
+
+// mostTokens returns how many a chunk has memory for, if a token's logits take so many bytes.
+func (c call) mostTokens(logits int64) int64 {
+	besides := logits/16 + 4*c.weight.Shape[1] + 64 // the most that any layer takes for a token
+	if !c.weightGrad.Present() {
+		// Only the sums of that gradient, over which each chunk passes, make the largest chunks any faster.
+		return max(logitsBytes*5/8/(logits+besides), 1)
+	}
+	return max(min(logitsBytes/logits, max(scratchBytes-sumsBytes(c.weightGrad, c.x.Type), leastBytes)/(logits+besides)), 1)
+}
 
 // linearCrossEntropy takes the tokens in chunks. A chunk's logits become their own gradient, for two more products.
 func linearCrossEntropy(c call, e backEnd) {
-	tokens, classes, t := c.target.Count(), c.classes(), c.x.Type
-	differentiates, widened := false, false
-	for _, v := range []ops.View{c.xGrad, c.weightGrad, c.biasGrad} {
-		differentiates, widened = differentiates || v.Present(), widened || (v.Present() && v.Type != t)
-	}
-	all := c.begin(e, c.reduction == "mean" && differentiates && !widened)
+	tokens, t := c.target.Count(), c.x.Type
+	widened := t == tensor.Float16 && !c.grad.Present() // as WithGradients says
+	all := c.begin(e, c.reduction == "mean" && c.differentiates() && !widened)
 	defer c.finish(e, all)
 	if tokens == 0 {
 		return
@@ -92,35 +99,34 @@ func linearCrossEntropy(c call, e backEnd) {
 	defer keepLosses()
 	defer keepXGrad()
 
-	// Each chunk after the first costs a pass over the sums of the weight's gradient. Without those, half the size is as fast.
-	pitch, room := ops.RoundUp(classes, 128/t.Size()), int64(logitsBytes/2)
-	if c.weightGrad.Present() {
-		room = min(max(scratchBytes-sumsBytes(c.weightGrad, t), leastLogitsBytes), logitsBytes)
-	}
-	chunk := e.chunk(tokens, max(room/(pitch*t.Size()), 1))
-	held := e.scratch(t, chunk, pitch)
-	held.Shape[1] = classes
-	ofWeight := newSums(e, "weight_grad", c.weightGrad, chunk < tokens)
+	pitch := ops.RoundUp(c.classes(), 128/t.Size())
+	chunk := e.chunk(tokens, c.mostTokens(pitch*t.Size()))
+	l, ofWeight := e.layer(c, x, chunk), newSums(e, "weight_grad", c.weightGrad, chunk < tokens)
 	var ofBias sums
-	var ones ops.View
+	var held, weights ops.View
+	if l.holdsLogits() {
+		held = e.scratch(t, chunk, pitch)
+		held.Shape[1] = c.classes()
+	}
 	if c.biasGrad.Present() {
-		ofBias, ones = newSums(e, "bias_grad", c.biasGrad.WithAxis(0), chunk < tokens), e.scratch(t, 1, chunk)
-		e.ones(ones)
+		ofBias, weights = newSums(e, "bias_grad", c.biasGrad.WithAxis(0), chunk < tokens), e.scratch(t, chunk, 1)
 	}
 	for lo := int64(0); lo < tokens; lo += chunk {
 		hi, r := min(lo+chunk, tokens), all
 		r.logits, r.target, r.grad, r.losses = slice(held, 0, hi-lo), slice(target, lo, hi), slice(grads, lo, hi), slice(losses, lo, hi)
-		if differentiates {
+		if c.differentiates() {
 			r.gradient = r.logits
 		}
-		e.logits(r.logits, slice(x, lo, hi), c.weight, c.bias)
-		e.rows(r)
+		l.forward(r, slice(x, lo, hi))
 		if xGrad.Present() && xGrad.Count() > 0 {
-			e.product(matmul.Partial{Name: "x_grad", Out: slice(xGrad, lo, hi), A: r.gradient, B: transpose(c.weight)})
+			l.toInput(matmul.Partial{Name: "x_grad", Out: slice(xGrad, lo, hi), A: r.gradient, B: transpose(c.weight)})
 		}
-		ofWeight.add(e, transpose(r.logits), transpose(slice(x, lo, hi)), lo == 0, hi == tokens)
-		if ones.Present() {
-			ofBias.add(e, transpose(slice(transpose(ones), 0, hi-lo)), transpose(r.logits), lo == 0, hi == tokens)
+		if ofWeight.out.Present() {
+			ofWeight.add(e, transpose(r.gradient), transpose(l.weighted(slice(x, lo, hi))), lo == 0, hi == tokens)
+		}
+		if ofBias.out.Present() {
+			l.weights(slice(weights, 0, hi-lo))
+			ofBias.add(e, transpose(slice(weights, 0, hi-lo)), transpose(r.gradient), lo == 0, hi == tokens)
 		}
 	}
 }

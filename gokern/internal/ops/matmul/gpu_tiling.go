@@ -11,6 +11,9 @@ import (
 const maxSwapped = 32
 
 func (j job) chooseTiling(gpu *driver.Properties) (tiling, *ops.Ranking) {
+	if j.fusion != nil {
+		return j.fusedTiling(gpu), nil
+	}
 	swaps := []bool{j.m() <= maxSwapped && j.m() < j.n() && j.im2col == nil}
 	if j.tf32 && majorOf(j.oriented(tiling{swap: swaps[0]}).b) != kMajor {
 		swaps[0] = !swaps[0]

@@ -86,12 +86,15 @@ func (j job) fits(gpu *driver.Properties, t tiling) bool {
 	return (t.pingpong || t.mmaM()*64*t.warpgroups == t.m) &&
 		t.mmaM()*t.n <= []int64{1: 384, 2: 384, 3: 192}[t.warpgroups] && (!t.pingpong || t.warpgroups == 2) &&
 		(t.clusterM == 1 || t.n%16 == 0) && (!j.tf32 || majorOf(j.b) == kMajor) && (j.im2col == nil || (!t.swap && t.clusterN == 1)) &&
+		(j.fusion == nil || (!t.swap && t.clusterK == 1 && t.n%chunk == 0)) &&
 		j.joined.fits(t) && t.cluster() <= gpu.Cluster && (t.clusterK == 1 || (t.clusterK <= j.kTiles() && !t.pingpong))
 }
 
 func (j job) store(t tiling) store {
 	switch {
-	case j.out.Type.Size() > 2 || t.clusterK > 1 || t.n < 16:
+	case j.fusion != nil && j.fusion.Out.Present():
+		return tmaStore
+	case j.fusion != nil || j.out.Type.Size() > 2 || t.clusterK > 1 || t.n < 16:
 	case j.outInRows() && ops.TMAStorable(j.out):
 		return tmaStore
 	case j.outInRows():
@@ -172,6 +175,8 @@ func (j job) planWgmma(b *ops.Builder) error {
 	design := j.plainWgmma
 	if j.joined.Layers != nil {
 		design = j.layersWgmma
+	} else if j.fusion != nil {
+		design = j.fusedWgmma
 	}
 	kernel, params := design(t, scheduler, config)
 	kernel.NoPDL, kernel.Ranking = !b.Switch("pdl", t.pdl), ranking
@@ -192,7 +197,11 @@ func outMaps(out ops.View, how store, columns int64) (whole, rest ops.TensorMap)
 
 // plainWgmma returns the kernel of kernels/matmul/wgmma.cuh, given its mainloop's arguments.
 func (j job) plainWgmma(t tiling, scheduler ops.TileScheduler, config ops.Config) (ops.Kernel, *ops.Params) {
-	whole, rest := outMaps(j.out, j.store(t), t.n)
+	stored := j.out
+	if j.fusion != nil && j.fusion.Out.Present() {
+		stored = j.fusion.Out
+	}
+	whole, rest := outMaps(stored, j.store(t), t.n)
 	p := new(ops.Params)
 	if j.im2col != nil {
 		p.Struct("a", new(ops.Params).Im2colMap("whole", j.im2col.tensorMap(t.m)).TensorMap("edge", ops.TensorMapOf(j.b, 0, 0)))

@@ -17,6 +17,7 @@ type job struct {
 	activation                string  // a key of activations, or empty
 	im2col                    *Im2col // if set, what a stands for
 	joined                    joined  // if it has layers, what b stands for, or a in the transpose
+	fusion                    *Fusion // if set, what takes the place of out
 	tf32                      bool    // float32 operands may be rounded to TF32
 }
 

@@ -17,7 +17,7 @@ from ..._runtime._operand import CPU
 from .._arrays import arrays_in, region_of, type_of
 from .._contender import Arguments, Contender
 from .._differences import Tolerance
-from .._record.cases import WIDTHS, Case, Random, Setup, any_size
+from .._record.cases import WIDTHS, Case, Random, Setup, any_size, both_passes_of
 from .._record.dice import Dice, exact
 from .._record.formula import Formula
 from .._record.record import Record
@@ -181,6 +181,26 @@ def _cases_2d(setup: Setup) -> Iterable[Case]:
     ]
 
 
+def _both_passes(case: Case) -> Case:
+    x, weight = case.args
+    size, results = 4 if x.dtype == "float32" else 2, math.prod(x.shape) // case.keywords["stride"] ** (len(x.shape) - 2)
+    return both_passes_of(case, size * (3 * math.prod(x.shape) + 2 * results), 6 * results * math.prod(weight.shape[1:]))
+
+
+def _training_1d(setup: Setup) -> Iterable[Case]:
+    return [_both_passes(_case((8, 4096, 4096), None, 4) if setup.full_size else _case((2, 8, 256), None, 4, dtype="float32"))]
+
+
+def _training_2d(setup: Setup) -> Iterable[Case]:
+    if not setup.full_size:
+        return [_both_passes(_case((2, 8, 14, 14), None, 7, last=True, dtype="float32"))]
+    return [
+        _both_passes(_case((64, 192, 56, 56), None, taps, stride=stride, last=last))
+        for taps, stride in ((7, 1), (3, 1), (3, 2))
+        for last in (True, False)
+    ]
+
+
 def _sampled(rng: random.Random) -> Case:
     """A quarter are of `conv1d`."""
     channels, side = rng.choice((64, 96, 128, 160, 256, 320, 384, 512)), any_size(rng, 7, 112)
@@ -212,5 +232,5 @@ def _either(axes: int, **fields: Any) -> Record:
     )
 
 
-CONV1D = _either(1, like="conv2d", cases={"conv": _cases_1d})
-CONV2D = _either(2, cases={"conv": _cases_2d}, sampled=_sampled)
+CONV1D = _either(1, like="conv2d", cases={"conv": _cases_1d, "backward": _training_1d})
+CONV2D = _either(2, cases={"conv": _cases_2d, "backward": _training_2d}, sampled=_sampled)

@@ -66,12 +66,18 @@ class Case(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
     backward: int = 0  # if its backward pass is what is timed, the fewest bytes that that can move
+    forward_too: bool = False  # its forward pass is timed together with that
     cupy: bool = True  # CuPy takes part, if it has the operation
     work: tuple[int, int] | None = None  # its bytes and FLOPs, if they depend on values that `explain` cannot see
 
 
 def backward_of(case: Case, least_bytes: int, *, atol: float | None = None) -> Case:
     return case._replace(title=f"backward of {case.title}", backward=least_bytes, rtol=None, atol=atol)
+
+
+def both_passes_of(case: Case, least_bytes: int, flops: int, *, atol: float | None = None) -> Case:
+    changes: dict[str, Any] = {"title": f"both passes of {case.title}", "work": (least_bytes, flops)}
+    return backward_of(case, least_bytes, atol=atol)._replace(forward_too=True, **changes)
 
 
 class Setup(NamedTuple):

@@ -28,6 +28,7 @@ _OF_OPERATIONS = [
     "projections",
     "attention",
     "conv",
+    "loss",
     "fft",
     "algorithms",
 ]
