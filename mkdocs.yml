@@ -31,6 +31,7 @@ nav:
       - ops/projections.md
       - ops/attention.md
       - ops/conv.md
+      - ops/loss.md
       - ops/reduce.md
       - ops/scan.md
       - ops/sorting.md

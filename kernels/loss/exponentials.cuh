@@ -52,20 +52,18 @@ template <class Config> struct LogitExponentials : MatmulTiles<Config, LogitExpo
       Vec<u32, 2> of_row[] = {load_run<2>(reference_of(p, row_of(tile, i, 0))->at),
                               load_run<2>(reference_of(p, row_of(tile, i, 1))->at)};
       int targets[] = {int(of_row[0].at[1]) - first, int(of_row[1].at[1]) - first};
-      bool masks =
-          __any_sync(~0u, u32(targets[0]) < TileN || u32(targets[1]) < TileN || int(p.job.n) - tile.n0 < TileN);
+      if (__any_sync(~0u, u32(targets[0]) < TileN || u32(targets[1]) < TileN || int(p.job.n) - tile.n0 < TileN)) {
+#pragma unroll
+        for (int e = 0; e < TileN / 2; ++e) {
+          int column = e / 4 * 8 + e % 2;
+          if (column == targets[e / 2 % 2] || column >= columns) acc[i][e] = -infinity<f32>();
+        }
+      }
       f32 top[] = {-infinity<f32>(), -infinity<f32>()}, sum[] = {0, 0};
 #pragma unroll
       for (int j = 0; j < TileN; j += chunk) {
         f32 *values = acc[i] + j / 2;
         Base::warp_epilogue(p, tile, i).template apply<chunk>(j, values);
-        if (masks) {
-#pragma unroll
-          for (int e = 0; e < chunk / 2; ++e) {
-            int column = j + e / 4 * 8 + e % 2;
-            if (column == targets[e / 2 % 2] || column >= columns) values[e] = -infinity<f32>();
-          }
-        }
 #pragma unroll
         for (int e = 0; e < chunk / 2; ++e) {
           int half = e / 2 % 2;
@@ -73,7 +71,6 @@ template <class Config> struct LogitExponentials : MatmulTiles<Config, LogitExpo
           sum[half] += values[e] = exponential<bf16>(values[e] - __uint_as_float(of_row[half].at[0]), 1.0f);
         }
         if constexpr (Gradient) stager.template store_tma<chunk>(values, p.out, tile.m0 + 64 * i, tile.n0 + j, 0);
-        else __syncwarp();  // or the compiler loads all the bias at once, and spills
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {

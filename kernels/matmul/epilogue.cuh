@@ -42,7 +42,10 @@ template <class Job> struct WarpEpilogue {
   // Both, straight from the registers.
   template <int Columns> __device__ void apply_and_store(f32 *acc) const {
     // Each batch waits for its loads, so a running sum takes as many as the widest tile leaves registers for.
-    constexpr int batch = Job::Residual == running_sum && Columns == 256 ? 128 : Columns % 16 ? 8 : Columns % 32 ? 16 : 32;
+    constexpr int batch = Job::Residual == running_sum && Columns == 256 ? 128
+                          : Columns % 16                                 ? 8
+                          : Columns % 32                                 ? 16
+                                                                         : 32;
 #pragma unroll
     for (int j = 0; j < Columns; j += batch) apply<batch>(j, acc + j / 2), store<batch>(j, acc + j / 2);
   }

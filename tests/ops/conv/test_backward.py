@@ -45,7 +45,9 @@ def ours(device, tensors, strides, paddings, needs=(1, 1, 1), variant=None):
         strides = tuple(step * tensor.itemsize for step in tensor.stride())
         return there._view(Layout(_dtypes.CODES[type_name(tensor.dtype)], tuple(tensor.shape), strides), 0)
 
-    found = _entry.call("depthwise_conv_backward", None, None, variant, *map(placed, tensors), *strides, *paddings, *needs)
+    found = _entry.call(
+        "depthwise_conv_backward", None, None, variant, *map(placed, tensors), *strides, *paddings, *needs
+    )
     return [torch.from_dlpack(each).cpu() for each in (found if isinstance(found, tuple) else [found])]
 
 
@@ -96,7 +98,11 @@ def test_sums_of_one_sign_do_not_drift(device):
 @pytest.mark.usefixtures("forget_compiled_code")
 @pytest.mark.parametrize(
     "shape, taps, settings",
-    [((3, 9), (4,), {"padding": "same"}), ((2, 3, 6, 7), (3, 2), {"stride": (2, 1), "padding": 1}), ((0, 3, 4), (2,), {})],
+    [
+        ((3, 9), (4,), {"padding": "same"}),
+        ((2, 3, 6, 7), (3, 2), {"stride": (2, 1), "padding": 1}),
+        ((0, 3, 4), (2,), {}),
+    ],
 )
 def test_autograd_runs_it_for_two_derivatives_and_compiled(shape, taps, settings, monkeypatch):
     def convolve(module):

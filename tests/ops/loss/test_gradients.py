@@ -119,7 +119,9 @@ def test_exponentials_from_the_products_epilogue(device):
     x, weight, target, bias = arrays
     target[5] = 771
     (got,) = run("linear_cross_entropy", device, [*arrays, None, -100, "none", None], exponentials=2)
-    wanted = functional.cross_entropy(functional.linear(x.double(), weight.double(), bias.double()), target.clamp(max=770), reduction="none")
+    wanted = functional.cross_entropy(
+        functional.linear(x.double(), weight.double(), bias.double()), target.clamp(max=770), reduction="none"
+    )
     wanted[5] = math.nan
     torch.testing.assert_close(got, wanted.float(), rtol=1e-5, atol=1e-5, equal_nan=True)
 
@@ -146,7 +148,9 @@ def test_the_weights_gradient_is_summed_in_float32(device):
 @pytest.mark.parametrize(("dtype", "to"), [(BF16, "bfloat16"), (F32, "float16")])
 def test_scaling_rounds_once(device, dtype, to):
     gradient, factor = normal((3, 1000), dtype, 0) * 2**17, torch.tensor(0.3 / 2**15)
-    assert_same(run("scale_gradient", device, [gradient, factor, to])[0], (gradient.float() * factor).to(getattr(torch, to)))
+    assert_same(
+        run("scale_gradient", device, [gradient, factor, to])[0], (gradient.float() * factor).to(getattr(torch, to))
+    )
 
 
 def leaves_on(device, dtype, *sizes):
@@ -187,7 +191,11 @@ def test_a_mean_of_no_targets_has_a_gradient_of_zero(dtype):
 def test_a_quantized_output_layer(compiled):
     x, weight, target = leaves_on("cpu", F32, 5, 40, 128)
     quantized = gk.quantize(weight.detach())
-    function = torch.compile(gk.linear_cross_entropy, backend="aot_eager", fullgraph=True) if compiled else gk.linear_cross_entropy
+    function = (
+        torch.compile(gk.linear_cross_entropy, backend="aot_eager", fullgraph=True)
+        if compiled
+        else gk.linear_cross_entropy
+    )
     losses = function(x, quantized, target), functional.cross_entropy(x @ gk.dequantize(quantized).T, target)
     torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, x)) for loss in losses))
 

@@ -29,7 +29,8 @@ func (f Fusion) Plan(b *ops.Builder) error {
 
 // fusedTiling is the best for large products.
 func (j job) fusedTiling(gpu *driver.Properties) tiling {
-	return tiling{m: 128, n: 256, warpgroups: 2, clusterM: 1 + ops.Bit(j.m() > 128 && gpu.Cluster > 1), clusterN: 1, clusterK: 1, blocksPerSM: 1, pdl: true}
+	gathersBias := present(j.bias) && !j.hasVectorEpilogue(2) // which takes more registers
+	return tiling{m: 128, n: 256 - chunk*ops.Bit(gathersBias), warpgroups: 2, clusterM: 1 + ops.Bit(j.m() > 128 && gpu.Cluster > 1), clusterN: 1, clusterK: 1, blocksPerSM: 1, pdl: true}
 }
 
 // fusedWgmma returns the kernel, given its mainloop's arguments.

@@ -183,12 +183,21 @@ def _cases_2d(setup: Setup) -> Iterable[Case]:
 
 def _both_passes(case: Case) -> Case:
     x, weight = case.args
-    size, results = 4 if x.dtype == "float32" else 2, math.prod(x.shape) // case.keywords["stride"] ** (len(x.shape) - 2)
-    return both_passes_of(case, size * (3 * math.prod(x.shape) + 2 * results), 6 * results * math.prod(weight.shape[1:]))
+    size, results = (
+        4 if x.dtype == "float32" else 2,
+        math.prod(x.shape) // case.keywords["stride"] ** (len(x.shape) - 2),
+    )
+    return both_passes_of(
+        case, size * (3 * math.prod(x.shape) + 2 * results), 6 * results * math.prod(weight.shape[1:])
+    )
 
 
 def _training_1d(setup: Setup) -> Iterable[Case]:
-    return [_both_passes(_case((8, 4096, 4096), None, 4) if setup.full_size else _case((2, 8, 256), None, 4, dtype="float32"))]
+    return [
+        _both_passes(
+            _case((8, 4096, 4096), None, 4) if setup.full_size else _case((2, 8, 256), None, 4, dtype="float32")
+        )
+    ]
 
 
 def _training_2d(setup: Setup) -> Iterable[Case]:

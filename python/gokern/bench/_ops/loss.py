@@ -69,10 +69,14 @@ def _bounded(dtype: str, wide: Any, logits: Any, errors: Any, target: Any, setti
 
 def _reference(formula: Formula, logits: Any, target: Any, **settings: Any) -> Expected:
     dtype = logits.dtype.name
-    return _bounded(dtype, formula.wide(dtype, logits, target, **settings), *widened(dtype, logits), 0, target, settings)
+    return _bounded(
+        dtype, formula.wide(dtype, logits, target, **settings), *widened(dtype, logits), 0, target, settings
+    )
 
 
-def _linear_reference(formula: Formula, x: Any, weight: Any, target: Any, bias: Any = None, **settings: Any) -> Expected:
+def _linear_reference(
+    formula: Formula, x: Any, weight: Any, target: Any, bias: Any = None, **settings: Any
+) -> Expected:
     dtype = x.dtype.name
     wide = formula.wide(dtype, x, weight, target, bias, **settings)
     x, weight, bias = widened(dtype, x, weight, bias)
@@ -200,8 +204,9 @@ LINEAR_CROSS_ENTROPY = dataclasses.replace(
     numpy=_numpy_linear_cross_entropy,
     reference=_linear_reference,
     sample=_linear_sample,
-    traced=lambda new, shape: _linear_sample(new, shape, 6).but(reduction="mean"),
+    traced=lambda new, shape: call(*_linear_sample(new, shape, 6).args),
     examples=_examples(layer=True),
+    saves=lambda *tensors: tensors,  # their gradients, in place of the logits
     edge_cases=[
         call(floats(2, 3, 5), floats(4, 5), _TARGETS, floats(4), softcap=2.0, label_smoothing=0.2, reduction="none"),
         call(floats(2, 3, 5), floats(4, 5), _TARGETS, reduction="sum"),
