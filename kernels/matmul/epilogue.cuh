@@ -13,7 +13,7 @@ template <class Job> struct WarpEpilogue {
 
   // Prefetches each 128 bytes of the bias and residual.
   template <int Columns> __device__ void prefetch() const {
-    constexpr int line = 128 / sizeof(typename Job::Element);
+    constexpr int line = 128 / sizeof(typename Job::ResidualType);
 #pragma unroll
     for (int j = 0; j < Columns; j += 4 * line) {
       int mine = j + threadIdx.x % 4 * line;
@@ -41,7 +41,11 @@ template <class Job> struct WarpEpilogue {
 
   // Both, straight from the registers.
   template <int Columns> __device__ void apply_and_store(f32 *acc) const {
-    constexpr int batch = Columns % 16 ? 8 : Columns % 32 ? 16 : 32;
+    // Each batch waits for its loads, so a running sum takes as many as the widest tile leaves registers for.
+    constexpr int batch = Job::Residual == running_sum && Columns == 256 ? 128
+                          : Columns % 16                                 ? 8
+                          : Columns % 32                                 ? 16
+                                                                         : 32;
 #pragma unroll
     for (int j = 0; j < Columns; j += batch) apply<batch>(j, acc + j / 2), store<batch>(j, acc + j / 2);
   }
