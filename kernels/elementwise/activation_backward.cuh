@@ -58,4 +58,15 @@ template <class Stored> struct SiluMulBackward {
   }
 };
 
+// A gate's two gradients, and then its value.
+template <class Forward, class Backward> struct WithValue {
+  template <class T> struct Results {
+    T at[3];
+  };
+  template <class T> __device__ static Results<T> apply(T grad, T gate, T up) {
+    auto gradients = Backward::apply(grad, gate, up);
+    return {{gradients.at[0], gradients.at[1], Forward::apply(gate, up)}};
+  }
+};
+
 }  // namespace gk

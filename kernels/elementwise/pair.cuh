@@ -1,6 +1,7 @@
-// (first[index], second[index]) = Formula(in[index]...) for any strides: two results from one reading of the inputs.
+// (first[index], others[index]...) = Formula(in[index]...) for any strides: a pair of results, or more, from one
+// reading of the inputs.
 //
-// A thread takes one vector, to which both outputs are aligned.
+// A thread takes one vector, to which all outputs are aligned.
 //
 // Limited by memory bandwidth.
 #pragma once
@@ -13,7 +14,7 @@ namespace gk {
 template <class Config, class = typename Config::Inputs> struct ElementwisePair;
 
 template <class Config, class... In> struct ElementwisePair<Config, InputList<In...>> : Config {
-  using Config::Threads, Config::VectorWidth, Config::Rank;
+  using Config::Threads, Config::VectorWidth, Config::Rank, Config::Results;
   using typename Config::Formula, typename Config::Compute, typename Config::Out;
   using typename Config::Index;
 
@@ -22,25 +23,31 @@ template <class Config, class... In> struct ElementwisePair<Config, InputList<In
   struct Params {
     Out *first;
     u64 in[sizeof...(In)];
-    Out *second;
-    Walk<Rank, 2 + sizeof...(In)> walk;  // the outputs are arrays 0 and 1
+    Out *others[Results - 1];
+    Walk<Rank, Results + sizeof...(In)> walk;  // the outputs are the first arrays
   };
 
-  __device__ static void finish(Out *first, Out *second, const typename In::template Vector<VectorWidth> &...vectors) {
-    Vec<Compute, VectorWidth> firsts, seconds;
+  template <class Place>
+  __device__ static void finish(const Params &p, const Place &place,
+                                const typename In::template Vector<VectorWidth> &...vectors) {
+    Vec<Compute, VectorWidth> results[Results];
 #pragma unroll
     for (int i = 0; i < VectorWidth; ++i) {
-      auto both = Formula::apply(In::template value<Compute>(vectors.at[i])...);
-      firsts.at[i] = both.at[0], seconds.at[i] = both.at[1];
+      auto all = Formula::apply(In::template value<Compute>(vectors.at[i])...);
+#pragma unroll
+      for (int r = 0; r < Results; ++r) results[r].at[i] = all.at[r];
     }
-    store<aligned>(first, firsts), store<aligned>(second, seconds);
+    store<aligned>(p.first + place.offset[0], results[0]);
+#pragma unroll
+    for (int r = 1; r < Results; ++r) store<aligned>(p.others[r - 1] + place.offset[r], results[r]);
   }
 
   __device__ static void run(const Params &p) {
     for_each_tile<Threads, 1>(p.walk.iterations, [&](i64 vec) {
       auto place = p.walk.locate(Index(vec));
-      finish(p.first + place.offset[0], p.second + place.offset[1],
-             In::template fetch<VectorWidth>(p.in[In::slot], place.offset[2 + In::slot], p.walk.step[2 + In::slot])...);
+      finish(p, place,
+             In::template fetch<VectorWidth>(p.in[In::slot], place.offset[Results + In::slot],
+                                             p.walk.step[Results + In::slot])...);
     });
   }
 };

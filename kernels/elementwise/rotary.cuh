@@ -1,5 +1,6 @@
 // The rotary embedding. Whole rows whose halves are paired need only a formula, for elementwise/pair.cuh. RotaryRows
-// serves rows of which only the first columns are rotated, and those whose pairs are Interleaved.
+// serves rows of which only the first columns are rotated, and those whose pairs are Interleaved. The backward
+// pass is Transposed: an element takes its partner's sine, with the other sign.
 //
 // There a thread takes one vector of the result, which lies within one half or in the rest. The vector of its partners
 // is a neighbouring thread's own, so it comes from the same request or from L1.
@@ -22,7 +23,7 @@ struct Rotary {
 template <class Config, class = typename Config::Inputs> struct RotaryRows;
 
 template <class Config, class X, class Cos, class Sin> struct RotaryRows<Config, InputList<X, Cos, Sin>> : Config {
-  using Config::Threads, Config::VectorWidth, Config::Rank, Config::Interleaved;
+  using Config::Threads, Config::VectorWidth, Config::Rank, Config::Interleaved, Config::Transposed;
   using typename Config::Compute, typename Config::Out, typename Config::Index;
 
   static constexpr int threads = Threads;
@@ -50,12 +51,13 @@ template <class Config, class X, class Cos, class Sin> struct RotaryRows<Config,
       auto x = read<X>(p, place.offset[1]), result = x;
       auto partners = holds_partners ? x : read<X>(p, place.offset[1] + apart * p.walk.step[1]);
       auto cos = read<Cos>(p, place.offset[2] - back * p.walk.step[2]);
-      auto sin = read<Sin>(p, place.offset[3] - back * p.walk.step[3]);
+      auto sin =
+          read<Sin>(p, place.offset[3] + (Transposed && !holds_partners ? apart - back : -back) * p.walk.step[3]);
 #pragma unroll
       for (int i = 0; i < VectorWidth; ++i) {
         Compute partner = partners.at[i ^ holds_partners];
-        if (holds_partners ? i % 2 == 0 : first) partner = -partner;
-        if (rotated) result.at[i] = fma(x.at[i], cos.at[i], partner * sin.at[i]);
+        if ((holds_partners ? i % 2 == 0 : first) != Transposed) partner = -partner;
+        if (rotated) result.at[i] = fma(x.at[i], cos.at[i], partner * sin.at[i ^ (Transposed && holds_partners)]);
       }
       store<aligned>(p.out + place.offset[0], result);
     });

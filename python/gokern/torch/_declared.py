@@ -214,6 +214,23 @@ DECLARATIONS: list[dict[str, Any]] = [
         ],
     },
     {
+        'name': 'gate_backward',
+        'family': 'elementwise',
+        'shapes': 'grad[*shape] gate[*shape] up[*shape] -> [*shape] [*shape] [*shape]',
+        'internal': True,
+        'params': [
+            {'name': 'grad', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'gate', 'role': 'tensor', 'like': 'grad'},
+            {'name': 'up', 'role': 'tensor', 'like': 'grad'},
+            {'name': 'activation', 'role': 'word', 'choices': ['gelu', 'gelu_tanh', 'silu'], 'accepts': '"gelu", "gelu_tanh" or "silu"'},
+        ],
+        'results': [
+            {'name': 'gate_grad', 'promoted': True, 'types': ['float16', 'bfloat16', 'float32', 'float64'], 'order': ['grad', 'gate', 'up']},
+            {'name': 'up_grad', 'promoted': True, 'types': ['float16', 'bfloat16', 'float32', 'float64'], 'order': ['grad', 'gate', 'up']},
+            {'name': 'value', 'promoted': True, 'types': ['float16', 'bfloat16', 'float32', 'float64'], 'order': ['grad', 'gate', 'up']},
+        ],
+    },
+    {
         'name': 'gelu',
         'family': 'elementwise',
         'shapes': 'x[...] -> [...]',
@@ -270,6 +287,21 @@ DECLARATIONS: list[dict[str, Any]] = [
         'name': 'rotary',
         'family': 'elementwise',
         'shapes': 'x[...,dim] cos[...,rotated%2] sin[...,rotated] -> [...,dim]',
+        'params': [
+            {'name': 'x', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'cos', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'sin', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'interleaved', 'role': 'flag', 'optional': True, 'default': 'None', 'accepts': 'True, False or None'},
+        ],
+        'results': [
+            {'name': 'out', 'promoted': True, 'order': ['x', 'cos', 'sin']},
+        ],
+    },
+    {
+        'name': 'rotary_backward',
+        'family': 'elementwise',
+        'shapes': 'x[...,dim] cos[...,rotated%2] sin[...,rotated] -> [...,dim]',
+        'internal': True,
         'params': [
             {'name': 'x', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
             {'name': 'cos', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},

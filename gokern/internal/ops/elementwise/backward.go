@@ -53,7 +53,7 @@ var (
 		Shapes:  "grad[*shape] gate~[*shape] up~[*shape] -> [*shape] [*shape]",
 		Refine:  refineBackward,
 		GPU: func(b *ops.Builder, args []ops.Arg, out []ops.View) error {
-			backwardMap("silu_mul_backward", "SiluMulBackward<%s>", out[0]).planPair(b, out[0], out[1], args)
+			backwardMap("silu_mul_backward", "SiluMulBackward<%s>", out[0]).planPair(b, args, out...)
 			return nil
 		},
 		CPU: func(args []ops.Arg, out []ops.View) ops.Task {

@@ -29,5 +29,5 @@ func ZeroOnCPU(v ops.View) ops.Task {
 
 // Widen adds a launch that sets the parts of a complex array to a real one times a number, and to zero.
 func Widen(b *ops.Builder, re, im, from ops.View, scale float64) {
-	Map{Name: "widen", Formula: "Widen", Compute: re.Type}.planPair(b, re, im, []ops.Arg{from.AsArg(), ops.Constant(scale)})
+	Map{Name: "widen", Formula: "Widen", Compute: re.Type}.planPair(b, []ops.Arg{from.AsArg(), ops.Constant(scale)}, re, im)
 }

@@ -33,7 +33,7 @@ var GeluMulBackward = ops.Register(&ops.Op{
 		}
 		m := backwardMap("gelu_mul_backward", formula, out[0])
 		m.Prelude = geluMulPrelude
-		m.planPair(b, out[0], out[1], args[:3])
+		m.planPair(b, args[:3], out...)
 		return nil
 	},
 	CPU: func(args []ops.Arg, out []ops.View) ops.Task {

@@ -108,25 +108,30 @@ func (m Map) planStrided(b *ops.Builder, loops ops.Loops, in []ops.Arg) {
 	t.launch(b, kernel, loops.Iterations(), params.Walk("walk", loops).Divisor("per_32_rows", tileRows*ops.CeilDiv(loops.Width(), loops.Vector)))
 }
 
-// planPair is [Map.Plan] for a formula with two results of one type and shape.
-func (m Map) planPair(b *ops.Builder, first, second ops.View, in []ops.Arg) {
-	views := []ops.View{first, second}
+// planPair is [Map.Plan] for a formula with two results, or more, of one type and shape.
+func (m Map) planPair(b *ops.Builder, in []ops.Arg, out ...ops.View) {
+	views, first := slices.Clone(out), out[0]
 	for _, arg := range in {
 		views = append(views, arg.With(arg.BroadcastTo(first.Shape)))
 	}
 	loops := ops.NewLoops(-1, views...)
 	loops.Vector = ops.Alignment / first.Type.Size()
-	for loops.Access(0) != ops.Aligned || loops.Access(1) != ops.Aligned {
-		loops.Vector /= 2
+	for i := range out {
+		for loops.Access(i) != ops.Aligned {
+			loops.Vector /= 2
+		}
 	}
 	access := make([]ops.Access, len(in))
 	for i := range in {
-		access[i] = loops.Access(2 + i)
+		access[i] = loops.Access(len(out) + i)
 	}
 	threads := b.Threads(128 + 384*ops.Bit(loops.Vector == 1)) // or blocks could not start quickly enough
 	kernel, params := m.kernel("pair", "ElementwisePair", first, "first", loops.Vector, in, access)
-	kernel.Config.With(ops.Config{"Threads": threads, "Rank": loops.KernelRank(), "Index": ops.Index(loops.Iterations())})
-	b.Launch(kernel, ops.Grid(loops.Iterations(), threads, threads), params.Address("second", second).Walk("walk", loops))
+	kernel.Config.With(ops.Config{"Threads": threads, "Rank": loops.KernelRank(), "Index": ops.Index(loops.Iterations()), "Results": len(out)})
+	for _, other := range out[1:] {
+		params.Address("others", other)
+	}
+	b.Launch(kernel, ops.Grid(loops.Iterations(), threads, threads), params.Walk("walk", loops))
 }
 
 // tileRows is the height of the tiles in elementwise/strided.cuh.

@@ -14,19 +14,28 @@ def _keep_rotary(needs: Needs, result: Tensor, x: Tensor, cos: Tensor, sin: Tens
     return x if needs[1] or needs[2] else None, *((cos, sin) if needs[0] else (None, None)), cos.size(-1), interleaved
 
 
-def _partners(values: Tensor, interleaved: Any, negate_first: bool = False) -> Tensor:
-    """Return the array with the two elements of each pair exchanged."""
+def _partners(values: Tensor, interleaved: Any) -> Tensor:
+    """Return the array with the two elements of each pair exchanged, and the new first one negated."""
     half = values.size(-1) // 2
     first, second = (values[..., ::2], values[..., 1::2]) if interleaved else (values[..., :half], values[..., half:])
-    pair = [-second if negate_first else second, first]
+    pair = [-second, first]
     return torch.stack(pair, -1).flatten(-2) if interleaved else torch.cat(pair, -1)
 
 
 def _rotary(needs: Needs, grad: Tensor, x: Any, cos: Any, sin: Any, rotated: int, interleaved: Any) -> Values:
+    of_x = run("rotary_backward", grad, cos, sin, interleaved) if needs[0] else None
+    return of_x, *_of_angles(needs, grad, x, rotated, interleaved)
+
+
+def _rotary_backward(needs: Needs, grad: Tensor, x: Any, cos: Any, sin: Any, rotated: int, interleaved: Any) -> Values:
+    of_x = run("rotary", grad, cos, sin, interleaved) if needs[0] else None
+    return of_x, *_of_angles(needs, x, grad, rotated, interleaved)
+
+
+def _of_angles(needs: Needs, grad: Tensor, x: Tensor, rotated: int, interleaved: Any) -> Values:
     return (
-        run("rotary", grad, cos, -_partners(sin, interleaved), interleaved) if needs[0] else None,
         run("mul", grad[..., :rotated], x[..., :rotated]) if needs[1] else None,
-        run("mul", grad[..., :rotated], _partners(x[..., :rotated], interleaved, True)) if needs[2] else None,
+        run("mul", grad[..., :rotated], _partners(x[..., :rotated], interleaved)) if needs[2] else None,
     )
 
 
@@ -39,6 +48,12 @@ def _bias_gelu(needs: Needs, grad: Tensor, x: Any, bias: Any, approximate: str) 
 
 
 _FUSED = About("a fused kernel", "the operands")
+_ROTARY = About(
+    "one kernel for `x`, and `gk.mul` for the angles",
+    "the angles; `x` only for their gradients",
+    "exchanging the partners, for `sin`",
+    "yes",
+)
 
 GRADIENTS = {
     "add": Gradient(lambda *_: (), lambda needs, grad: (grad, grad), About("the incoming gradient", second="yes")),
@@ -55,9 +70,6 @@ GRADIENTS = {
     "bias_gelu": Gradient(_keep_all, _bias_gelu, _FUSED._replace(by_torch="the sum for `bias`")),
     "silu_mul": Gradient(_keep_all, lambda needs, *args: run("silu_mul_backward", *args), _FUSED),
     "gelu_mul": Gradient(_keep_all, lambda needs, *args: run("gelu_mul_backward", *args), _FUSED),
-    "rotary": Gradient(
-        _keep_rotary,
-        _rotary,
-        About("`gk.rotary` for `x`, and `gk.mul` for the angles", "the operands", "exchanging the partners", "yes"),
-    ),
+    "rotary": Gradient(_keep_rotary, _rotary, _ROTARY),
+    "rotary_backward": Gradient(_keep_rotary, _rotary_backward, _ROTARY),
 }
