@@ -75,6 +75,19 @@ PyObject *gk_recall_layouts(PyObject *name, const gk_shapes *shapes);
 
 void gk_remember_layouts(PyObject *name, const gk_shapes *shapes, PyObject *layouts);
 
+// autograd.c
+
+PyObject *gk_bind_recorder(PyObject *module, PyObject *args);
+
+// Returns what records an operation's calls. NULL, perhaps with an exception set, leaves the call to the slow path.
+PyObject *gk_find_recorder(PyObject *name);
+
+// Returns a call's result once autograd has recorded it.
+PyObject *gk_record(PyObject *recorder, PyObject *result, PyObject *const *args, int count);
+
+// The `forward` of the autograd function by which that is done.
+PyObject *gk_forward(PyObject *module, PyObject *const *args, Py_ssize_t count);
+
 // torch.c
 
 PyObject *gk_bind_torch(PyObject *module, PyObject *args);

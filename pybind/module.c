@@ -7,6 +7,7 @@
 //                                             layouts.
 //   explain(..., compile)                     the plan, given the same
 //   launcher, launch_operands                 a user's kernel: see launch.c
+//   bind_recorder, forward                    calls that need a gradient: see autograd.c
 //   ask(service, *args)                       one of gokern/services.go
 //   acquire, keep                             those that make or take a reference: see resources.c
 //   pop(variable, *ignored)                   drops the last item of a ContextVar's tuple: a Stream's __exit__
@@ -99,6 +100,8 @@ static PyMethodDef methods[] = {{"call", (PyCFunction)(void (*)(void))call, METH
                                 {"pop", pop, METH_VARARGS},
                                 {"bind", bind, METH_VARARGS},
                                 {"bind_torch", gk_bind_torch, METH_VARARGS},
+                                {"bind_recorder", gk_bind_recorder, METH_VARARGS},
+                                {"forward", (PyCFunction)(void (*)(void))gk_forward, METH_FASTCALL},
                                 {"bind_launch", gk_bind_launch, METH_VARARGS},
                                 {"launcher", gk_launcher, METH_VARARGS},
                                 {"launch_operands", gk_launch_operands, METH_VARARGS},

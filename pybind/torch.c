@@ -1,4 +1,5 @@
-// The fast path: calls whose arrays are all plain torch tensors on one device run no Python.
+// The fast path: calls whose arrays are all plain torch tensors on one device run no Python, but for what a gradient
+// keeps.
 //
 // It never words a refusal of a tensor. Whatever is unusual goes to the slow path, which accepts it or
 // says why not.
@@ -117,11 +118,20 @@ static int is_writable(PyObject *tensor) {
 }
 
 // The exchange table describes memory alone, and knows nothing of autograd, or of lazy negation and conjugation.
-int gk_take_tensor(PyObject *object, gk_value *value, int *device) {
+static int take(PyObject *object, gk_value *value, int *device, int *requires_grad) {
   if (!torch.exchange || !describe(object, value, device)) return 0;
   value->read_only = !is_writable(object);
-  return is_resolved(object) && (is_false(torch.requires_grad->get(object, torch.requires_grad->closure)) ||
-                                 (!PyErr_Occurred() && is_false(PyObject_CallNoArgs(torch.grad_enabled))));
+  if (!is_resolved(object)) return 0;
+  if (*requires_grad || is_false(torch.requires_grad->get(object, torch.requires_grad->closure))) return 1;
+  *requires_grad = 1;
+  return !PyErr_Occurred();
+}
+
+static int is_grad_off(void) { return is_false(PyObject_CallNoArgs(torch.grad_enabled)); }
+
+int gk_take_tensor(PyObject *object, gk_value *value, int *device) {
+  int requires_grad = 0;
+  return take(object, value, device, &requires_grad) && (!requires_grad || is_grad_off());
 }
 
 static int is_current(int device) {
@@ -195,11 +205,11 @@ static int read_outputs(gk_call *call, PyObject *out, PyObject **outs) {
 }
 
 static int read_call(gk_call *call, PyObject *name, PyObject *out, PyObject *variant, PyObject *const *args,
-                     PyObject **outs) {
+                     PyObject **outs, int *requires_grad) {
   call->device = GK_ANY_DEVICE, call->outs = GK_UNALLOCATED, call->row_major = 0, call->scratch = NULL;
   call->mutated = 0;
   for (int i = 0; i < call->args; ++i)
-    if (!gk_read_plain(args[i], &call->values[i]) && !gk_take_tensor(args[i], &call->values[i], &call->device))
+    if (!gk_read_plain(args[i], &call->values[i]) && !take(args[i], &call->values[i], &call->device, requires_grad))
       return 0;
   if (call->device == GK_ANY_DEVICE || (out != Py_None && !read_outputs(call, out, outs)) ||
       gk_read_text(name, &call->name) < 0 || gk_read_text(variant, &call->variant) < 0 ||
@@ -262,9 +272,12 @@ static int is_for_slow_path(const gk_call *call, PyObject *out) {
 
 PyObject *gk_call_torch(PyObject *name, PyObject *out, PyObject *variant, PyObject *const *args, int count) {
   gk_call call;
-  PyObject *outs[GK_MAX_ARGS], *scratch = NULL, *answer = NULL;
+  PyObject *outs[GK_MAX_ARGS], *scratch = NULL, *answer = NULL, *recorder = NULL;
+  int requires_grad = 0;
   call.args = count;
-  if (!torch.exchange || !read_call(&call, name, out, variant, args, outs)) return PyErr_Clear(), NULL;
+  if (!torch.exchange || !read_call(&call, name, out, variant, args, outs, &requires_grad)) return PyErr_Clear(), NULL;
+  if (requires_grad && !is_grad_off() && (PyErr_Occurred() || out != Py_None || !(recorder = gk_find_recorder(name))))
+    return PyErr_Clear(), NULL;
 
   int given = out == Py_None ? 0 : call.outs;
   int status = given ? gk_cross(gkExecute, &call) : run_for_results(&call, name, outs);
@@ -287,5 +300,9 @@ PyObject *gk_call_torch(PyObject *name, PyObject *out, PyObject *variant, PyObje
   }
   for (int i = given; i < call.outs; ++i) Py_DECREF(outs[i]);
   Py_XDECREF(scratch);
-  return answer;
+  if (!recorder) return answer;
+  PyObject *recorded = answer ? gk_record(recorder, answer, args, count) : NULL;
+  Py_XDECREF(answer);
+  Py_DECREF(recorder);
+  return recorded;
 }

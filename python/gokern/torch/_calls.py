@@ -38,6 +38,8 @@ def divert(name: str, out: Any, device: Any, variant: Any, args: Sequence[Any]) 
             else NotImplemented
         )
     refuse_gradients(operator.operation, out, args)
+    if not operator.operation.mutated:
+        operator.open_fast_path()
     return operator.record(*args, (_entry.call, device, variant))
 
 

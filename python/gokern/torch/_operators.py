@@ -49,7 +49,7 @@ class Operator:
     """An operation's two ways into torch: `record` for autograd, and `call` for tracers."""
 
     def __init__(self, operation: Operation, overload: str = "") -> None:
-        self.operation, self.record = operation, recorder(operation)
+        self.operation, (self.record, self.open_fast_path) = operation, recorder(operation)
         name, params, results = operation.name, operation.declared.params, operation.declared.results
         left_out = [p.name for p in params if p.default and not overload and any(r.when == p.name for r in results)]
         self._left_out = tuple(map(operation.names.index, left_out))
