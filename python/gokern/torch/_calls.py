@@ -1,4 +1,4 @@
-"""Takes the calls that torch must know of: those that need a gradient, and those being traced."""
+"""Takes the calls that torch must know of: those that need a gradient, are being traced or have DTensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._arrays._frameworks import autocast
-from .._arrays._frameworks.torch import TRACING_TENSORS, is_traced
+from .._arrays._frameworks.torch import TRACING_TENSORS, is_sharded, is_traced
 from .._call import _arguments, _entry
 from .._runtime import _dtypes
 from .._runtime._dynamo import constant, hidden, opaque
@@ -25,12 +25,17 @@ _WIDEST_FIRST = tuple(getattr(torch, name) for name in reversed(_dtypes.FLOATS))
 
 
 def divert(name: str, out: Any, device: Any, variant: Any, args: Sequence[Any]) -> Any:
-    """Run a call that needs a gradient or is being traced. Return NotImplemented for the slow path to refuse it."""
+    """Run such a call. Return NotImplemented for the slow path to refuse it."""
     operator = OPERATORS.get(name)
     if operator is None:
         return NotImplemented
     if not _PLAIN.issuperset(map(type, args)):
         args = _as_torch_takes(name, args)
+        if is_sharded(args):
+            from . import _sharding  # slow to import
+
+            writes = out is not None or operator.operation.mutated
+            return NotImplemented if writes else _sharding.call(operator.operation, device, variant, args)
     if is_traced(args):
         return (
             _trace(operator, out, device, variant, args)

@@ -61,41 +61,47 @@ def evaluate(declared: Declaration, args: dict[str, Any]) -> list[Tensor]:
     for param in declared.params:
         if param.role == "dtype" and args[param.name] not in param.types:
             raise TypeError(f"{param.shown} is {args[param.name]}, but must be {param.accepts}")
-    inputs, outputs = (_PATTERN.findall(side) for side in declared.shapes.split("->"))
+    inputs, outputs = patterns(declared)
     sizes = {
         p.name: [args[p.name]] for p in declared.params if p.role in ("integer", "size") and args[p.name] is not None
     }
     arrays = [args[param.name] for param in declared.params if param.role in ("tensor", "operand")]
-    for array, (broadcasts, pattern) in zip(arrays, inputs, strict=True):
+    for array, (broadcasts, terms) in zip(arrays, inputs, strict=True):
         if isinstance(array, Tensor) and not broadcasts:
-            _bind(_terms(pattern), list(array.shape), sizes)
+            _bind(terms, list(array.shape), sizes)
     device, results = next(array.device for array in arrays if isinstance(array, Tensor)), []
-    for result, (_, pattern) in zip(declared.results, outputs, strict=True):
+    for result, (_, terms) in zip(declared.results, outputs, strict=True):
         if gives(result, args):
-            shape = [size for term in _terms(pattern) for size in _lengths(term, sizes, declared, args)]
+            shape = [size for term in terms for size in _lengths(term, sizes, declared, args)]
             models = [args[name] for name in result.order if isinstance(args[name], Tensor)]
             dtype = _type(result, arrays, args)
             results.append(torch.empty_permuted(shape, order(models, len(shape)), dtype=dtype, device=device))
     return results
 
 
+def patterns(declared: Declaration) -> list[list[tuple[bool, list[str]]]]:
+    """Return for each array, and then for each result, whether it only broadcasts, and its pattern's terms."""
+    sides = declared.shapes.split("->")
+    return [[(bool(tilde), _terms(pattern)) for tilde, pattern in _PATTERN.findall(side)] for side in sides]
+
+
 def _terms(pattern: str) -> list[str]:
     return [term.partition("%")[0] for term in pattern.split(",") if term]
 
 
-def _is_run(term: str) -> bool:
+def is_run(term: str) -> bool:
     return term == "..." or term.startswith("*")
 
 
 def _bind(terms: list[str], shape: list[Any], sizes: dict[str, list[Any]]) -> None:
     """Learn the lengths that an argument's shape gives to the names in its pattern."""
-    singles = sum(not _is_run(term) for term in terms)
+    singles = sum(not is_run(term) for term in terms)
     short = len(shape) < singles
     spare = len(shape) - singles + short * sum(term.endswith("?") for term in terms)
     if spare < 0 or (spare and singles == len(terms)):
         raise ValueError(f"an argument has {len(shape)} axes, but must be ({', '.join(terms)})")
     for term in terms:
-        count = spare if _is_run(term) else 0 if short and term.endswith("?") else 1
+        count = spare if is_run(term) else 0 if short and term.endswith("?") else 1
         name, part, shape = term.removeprefix("*").removesuffix("?"), shape[:count], shape[count:]
         if name == "...":
             sizes[name] = broadcast(sizes.get(name, []), part)

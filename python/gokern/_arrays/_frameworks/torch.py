@@ -80,13 +80,23 @@ def is_traced(args: Sequence[Any]) -> bool:
     return _in_a_mode() and (_making_a_graph() or _counting_flops())
 
 
+def sharded_types() -> frozenset[type]:
+    """Return DTensor, if it is in use. It is slow to import."""
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return frozenset() if kind is None else frozenset({kind})
+
+
+def is_sharded(args: Sequence[Any]) -> bool:
+    return not sharded_types().isdisjoint(map(type, args))
+
+
 def must_know(args: Sequence[Any]) -> bool:
-    """Return whether torch has to see a call, to differentiate or to trace it."""
+    """Return whether torch has to see a call, to differentiate, trace or shard it."""
     if torch.is_grad_enabled():
         for arg in args:
             if isinstance(arg, torch.Tensor) and arg.requires_grad:
                 return True
-    return is_traced(args)
+    return is_traced(args) or is_sharded(args)
 
 
 def _refusal(tensor: Any) -> str:
@@ -126,6 +136,8 @@ class Torch(Framework):
         if hasattr(type(array), "_gokern_plain"):
             unwritable = "is a field of a quantised layer's state dict, which only torch's own operations can change"
             return self.describe(array._gokern_plain())._replace(unwritable=unwritable)
+        if type(array).__name__ == "AsyncCollectiveTensor" and not (array.requires_grad and torch.is_grad_enabled()):
+            return self.describe(array.trigger_wait())  # as tensor parallelism's results and gradients are
         if refusal := _refusal(array):
             raise TypeError(refusal)
         core = _library.core()

@@ -10,7 +10,7 @@ from ..._ops.quantized.format import parse
 from .._gradients import About, Gradient, Needs, Values, cast, run
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     """Four of an operation's arguments, or what goes with each."""
 
     weight: Any
@@ -26,8 +26,8 @@ class _Layer(NamedTuple):
         return run("multi_linear", x, *self, *(None,) * 8)
 
 
-def _layers(values: Sequence[Any]) -> list[_Layer]:
-    return [_Layer(*values[i : i + 4]) for i in range(0, len(values) - 3, 4)]
+def _layers(values: Sequence[Any]) -> list[Layer]:
+    return [Layer(*values[i : i + 4]) for i in range(0, len(values) - 3, 4)]
 
 
 def _multi_rule(x: Tensor, **layers: Any) -> Tensor:
@@ -38,7 +38,7 @@ def _gated_rule(x: Tensor, **layers: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], _layers(list(layers.values()))[0].outputs))
 
 
-def _through_layers(needs: Needs, x: Any, layers: Sequence[_Layer], grads: Sequence[Tensor]) -> Values:
+def through_layers(needs: Needs, x: Any, layers: Sequence[Layer], grads: Sequence[Tensor]) -> Values:
     """Return the gradients of x and of the layers' arguments, from those of the layers' results."""
     of_x = None
     found: list[Any] = []
@@ -61,7 +61,7 @@ def _keep_multi(needs: Needs, result: Tensor, x: Tensor, *args: Any) -> Values:
 
 
 def _multi(needs: Needs, grad: Tensor, x: Any, outputs: list[Any], *args: Any) -> Values:
-    return _through_layers(needs, x, _layers(args), grad.split_with_sizes(outputs, -1))
+    return through_layers(needs, x, _layers(args), grad.split_with_sizes(outputs, -1))
 
 
 def _gated(needs: Needs, grad: Tensor, x: Tensor, *args: Any) -> Values:
@@ -76,7 +76,7 @@ def _gated(needs: Needs, grad: Tensor, x: Tensor, *args: Any) -> Values:
         grads = of_gate, run("mul", grad, gate.relu())
     else:
         grads = run("mul", grad, up), run("mul", grad, gate)
-    return _through_layers(needs, x, layers, grads)
+    return through_layers(needs, x, layers, grads)
 
 
 _BY_TORCH = "the sums for the biases; a copy, if the rows cannot be viewed as a matrix"

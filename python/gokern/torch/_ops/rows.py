@@ -15,7 +15,7 @@ def _softmax(backward: str) -> Gradient:
     )
 
 
-def _through_norm(
+def through_norm(
     backward: str, needs: Needs, grad: Tensor, grad_sum: Tensor | None, x: Tensor, numbers: Values, *parameters: Any
 ) -> Values:
     """Return the gradients of x and of each parameter. `needs` begins at the weight."""
@@ -36,7 +36,7 @@ def _keep_parameters(backward: str, needs: Needs, weight: Tensor | None, *rest: 
 def _norm(backward: str) -> Gradient:
     return Gradient(
         lambda needs, result, x, *rest: (x, *_keep_parameters(backward, needs[1:], *rest)),
-        lambda needs, grad, *kept: _through_norm(backward, needs[1:], grad, None, *kept),
+        lambda needs, grad, *kept: through_norm(backward, needs[1:], grad, None, *kept),
         About("fused kernels for `x` and the parameters", "`x` and the parameters"),
     )
 
@@ -45,7 +45,7 @@ def _add_norm(backward: str) -> Gradient:
     def gradients(needs: Needs, grad: Tensor | None, grad_sum: Tensor | None, *kept: Any) -> Values:
         if grad is None:
             return grad_sum, grad_sum
-        of_sum, *of_parameters = _through_norm(backward, needs[2:], grad, grad_sum, *kept)
+        of_sum, *of_parameters = through_norm(backward, needs[2:], grad, grad_sum, *kept)
         return cast(of_sum, grad.dtype) if needs[0] else None, of_sum, *of_parameters
 
     return Gradient(

@@ -11,15 +11,17 @@ import torch
 from torch import nn
 
 from ..._arrays._frameworks import autocast
+from ..._arrays._frameworks.torch import is_traced
 from ..._ops.elementwise import gelu_mul, silu_mul
 from ..._ops.matmul import linear
 from ..._ops.projections import gated_linear, multi_linear
 from ..._ops.quantized import quantized_linear
 from ..._ops.rows import add_layer_norm, add_rms_norm
 from .._quantized_linear import QuantizedLinear
-from . import attention, layers
+from . import attention, layers, logits, loss, training
 from .formulas import Activation, Norm, Product, Rotary
 from .records import PLAIN, Premises, attribute, bypassable, hold, is_unobserved, suits
+from .training import Gated, needs_gradient
 
 RESIDUAL = "_gokern_residual"  # the keyword by which `Record.adding` takes it
 
@@ -46,8 +48,8 @@ def _operands(part: Any, x: Any) -> Any:
     """Return the weight and bias of a linear layer that need not be called, and otherwise None."""
     if type(part) is QuantizedLinear:
         fits = QuantizedLinear.forward is _QUANTIZED and is_unobserved(part) and suits(x, True)
-        training = fits and x.requires_grad and torch.is_grad_enabled()  # a fused backward pass multiplies again
-        return (part.weight, attribute(part, "bias")) if fits and not training else None
+        trains = fits and x.requires_grad and torch.is_grad_enabled()  # a fused backward pass multiplies again
+        return (part.weight, attribute(part, "bias")) if fits and not trains else None
     record = bypassable(part)
     return layers.product_operands(part, record, x) if record is not None and type(record.formula) is Product else None
 
@@ -65,8 +67,24 @@ def _weights(parts: Any, x: Any) -> Any:
 
 
 def _product(x: Any, operands: Any, activation: str | None, residual: Any) -> Any:
+    if activation is None and type(operands[0]) in PLAIN:
+        return layers.multiply(x, operands[0], operands[1], residual)
     multiply = linear if type(operands[0]) in PLAIN else quantized_linear
     return multiply(x, operands[0], operands[1], activation=activation, residual=residual)
+
+
+def _trains(x: Any, weights: Any, biases: Any) -> bool:
+    """Return whether dense products need a gradient."""
+    if not torch.is_grad_enabled():
+        return False
+    return all([type(weight) in PLAIN for weight in weights]) and needs_gradient(x, *weights, *biases)
+
+
+def _apart(x: Any, weights: Any, biases: Any) -> Any:
+    """Return the results of dense products that need a gradient. A compiler gets one operator."""
+    if training.is_eager():
+        return training.products(x, weights, biases)
+    return multi_linear(x, weights, biases).split_with_sizes([weight.shape[0] for weight in weights], -1)
 
 
 def projections(x: Any, *parts: Any) -> Any:
@@ -75,50 +93,65 @@ def projections(x: Any, *parts: Any) -> Any:
     if operands is None:
         return None
     weights, biases = operands
+    if _trains(x, weights, biases):
+        return _apart(x, weights, biases)
     return multi_linear(x, weights, biases).split_with_sizes([weight.shape[0] for weight in weights], -1)
 
 
-def _gate(activation: Any, gate: Any, up: Any, force: bool) -> Any:
+def _gate(activation: Any, gate: Any, up: Any, force: bool, consumer: Any) -> Any:
+    """`consumer` is the layer that alone takes the result, and is called next, or None."""
     kind = _activation(activation)
     if kind is None or kind == "relu" or not (suits(gate, force) and suits(up, force)):
         return activation(gate) * up
     if gate.dtype != up.dtype or gate.shape != up.shape:
         return activation(gate) * up
+    if consumer is not None and needs_gradient(gate, up) and training.is_eager():
+        operands = _operands(consumer, gate)
+        if operands is not None and type(operands[0]) in PLAIN and gate.dtype == training.product_type(gate):
+            return Gated(kind, gate, up, *operands)
     return silu_mul(gate, up) if kind == "silu" else gelu_mul(gate, up, approximate=layers.APPROXIMATIONS[kind])
 
 
-def gate(block: Any, activation: Any, left: Any, right: Any, gate_left: bool) -> Any:
+def gate(block: Any, activation: Any, left: Any, right: Any, gate_left: bool, consumer: Any = None) -> Any:
     if not gate_left:
         left, right = right, left
     if isinstance(activation, nn.Module) and activation.__dict__.get("inplace"):  # others may read its input
         return activation(left) * right
-    return _gate(activation, left, right, block._gokern.force)
+    return _gate(activation, left, right, block._gokern.force, consumer)
 
 
-def gated(block: Any, gate: Any, activation: Any, up: Any, x: Any) -> Any:
+def gated(block: Any, gate: Any, activation: Any, up: Any, x: Any, consumer: Any = None) -> Any:
     kind = _activation(activation)
     if kind is None:
         return activation(gate(x)) * up(x)
     operands = _weights((gate, up), x)
     if operands is None or operands[0][0].shape != operands[0][1].shape:
-        return _gate(activation, gate(x), up(x), block._gokern.force)
+        return _gate(activation, gate(x), up(x), block._gokern.force, consumer)
+    if _trains(x, *operands):  # gated_linear's backward pass would multiply again
+        first, second = _apart(x, *operands)
+        return _gate(activation, first, second, block._gokern.force, consumer)
     return gated_linear(x, *operands[0], *operands[1], activation=kind)
 
 
-def gated_halves(block: Any, both: Any, activation: Any, x: Any, gate_first: bool) -> Any:
+def gated_halves(block: Any, both: Any, activation: Any, x: Any, gate_first: bool, consumer: Any = None) -> Any:
     kind, operands, order = _activation(activation), _operands(both, x), 1 if gate_first else -1
     if kind is None or operands is None or type(operands[0]) not in PLAIN or operands[0].size(0) % 2:
         gate, up = both(x).chunk(2, -1)[::order]
-        return _gate(activation, gate, up, block._gokern.force)
+        return _gate(activation, gate, up, block._gokern.force, consumer)
     weight, bias = operands
-    biases = () if bias is None else bias.chunk(2)[::order]
-    return gated_linear(x, *weight.chunk(2)[::order], *biases, activation=kind)
+    weights, biases = weight.chunk(2)[::order], (None, None) if bias is None else bias.chunk(2)[::order]
+    if _trains(x, weights, biases):
+        gate, up = _apart(x, weights, biases)
+        return _gate(activation, gate, up, block._gokern.force, consumer)
+    return gated_linear(x, *weights, *biases, activation=kind)
 
 
 def activated(layer: Any, activation: Any, x: Any) -> Any:
     kind = _activation(activation)
     operands = None if kind is None else _operands(layer, x)
-    return activation(layer(x)) if operands is None else _product(x, operands, kind, None)
+    if operands is None or _trains(x, operands[:1], operands[1:]):  # a fused backward pass multiplies again
+        return activation(layer(x))
+    return _product(x, operands, kind, None)
 
 
 def _are_idle(dropouts: Any) -> bool:
@@ -142,13 +175,15 @@ def _dropped(dropouts: Any, x: Any) -> Any:
 
 def _is_result(y: Any, x: Any, weight: Any) -> bool:
     """Return whether a value has the type and shape of a product."""
-    return suits(y, True) and y.dtype == x.dtype and y.shape == (*x.shape[:-1], weight.shape[0])
+    return suits(y, True) and y.dtype == training.product_type(x) and y.shape == (*x.shape[:-1], weight.shape[0])
 
 
 def plus(part: Any, dropouts: Any, residual: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Return `residual + dropouts(part(...))`. Autocast would round the residual."""
+    """Return `residual + dropouts(part(...))`."""
     if _are_idle(dropouts):
         x = args[0] if len(args) == 1 and not kwargs else None
+        if type(x) is Gated and _is_result(residual, x.gate, x.weight):
+            return x.product(residual)
         record = None if type(part) is QuantizedLinear else bypassable(part)
         if record is None:
             operands = _operands(part, x) if type(part) is QuantizedLinear else None
@@ -156,7 +191,7 @@ def plus(part: Any, dropouts: Any, residual: Any, /, *args: Any, **kwargs: Any) 
             return record.adding(part, *args, _gokern_residual=residual, **kwargs)
         else:
             operands = layers.product_operands(part, record, x) if type(record.formula) is Product else None
-        if operands is not None and _is_result(residual, x, operands[0]) and not autocast.may_be_on():
+        if operands is not None and _is_result(residual, x, operands[0]):
             return _product(x, operands, None, residual)
     return residual + _dropped(dropouts, part(*args, **kwargs))
 
@@ -170,19 +205,58 @@ def plus_first(part: Any, dropouts: Any, residual: Any, /, *args: Any, **kwargs:
     return residual + _dropped(dropouts, first), *rest
 
 
-def add_norm(norm: Any, a: Any, b: Any) -> Any:
-    """Return `norm(a + b)` and the sum."""
+def _norm_of_rows(norm: Any, x: Any) -> Any:
+    """Return the record of a norm that need not be called, its weight and its bias, if one kernel computes it."""
     record = bypassable(norm)
     formula: Any = None if record is None else record.formula
-    operands = layers.norm_operands(norm, record, a) if type(formula) is Norm else None
-    if operands is not None and suits(b, record.force) and b.dtype == a.dtype and b.shape == a.shape:
-        rows = formula.shape is None or len(formula.shape) == 1
-        if rows and formula.kind == "rms_norm":
-            return add_rms_norm(a, b, operands[0], layers.epsilon(formula, a), offset=formula.offset)
-        if rows and not formula.offset:
-            return add_layer_norm(a, b, *operands, layers.epsilon(formula, a))
-    total = a + b
-    return norm(total), total
+    if type(formula) is not Norm or len(formula.shape or ()) > 1 or (formula.offset and formula.kind != "rms_norm"):
+        return None
+    operands = layers.norm_operands(norm, record, x)
+    return None if operands is None else (record, *operands)
+
+
+def add_norm(norm: Any, a: Any, b: Any) -> Any:
+    """Return `norm(a + b)` and the sum."""
+    found = _norm_of_rows(norm, a)
+    if found is None or not (suits(b, found[0].force) and b.dtype == a.dtype and b.shape == a.shape):
+        return norm_beside(norm, a + b)
+    record, weight, bias = found
+    formula, eps = record.formula, layers.epsilon(record.formula, a)
+    if formula.kind == "rms_norm":
+        result, total = add_rms_norm(a, b, weight, eps, offset=formula.offset)
+    else:
+        result, total = add_layer_norm(a, b, weight, bias, eps)
+    layers.recomputable(result, norm, formula, total, (weight, bias))
+    return result, total
+
+
+def norm_beside(norm: Any, x: Any) -> Any:
+    """Return `norm(x)`, and `x` for use as a residual."""
+    trains = torch.is_grad_enabled() and needs_gradient(x) and training.is_eager()
+    found = _norm_of_rows(norm, x) if trains else None
+    if found is None:
+        return norm(x), x
+    record, weight, bias = found
+    formula, eps = record.formula, layers.epsilon(record.formula, x)
+    numbers = (eps, formula.offset or None) if formula.kind == "rms_norm" else (eps,)
+    result, residual = training.norm_beside(x, weight, bias, formula.kind, numbers)
+    layers.recomputable(result, norm, formula, x, (weight, bias))
+    return result, residual
+
+
+def head(block: Any, labels: Any, layer: Any, x: Any) -> Any:
+    """Return `layer(x)`, which waits to be read if the block's loss can do without it. A CUDA graph could not wait."""
+    if labels is not None and torch.is_grad_enabled() and loss.is_served(block.loss_function):
+        operands = _operands(layer, x) if type(x) is torch.Tensor else None
+        trains = operands is not None and _trains(x, operands[:1], operands[1:]) and not is_traced([x])
+        if trains and x.numel() and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return logits.deferred(x, *operands)
+    return layer(x)
+
+
+def loss_function(block: Any, function: Any) -> Any:
+    """Return what a block calls in place of its loss function."""
+    return loss.substitute(function, block._gokern.force)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from .formulas import Rotary
 
 FUSED = "_gokern"  # the name by which a rewritten function knows the module `fused`
 _NORMS = "rms_norm", "layer_norm"
+_GATES = tuple(f"{FUSED}.{name}" for name in ("gate", "gated", "gated_halves"))
 _RESHAPES = "view", "reshape", "unflatten"
 _PERMUTATIONS = "transpose", "permute"
 
@@ -141,6 +142,17 @@ def gate(block: Block, node: Any) -> bool:
     return False
 
 
+def gate_consumer(block: Block, node: Any) -> bool:
+    """`down(gated)`, where nothing else takes what one of the rewrites above computes"""
+    gated = block.role(node) == "linear" and _is_unary(node) and block.flow.source(node.args[0])
+    if not (isinstance(gated, ast.Call) and dotted(gated.func) in _GATES and not gated.keywords):
+        return False
+    if not block.flow.are_adjacent(gated, node):
+        return False
+    gated.keywords.append(ast.keyword("consumer", copy.deepcopy(node.func)))
+    return True
+
+
 def activated(block: Block, node: Any) -> bool:
     """`activation(layer(x))`"""
     layer = block.role(node) == "activation" and _is_unary(node) and block.applied(node.args[0], "linear")
@@ -234,6 +246,39 @@ def sum_and_norm(block: Block, node: Any) -> bool:
     freeing = ast.copy_location(ast.Delete([ast.Name(normed, ast.Del())]), statement)
     statements.insert(statements.index(statement) + 1, freeing)
     block.does.append("add_" + block.role(norm))
+    return True
+
+
+def norm_beside(block: Block, node: Any) -> bool:
+    """`residual = x`, and then `y = norm(x)`"""
+    flow, statement = block.flow, block.flow.parent[node]
+    if not (block.role(node) in _NORMS and _is_unary(node) and isinstance(normed := target_of(statement), ast.Name)):
+        return False
+    place = flow.block(node).index(statement)
+    alias: Any = flow.block(node)[place - 1]
+    if not (place and is_alias(alias) and alias.value.id == dotted(node.args[0]) and target_of(alias).id != normed.id):
+        return False
+    targets = ast.Tuple([normed, ast.Name(target_of(alias).id, ast.Store())], ast.Store())
+    flow.replace(statement, ast.Assign([targets], fused("norm_beside", node.func, node.args[0])))
+    return True
+
+
+def head_and_loss(block: Block, node: Any) -> bool:
+    """`logits = head(x)`, and later `self.loss_function(logits, labels, ...)`, where the labels are an argument"""
+    flow = block.flow
+    if not (isinstance(node, ast.Call) and dotted(node.func) == f"{block.self.id}.loss_function"):
+        return False
+    given = dict[Any, Any](zip(("logits", "labels"), node.args, strict=False)) | {k.arg: k.value for k in node.keywords}
+    logits, labels = dotted(given.get("logits")), dotted(given.get("labels"))
+    if not logits or labels not in [each.arg for each in flow.function.args.args + flow.function.args.kwonlyargs]:
+        return False
+    for call in list(flow.expressions()):
+        ours = block.role(call) == "linear" and _is_unary(call) and not isinstance(flow.parent[call], ast.Call)
+        if ours and dotted(target_of(flow.statement(call))) == logits:
+            flow.replace(call, fused("head", block.self, load(labels), call.func, call.args[0]))
+            block.does.append("linear with loss")
+    flow.replace(node.func, fused("loss_function", block.self, node.func))
+    block.does.append("cross_entropy")
     return True
 
 
@@ -337,11 +382,14 @@ PEEPHOLES = (
     gate_split,
     gate_merged,
     gate,
+    gate_consumer,
     activated,
     residual,
     sum_and_norm,
     residual_of_first,
     projections,
+    norm_beside,
+    head_and_loss,
 )
 
 

@@ -4,7 +4,7 @@ These run for every layer at every step, and torch.compile traces them. So they 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -40,6 +40,7 @@ class Record:
     formula: Layer | None = None  # None is a block
     adding: Callable[..., Any] | None = None  # a block's `run` that adds a residual in its last product
     adds_to_first: bool = False  # whether that returns a tuple, which starts with the sum
+    under_autocast: dict[Any, torch.dtype] = field(default_factory=dict, compare=False)  # a norm's results' types
 
 
 def attribute(module: Any, name: str | None) -> Any:
@@ -87,14 +88,21 @@ def bypassable(module: Any) -> Any:
     return record if is_unobserved(module) and hold(record.premises, module) else None
 
 
-def suits(x: Any, force: bool) -> bool:
+def suits(x: Any, force: bool, kinds: frozenset[type] = PLAIN) -> bool:
     """Return whether gokern's operations take a value, and those that memory limits are as fast as torch's."""
-    return type(x) in PLAIN and (x.is_cuda or (force and x.is_cpu)) and x.dtype in FLOATS and not x.is_nested
+    return type(x) in kinds and (x.is_cuda or (force and x.is_cpu)) and x.dtype in FLOATS and not x.is_nested
 
 
 def has_tensor_cores(x: Tensor) -> bool:
-    """Return whether a tensor has the type and the device that gokern's products are tuned for."""
-    return x.is_cuda and x.dtype.itemsize == 2 and _is_hopper(x.device.index)
+    """Return whether a tensor has the type and the device that gokern's products are tuned for.
+
+    Float32 has them when it trains under autocast. In inference torch is better off, since it keeps its casts.
+    """
+    if not x.is_cuda:
+        return False
+    size = x.dtype.itemsize
+    narrow = size == 2 or (size == 4 and torch.is_grad_enabled() and torch.is_autocast_enabled("cuda"))
+    return narrow and _is_hopper(x.device.index)
 
 
 _hoppers: dict[int, bool] = {}
