@@ -16,7 +16,7 @@ from .. import _info
 from .._records import RECORDS
 from .._settings import compiling
 from .._tables import align, ceilings_line
-from . import add_table, backward, decoder, forward, host, model, precompile, sampled, simulator, startup, workbench
+from . import add_table, backward, decoder, forward, host, model, overhead, precompile, sampled, simulator, startup, training, workbench
 from .harness import Bench, Job, Section
 
 _OF_OPERATIONS = [
@@ -32,7 +32,7 @@ _OF_OPERATIONS = [
     "algorithms",
 ]
 _OF_THE_REST = ["add", "overhead", "host", "startup", "workbench", "simulator", "model", "decoder", "sampled"]
-_OF_THE_REST += ["forward", "forward-eager"]
+_OF_THE_REST += ["forward", "forward-eager", "training"]
 _NEW = [family for record in RECORDS.values() for family in record.cases if family not in _OF_THE_REST]
 
 #: Each family, with the function that lists its jobs. Most are just the cases that the records list under its name.
@@ -42,6 +42,7 @@ FAMILIES: dict[str, Callable[[Bench], list[Job]]] = {
 FAMILIES |= {
     "backward": backward.jobs,
     "add": add_table.jobs,
+    "overhead": overhead.jobs,
     "host": host.jobs,
     "startup": startup.jobs,
     "workbench": workbench.jobs,
@@ -51,8 +52,9 @@ FAMILIES |= {
     "sampled": sampled.jobs,
     "forward": forward.jobs,
     "forward-eager": functools.partial(forward.jobs, compiled=False),
+    "training": training.jobs,
 }
-_SLOW = "simulator", "model", "decoder", "sampled", "forward", "forward-eager"
+_SLOW = "simulator", "model", "decoder", "sampled", "forward", "forward-eager", "training"
 _USUAL = [family for family in FAMILIES if family not in _SLOW]
 
 _GPU_METHOD = """\
