@@ -16,6 +16,7 @@ import (
 	"gokern/gokern/internal/fault"
 	"gokern/gokern/internal/jit"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/ops/decoding"
 	"gokern/gokern/internal/samples"
 	"gokern/gokern/internal/tensor"
 )
@@ -40,12 +41,12 @@ func (k sampleKernel) promotes() bool {
 func sampleKernels(t *testing.T, gpu *driver.Properties) map[string][]sampleKernel {
 	var launches []*ops.Launch
 	variants, reached := map[jit.Source][]string{}, map[string]bool{}
-	for _, call := range slices.Backward(samples.Calls()) { // the widest rows, which spill soonest, come last
+	for _, call := range slices.Backward(samples.Calls(decoding.All...)) { // the widest rows, which spill soonest, come last
 		r := Request{Op: call.Op, Args: call.Args}
 		for _, r.Variant = range r.Op.Names() {
 			r.GPU = gpu
 			p, err := Make(r)
-			if err != nil && r.Variant != ops.Default && fault.KindOf(err) == fault.Value {
+			if err != nil && (r.Variant != ops.Default || r.Op.Serves != nil) && fault.KindOf(err) == fault.Value {
 				continue // the variant does not claim to serve it
 			}
 			if err != nil {

@@ -39,7 +39,9 @@ class Engine:
     """Starts jobs, and keeps their plans and graphs. It holds no weights, and may have several jobs open at once.
 
     `variant` sets knobs in every plan that has them, as in "default(stages=4, down.splits=2)". A prefix is an
-    operation's name or a label of `explain`. With `keep_memory`, a job's memory is kept for the next one.
+    operation's name or a label of `explain`. A knob that no plan has is a ValueError.
+
+    With `keep_memory`, a job's memory is kept for the next one.
 
     A step has at most `max_batch` sequences and `chunk_tokens` tokens, and up to `steps_ahead` steps are queued at
     once, at most 4. By default these suit the device.
@@ -146,6 +148,7 @@ class Job:
     ) -> None:
         text, arrays = model.encoded()
         self._weights = [array for _, array in arrays]
+        self._model: Description | None = model  # which holds the arrays, where a shared encoding does not
         first = self._weights[0]
         _, self._device, self._stream = locate("decoder", arrays, device_name(first.device))
         self._framework = first.framework if first.device == CPU or first.framework.has_stream else ARRAYS
@@ -259,7 +262,7 @@ class Job:
             if self._device != CPU:
                 hold([*self._weights, *self._memory.values()], self._device, self._stream)
             self._memory.pop("scores", None)  # which may be the caller's now
-            self._weights, self._memory = [], {}
+            self._model, self._weights, self._memory = None, [], {}
             self._engine._give_back(runner)
 
     def __enter__(self) -> Self:
