@@ -18,11 +18,14 @@ def test_a_tensors_fields_are_found_in_any_mode():
 
 
 @on_each_device
-def test_only_a_call_that_needs_a_gradient_leaves_the_fast_path(device):
+def test_a_call_that_needs_a_gradient_stays_on_the_fast_path(device):
     # Under some builds of Python small host tensors lie below 4 GiB, where the fast path takes no address.
     x = torch.ones(2, 9 << 20 if device == "cpu" else 8, device=device)
     weight, frozen = torch.nn.Parameter(x[0].clone()), torch.nn.Parameter(x[0].clone(), requires_grad=False)
-    assert took_slow_path(lambda: gk.add(x, weight))
+    gk.add(x, weight)  # opens it
+    assert not took_slow_path(lambda: gk.add(x, weight)) and gk.add(x, weight).requires_grad
+    with pytest.raises(TypeError, match="requires a gradient"):
+        gk.add(x, weight, out=x)
     assert not took_slow_path(lambda: gk.add(x, frozen))
     for mode in torch.no_grad, torch.inference_mode:
         with mode():

@@ -1,6 +1,7 @@
-"""A model of gokern's modules under DDP and FSDP2, on two gloo ranks."""
+"""gokern's modules, a patched model and calls on DTensors, on two gloo ranks. One pair of processes runs them all."""
 
 import datetime
+import importlib.util
 import os
 
 import pytest
@@ -28,6 +29,8 @@ def under_fsdp2(model):
 
 
 def run_rank(rank, folder):
+    from torch_api import sharded  # slow to import
+
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     torch.set_num_threads(1)
     patience = datetime.timedelta(seconds=120)
@@ -37,6 +40,10 @@ def run_rank(rank, folder):
         losses = train(wrap(model), batches(STEPS).chunk(RANKS, 1)[rank])
         state = {name: getattr(value, "full_tensor", value.detach)() for name, value in model.state_dict().items()}
         torch.save((losses, state), folder / f"{wrap.__name__}-{rank}")
+    mesh = distributed.device_mesh.init_device_mesh("cpu", (RANKS,))
+    sharded.check_operations(mesh)
+    if importlib.util.find_spec("transformers"):
+        sharded.check_a_patched_model(mesh)
     distributed.barrier()
     distributed.destroy_process_group()
 

@@ -1,4 +1,4 @@
-"""A DTensor is refused by name, eager or compiled."""
+"""The uses of a DTensor that are refused, eager or compiled. test_distributed.py has those that work."""
 
 import pytest
 import torch
@@ -23,16 +23,18 @@ def mesh():
 
 @each("gradient", [False, True])
 @each("mode", ["eager", "compiled"])
-def test_a_dtensor_is_refused(mesh, mode, gradient):
+def test_a_dtensor_is_refused_beside_a_plain_tensor_and_as_out(mesh, mode, gradient):
     from torch.distributed.tensor import DTensor, Shard  # slow to import
 
     plain = torch.ones(4, 8, requires_grad=gradient)
     sharded = DTensor.from_local(torch.ones(2, 8), mesh, [Shard(0)]).requires_grad_(gradient)
     calls = {
-        "rms_norm: x": lambda: gk.rms_norm(sharded),
-        "linear: weight": lambda: gk.linear(plain, sharded),
-        "add: out": lambda: gk.add(plain.detach(), 1, out=sharded),
+        "linear: x is a plain tensor": lambda: gk.linear(plain, sharded),
+        "add: out is a DTensor": lambda: gk.add(plain.detach(), 1, out=sharded),
+        "add: a is a DTensor": lambda: gk.add(sharded, 1, out=plain.detach()),
     }
+    normed = (compiled(gk.rms_norm, fullgraph=False) if mode == "compiled" else gk.rms_norm)(sharded)
+    assert (normed.placements, normed.shape, normed.requires_grad) == ((Shard(0),), (4, 8), gradient)
     for words, call in calls.items():
-        with pytest.raises(TypeError, match=f"{words} is a DTensor"):
+        with pytest.raises(TypeError, match=words):
             (compiled(call, fullgraph=False) if mode == "compiled" else call)()

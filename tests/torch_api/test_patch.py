@@ -27,6 +27,7 @@ from support.tensors import on_each_device
 
 LLAMA = {"linear": 7 * LAYERS + 1, "rms_norm": 2 * LAYERS + 1, "silu": LAYERS, "gated_linear": LAYERS, "mask": 1}
 LLAMA |= {"multi_linear, rotary, attention": LAYERS, "linear with residual, add_rms_norm": LAYERS}
+LLAMA |= {"linear with loss, cross_entropy": 1}
 PRODUCTS = {"llama": 7 * LAYERS + 1, "qwen2": 7 * LAYERS + 1, "gpt2": 4 * LAYERS + 1, "bert": 6 * LAYERS + 2}
 
 
@@ -88,14 +89,13 @@ def test_gradients_match(family, device):
     torch.testing.assert_close(ours, torchs, rtol=1e-4, atol=1e-5)
 
 
-def test_attention_dropout_still_drops():
-    model, reference = twins(attention_dropout=0.5)
+def test_attention_dropout_still_drops_and_follows_the_seed():
+    model, results = make(attention_dropout=0.5).train(), []
     patch(model, force=True)
-    results = []
-    for each_model in model, reference:
-        torch.manual_seed(3)
-        results.append(logits(each_model.train()))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    for seed in 3, 3, 4:
+        torch.manual_seed(seed)
+        results.append(logits(model))
+    assert torch.equal(results[0], results[1]) and not torch.equal(results[0], results[2])
     assert not torch.allclose(results[0], logits(model.eval()), atol=0.01)
 
 
@@ -190,10 +190,11 @@ def test_without_force_each_call_goes_where_it_is_faster():
     model.cuda().eval()
     assert run() == anywhere
     model.bfloat16()
-    assert run(gradients=True) - {"attention"} == anywhere
+    hopper = torch.cuda.get_device_capability() == (9, 0)
+    assert ("attention" in run(gradients=True)) == hopper
     on_hopper = anywhere - {"silu_mul"} | {"linear", "multi_linear", "gated_linear", "attention"}
-    assert run() == (on_hopper if torch.cuda.get_device_capability() == (9, 0) else anywhere)
-    assert (counts(patch(model)) == LLAMA) == (torch.cuda.get_device_capability() == (9, 0))
+    assert run() == (on_hopper if hopper else anywhere)
+    assert (counts(patch(model)) == LLAMA) == hopper
 
 
 def test_refusals_and_failures_change_nothing(monkeypatch):

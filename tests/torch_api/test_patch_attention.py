@@ -100,6 +100,7 @@ def test_packed_sequences_become_offsets_and_still_train(case, device, calls):
     assert [name for name, _ in calls] == ["attention_varlen"] * 2
     for one in model, reference:
         one(**inputs, labels=inputs["input_ids"]).loss.backward()
+    assert [name for name, _ in calls[-2:]] == ["attention_varlen"] * 2
     gradients = [[parameter.grad for parameter in one.parameters()] for one in (model, reference)]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
 
@@ -229,13 +230,15 @@ def test_a_function_that_someone_has_replaced_is_still_called(replaced, monkeypa
     assert len(seen) == 4 and not calls
 
 
-def test_dropout_and_unknown_arguments_go_to_the_original(calls):
-    model, reference = twins("llama", "sdpa")
+@each("implementation", ["sdpa", "eager"])
+def test_unknown_arguments_and_eager_dropout_go_to_the_original(implementation, calls):
+    model, reference = twins("llama", implementation)
     assert_same(model, reference, text("left") | {"unheard_of": 1})
+    assert not calls
     for layer in model.train().model.layers:
         layer.self_attn.attention_dropout = 0.5
     model(**text())
-    assert not calls
+    assert [options["dropout"] for _, options in calls] == ([0.5] * 2 if implementation == "sdpa" else [])
 
 
 @on_each_device

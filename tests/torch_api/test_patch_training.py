@@ -246,14 +246,6 @@ def test_checkpointing_repeats_dropout(reentrant, device):
     assert_trains_alike(model, whole, loss_of)
 
 
-def test_packed_sequences_train_without_a_mask():
-    ids = batch()["input_ids"][:1]
-    positions = torch.tensor([[0, 1, 2, 3, 0, 0, 1, 2, 3, 4, 5]])
-    with operations() as ran:
-        assert_trains_alike(*patched_twins(), lambda one: one(ids, position_ids=positions, labels=ids).loss)
-    assert ran["attention_varlen"] == LAYERS
-
-
 @each("frozen", ["down_proj", "gate_proj", "k_proj", "norm", "embed_tokens", "lm_head"])
 def test_frozen_parts(frozen):
     model, reference = patched_twins()

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._arrays._frameworks import autocast
 from ..._ops.attention import attention, attention_varlen
-from .lazy import Lazy, values_of
+from .lazy import Lazy, description_if_unchanged, values_of
 from .masks import Visible
 from .records import FLOATS, PLAIN, has_tensor_cores
+from .training import needs_gradient, product_type
 
 _LARGEST_HEAD = 256  # on tensor cores
 
@@ -17,8 +19,11 @@ def _is_plain(x: Any) -> bool:
     return type(x) in PLAIN and not x.is_nested
 
 
-def needs_gradient(*tensors: Any) -> bool:
-    return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])
+def as_multiplied(*tensors: Any) -> Any:
+    """Return q, k and v in autocast's type, to which any attention casts them. Float32 angles leave q and k wider."""
+    if not autocast.may_be_on() or not all([_is_plain(x) and x.dtype in FLOATS for x in tensors]):
+        return tensors
+    return [x if x.dtype == product_type(x) else x.to(product_type(x)) for x in tensors]
 
 
 def suits(q: Any, k: Any, v: Any, force: bool) -> bool:
@@ -29,7 +34,7 @@ def suits(q: Any, k: Any, v: Any, force: bool) -> bool:
     if force:
         if dtype not in FLOATS or not (q.is_cuda or q.is_cpu):
             return False
-    elif not has_tensor_cores(q) or dim % 8 or max(dim, v.size(3)) > _LARGEST_HEAD or needs_gradient(q, k, v):
+    elif not has_tensor_cores(q) or dim % 8 or max(dim, v.size(3)) > _LARGEST_HEAD:
         return False
     kind = "cuda" if q.is_cuda else "cpu"
     return (
@@ -42,35 +47,39 @@ def suits(q: Any, k: Any, v: Any, force: bool) -> bool:
     )
 
 
-def visible_under(mask: Any, q: Tensor, k: Tensor, v: Tensor) -> Visible | None:
-    """Return a mask as the kernels take it, or None if they do not."""
+def visible_under(mask: Any, q: Tensor, k: Tensor, v: Tensor, force: bool, dropout: Any = 0.0) -> Visible | None:
+    """Return a mask as the kernels take it, or None if they do not.
+
+    A checkpoint must be recomputed alike, whoever has used the mask since. With dropout, so must a reentrant one, whose
+    first pass needs no gradient.
+    """
     scores = *q.shape[:3], k.size(2)
     if isinstance(mask, Lazy) and not torch.compiler.is_compiling():
-        visible = mask.description
+        visible = description_if_unchanged(mask) if dropout or needs_gradient(q, k, v) else mask.description
         fits = visible is not None and mask.shape == (scores[0], 1, *scores[2:]) and mask.device == q.device
-        # Packed attention has no gradient, and a checkpoint must be recomputed alike, whoever has used the mask.
-        if fits and not needs_gradient(q, k, v):
+        if fits and (visible.mask is None or visible.mask.dtype in (torch.bool, q.dtype)):
             return visible  # type: ignore[no-any-return]
     mask = values_of(mask)
     if not _is_plain(mask) or not 2 <= mask.ndim <= 4 or mask.device != q.device:
         return None
     if mask.dtype not in (torch.bool, q.dtype):
         return None
+    if not force and (needs_gradient(mask) or (dropout and mask.dtype != torch.bool)):  # torch is faster at a bias
+        return None
     fits = all([size == 1 or size == full for size, full in zip(mask.shape, scores[-mask.ndim :], strict=True)])
     return Visible(mask=mask) if fits else None
 
 
-def by_token(q: Tensor, k: Tensor, v: Tensor, visible: Visible, scale: Any, softcap: Any, sinks: Any) -> Any:
+def by_token(q: Tensor, k: Tensor, v: Tensor, visible: Visible, scale: Any, softcap: Any, sinks: Any, dropout: Any) -> Any:
     """Return attention as a contiguous `(batch, length, heads, dim)`."""
     causal, window, lengths, mask, offsets = visible
     options = {"causal": causal, "window": window, "scale": scale, "softcap": softcap, "sinks": sinks}
+    if dropout:
+        options["dropout"] = dropout
     batch, heads, queries, _ = q.shape
-    if offsets is not None and not needs_gradient(sinks):
+    if offsets is not None:
         q, k, v = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
         return attention_varlen(q, k, v, offsets, **options).contiguous().unflatten(0, (batch, queries))
-    if offsets is not None:
-        numbers = torch.bucketize(torch.arange(batch * queries, device=q.device), offsets, right=True)
-        mask = numbers.view(batch, 1, -1, 1) == numbers.view(batch, 1, 1, -1)
     if (
         torch.compiler.is_compiling()
         or q.stride(1) < q.stride(2)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..._ops.attention import attention
 from ..._runtime._dynamo import constant
 from . import interface, masks
-from .attending import suits, visible_under
+from .attending import as_multiplied, suits, visible_under
 from .masks import NAME as NAME
 
 
@@ -63,16 +63,17 @@ def _scaled_dot_product(
     **options: Any,
 ) -> Any:
     known = all([name in ("scale", "enable_gqa") for name in options])
-    if known and not dropout_p and suits(query, key, value, force):
+    query, key, value = as_multiplied(query, key, value)
+    if known and suits(query, key, value, force):
         visible: masks.Visible | None = masks.Visible("top_left" if is_causal else False)
         if attn_mask is not None:
-            visible = None if is_causal else visible_under(attn_mask, query, key, value)
+            visible = None if is_causal else visible_under(attn_mask, query, key, value, force, dropout_p)
         shared = options.get("enable_gqa") or query.size(1) == key.size(1)
         if visible is not None and visible.offsets is None and shared:
             causal, window, lengths, mask, _ = visible
-            scale = options.get("scale")
+            rest = {"scale": options.get("scale")} | ({"dropout": dropout_p} if dropout_p else {})
             return attention(
-                query, key, value, causal=causal, window=window, kv_lengths=lengths, mask=mask, scale=scale
+                query, key, value, causal=causal, window=window, kv_lengths=lengths, mask=mask, **rest
             )
     return interface.TORCHS(query, key, value, attn_mask, dropout_p, is_causal, **options)
 

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from ..._runtime._dynamo import constant
 from . import paged
-from .attending import by_token, needs_gradient, suits, visible_under
+from .attending import as_multiplied, by_token, suits, visible_under
 from .lazy import Lazy, values_of
 from .masks import Visible
 from .probing import UNREAD, probe
+from .training import needs_gradient
 
 TORCHS = torch._C._nn.scaled_dot_product_attention
 
@@ -78,7 +79,8 @@ def _as_probed(
     sinks, given = getattr(module, "sinks", None) if has_sinks else None, options.get("s_aux")
     if has_sinks and not (_sinks_fit(sinks, q) and (given is None or given is sinks)):
         return None
-    return by_token(q, k, v, visible, options.get("scaling"), options.get("softcap") if caps else None, sinks)
+    softcap = options.get("softcap") if caps else None
+    return by_token(q, k, v, visible, options.get("scaling"), softcap, sinks, options.get("dropout"))
 
 
 def sdpa(
@@ -96,13 +98,16 @@ def sdpa(
     if "write_index" in options and options.get("softcap") is None:
         return continuous(original, force, module, query, key, value, attention_mask, *rest, **options)
     ours = not rest and nn.functional.scaled_dot_product_attention is TORCHS
-    if ours and suits(query, key, value, force) and not options.get("dropout") and not _unknown(options):
-        unmasked = attention_mask is None
-        visible = _unmasked(module, query, options) if unmasked else visible_under(attention_mask, query, key, value)
-        mixed = _as_probed(_form(original, None), module, query, key, value, visible, options)
+    q, k, v = as_multiplied(query, key, value)
+    if ours and suits(q, k, v, force) and not _unknown(options):
+        if attention_mask is None:
+            visible: Visible | None = _unmasked(module, q, options)
+        else:
+            visible = visible_under(attention_mask, q, k, v, force, options.get("dropout"))
+        mixed = _as_probed(_form(original, None), module, q, k, v, visible, options)
         if mixed is not None:
             return mixed, None
-    return original(module, query, key, value, values_of(attention_mask), *rest, **options)
+    return original(module, q, k, v, values_of(attention_mask), *rest, **options)
 
 
 def eager(
@@ -121,17 +126,18 @@ def eager(
     def theirs() -> Any:
         return original(module, query, key, value, values_of(attention_mask), *rest, **options)
 
-    if rest or not suits(query, key, value, force) or options.get("scaling") is None or _unknown(options):
+    q, k, v = as_multiplied(query, key, value)
+    if rest or not suits(q, k, v, force) or options.get("scaling") is None or _unknown(options):
         return theirs()
     if options.get("dropout") or _wants_weights(module):
         return theirs()
     if attention_mask is None:
         visible: Visible | None = Visible()
-    elif isinstance(attention_mask, Tensor) and attention_mask.dtype == query.dtype:
-        visible = visible_under(attention_mask, query, key, value)
+    elif isinstance(attention_mask, Tensor) and attention_mask.is_floating_point():
+        visible = visible_under(attention_mask, q, k, v, force)
     else:
         return theirs()
-    mixed = _as_probed(_form(original, type(module)), module, query, key, value, visible, options)
+    mixed = _as_probed(_form(original, type(module)), module, q, k, v, visible, options)
     if mixed is None:
         return theirs()
     if torch.compiler.is_compiling():
@@ -203,10 +209,11 @@ def named(
     """The attention named "gokern". It takes the masks of "sdpa", and computes `softcap` and sinks."""
     softcap, sinks, unknown = options.get("softcap"), options.get("s_aux"), _unknown(options)
     unmasked = _unmasked(module, query, options) if attention_mask is None else None
-    if not unknown and not options.get("dropout") and suits(query, key, value, True):
-        visible = visible_under(attention_mask, query, key, value) if unmasked is None else unmasked
+    (q, k, v), dropout = as_multiplied(query, key, value), options.get("dropout")
+    if not unknown and suits(q, k, v, True):
+        visible = visible_under(attention_mask, q, k, v, True, dropout) if unmasked is None else unmasked
         if visible is not None:
-            return by_token(query, key, value, visible, options.get("scaling"), softcap, sinks), None
+            return by_token(q, k, v, visible, options.get("scaling"), softcap, sinks, dropout), None
 
     mask = values_of(attention_mask)
     own = _own_functions(type(module)) if unknown or softcap is not None or sinks is not None else []

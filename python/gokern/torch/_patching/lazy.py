@@ -22,6 +22,7 @@ class Lazy(Tensor):
 
     compute: Callable[[], Tensor]
     description: Any
+    first_description: Any
 
     def __new__(
         cls,
@@ -34,7 +35,7 @@ class Lazy(Tensor):
         requires_grad: bool = False,
     ) -> Self:
         lazy: Self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device, requires_grad=requires_grad)
-        lazy.compute, lazy.description = compute, description
+        lazy.compute, lazy.description, lazy.first_description = compute, description, description
         return lazy
 
     @functools.cached_property
@@ -75,6 +76,14 @@ def _use(lazy: Lazy) -> Tensor:
 def _on_values(func: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = tree_map_only(Lazy, _use, (args, kwargs or {}))
     return func(*args, **kwargs)
+
+
+def description_if_unchanged(lazy: Lazy) -> Any:
+    """Return the description even after a use, if that has left the values as they were. Finding out waits."""
+    if lazy.description is not None or lazy.first_description is None:
+        return lazy.description
+    may_wait = not (lazy.is_cuda and torch.cuda.is_current_stream_capturing())
+    return lazy.first_description if may_wait and torch.equal(lazy.computed, lazy.compute()) else None
 
 
 def values_of(tensor: Any) -> Any:

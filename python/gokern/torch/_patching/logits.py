@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ..._runtime._dynamo import hidden, opaque
 from . import training
 
 aten = torch.ops.aten
@@ -86,6 +87,7 @@ class Logits(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod
+    @hidden
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, options = args[0] if args else None, kwargs or {}
         if type(first) is Logits:
@@ -111,6 +113,7 @@ class Logits(Tensor):
             )
         super().retain_grad()
 
+    @opaque
     def _gokern_plain(self) -> Any:
         return self._values.computed.detach().requires_grad_(self.requires_grad)
 
