@@ -39,6 +39,7 @@ nav:
       - ops/blur.md
       - ops/gray.md
   - patching.md
+  - training.md
   - decoder.md
   - pytorch.md
   - modules.md

@@ -99,7 +99,9 @@ def check_a_patched_model(mesh):
         return outputs, [_whole(parameter) for parameter in model.parameters()]
 
     settings = {"num_key_value_heads": 2, "use_cache": False}
-    wanted = train(make(**settings), ids)[1]
+    wanted = train(model := make(**settings), ids)[1]
+    patch(model, force=True)
+    model(ids)  # probes its attention, which is not to be counted
     for wrap, patch_first in [*itertools.product([_under_tensor_parallelism], [True, False]), (_under_fsdp2, True), (_under_ddp, True)]:
         model = make(**settings) if patch_first else wrap(make(**settings), mesh)
         patch(model, force=True)
@@ -109,6 +111,7 @@ def check_a_patched_model(mesh):
             outputs, found = train(wrap(model, mesh) if patch_first else model, rows)
         torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5, msg=lambda text: f"{wrap.__name__}: {text}")  # noqa: B023
         assert (ran["linear_cross_entropy_with_gradients"], ran["attention"]) == (2, 4), (wrap, ran)
-        assert calls.call_count == (2 * 2 * 8 if wrap is _under_tensor_parallelism else 0), calls.call_count
+        # In each step and layer: seven products, a norm, and the bias of a partial sum.
+        assert calls.call_count == (2 * 2 * 9 if wrap is _under_tensor_parallelism else 0), calls.call_count
         with pytest.raises(RuntimeError, match="has since been changed or sharded"):
             outputs.logits.sum()
