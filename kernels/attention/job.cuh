@@ -1,6 +1,7 @@
 // The arrays of an attention call and the keys that each query sees, which every attention kernel takes alike.
 // Go packs these structs in ops/attention.
 #pragma once
+#include "attention/dropout.cuh"
 #include "common/index.cuh"
 #include "common/math.cuh"
 
@@ -13,6 +14,13 @@ template <class T> struct Heads {
   __device__ T *at(i64 b, i64 h, i64 i, i64 j = 0) const { return data + b * batch + h * head + i * row + j * column; }
 };
 
+// Gives a head's coordinate along its tensor map's third axis.
+struct MapStrides {
+  i64 batch, head;
+
+  __device__ int of(u32 b, u32 h) const { return b * u32(batch) + h * u32(head); }
+};
+
 // In one sequence, query i sees the keys from begin(i) up to end(i). Both rise with i, and end may be below begin.
 // Under a causal mask query 0 sees `diagonal` keys.
 template <class Index> struct VisibleRange {
@@ -20,6 +28,9 @@ template <class Index> struct VisibleRange {
 
   __device__ Index begin(Index i) const { return max(i + diagonal - window, Index(0)); }
   __device__ Index end(Index i) const { return min(i + diagonal, valid); }
+
+  // Rounds a key down to where dropout's draws begin.
+  __device__ Index on_draws(Index key) const { return begin(0) + (key - begin(0) & -16); }
 };
 
 template <class T> __device__ inline T not_a_number() { return __int_as_float(0x7fffffff); }
@@ -44,7 +55,8 @@ template <class Config> struct PlainJob {
     capped = Config::Capped,
     extended = JobForm(Config::Form) >= extended_job,
     ragged = JobForm(Config::Form) >= packed_job,
-    paged = JobForm(Config::Form) == paged_job
+    paged = JobForm(Config::Form) == paged_job,
+    drops = false
   };
 
   Heads<T> out;
@@ -114,8 +126,10 @@ template <class Config> struct ExtendedJob : PlainJob<Config> {
 template <class Config> struct RaggedJob;  // in attention/ragged.cuh
 
 template <class Config>
-using AttentionJob = pick<PlainJob<Config>::ragged, RaggedJob<Config>,
-                          pick<PlainJob<Config>::extended, ExtendedJob<Config>, PlainJob<Config>>>;
+using JobOfForm = pick<PlainJob<Config>::ragged, RaggedJob<Config>,
+                       pick<PlainJob<Config>::extended, ExtendedJob<Config>, PlainJob<Config>>>;
+
+template <class Config> using AttentionJob = pick<Config::Drops, DropoutJob<JobOfForm<Config>>, JobOfForm<Config>>;
 
 // exp(score - row_max), which is zero while no key has been seen.
 template <class C> __device__ inline C exp_below(C row_max, C score) {

@@ -126,6 +126,8 @@ template <class Config> struct AttentionMma : Config {
   __device__ static void attend(const PackedHeads<Job> &rows, int m0, int valid, const VisibleRange<int> &visible,
                                 int begin, int end, Keys keys, Merge merge, LateQueries late_queries = {}) {
     const Job &job = rows.job;
+    int own_begin = begin;
+    if (Job::drops && begin < end) begin = visible.on_draws(begin);
     auto load_stage = [&](int stage, int key) {
       if (key < end) keys.load(job, stage_at(stage), key, end);
       cp_async_commit();
@@ -138,6 +140,7 @@ template <class Config> struct AttentionMma : Config {
     u32 upper = m0 + min(warp_row + int(threadIdx.x % 32 / 4), valid - 1), lower = min(upper + 8, m0 + valid - 1);
     int begins[] = {visible.begin(rows.query(upper)), visible.begin(rows.query(lower))};
     int ends[] = {min(visible.end(rows.query(upper)), end), min(visible.end(rows.query(lower)), end)};
+    if constexpr (Job::drops) begins[0] = max(begins[0], own_begin), begins[1] = max(begins[1], own_begin);
     Log2Scale log2_scale(job);
     Softmax softmax;
     softmax.reset();
@@ -171,6 +174,9 @@ template <class Config> struct AttentionMma : Config {
       if (key + KeysPerWarp > ends[0]) Softmax::template mask_columns<false>(scores, ends[0] - key, ends[1] - key);
       if (key < begins[1]) Softmax::template mask_columns<true>(scores, begins[0] - key, begins[1] - key);
       if (softmax.update(scores, log2_scale, rescales)) scale_rows(acc, rescales), totals.rescale(rescales);
+      if constexpr (Job::drops)
+        job.template drop<false>(scores, rows.batch, {rows.head(upper), rows.head(lower)},
+                                 {rows.query(upper), rows.query(lower)}, key - visible.begin(0));
 #pragma unroll
       for (int j = 0; j < KeysPerWarp; j += 16) {
         auto a = Softmax::template fragment<T>(scores, j / 16);

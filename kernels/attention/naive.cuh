@@ -73,6 +73,7 @@ template <class Config> struct AttentionNaive {
       C score = score_of(job, dot, visible, batch, head, i, first + lane), new_max = fmax(row_max, Warp::max(score));
       C prob = exp_below(new_max, score), rescale = exp_below(new_max, row_max);
       row_max = new_max, row_sum.scale(rescale), row_sum.add(Warp::sum(prob));
+      if constexpr (Job::drops) prob *= job.keeps(batch, head, i, first + lane - visible.begin(0));
       C parts[columns] = {};
       for (int j = 0; j < count; ++j) {
         C other_prob = __shfl_sync(~0u, prob, j);

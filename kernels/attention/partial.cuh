@@ -52,6 +52,7 @@ template <class Job> struct PackedHeads {
   __device__ PackedHeads(const Job &job, u32 batch, u32 kv_head) : job(job), batch(batch), kv_head(kv_head) {}
 
   __device__ int query(u32 row) const { return job.group.quotient(row); }
+  __device__ int head(u32 row) const { return kv_head * u32(job.group.value) + job.group.remainder(row); }
   template <class T> __device__ T *of(const Heads<T> &heads, u32 row) const {
     return heads.at(batch, kv_head * job.group.value + job.group.remainder(row), query(row));
   }

@@ -63,20 +63,22 @@ template <class Config> struct AttentionSchedule {
   };
 
   // Calls visit(sequence, its tiles, its keys, its class) on this thread's sequences.
-  template <class Visit> __device__ static void for_each_sequence(const Params &p, int count, Visit visit) {
+  template <bool ByKeys, class Visit>
+  __device__ static void for_each_sequence(const Params &p, int count, Visit visit) {
     for (int i = threadIdx.x; i < count; i += threads) {
       Sequence s = p.job.sequence(i);
-      u32 keys = max(p.job.visible_keys(s), 1), rows = s.queries * p.rows_per_query;
+      u32 keys = max(p.job.visible_keys(s), 1), rows = ByKeys ? keys : s.queries * p.rows_per_query;
       if (s.queries > p.decode_queries)
         visit(s, p.tile_rows.quotient(rows - 1) + 1, keys, (__float_as_uint(f32(keys)) - __float_as_uint(1.0f)) >> 21);
     }
   }
 
-  __device__ static void list_tiles(const Params &p, int count) {
+  // The tiles are of queries or, ByKeys, of the keys that they see.
+  template <bool ByKeys = false> __device__ static void list_tiles(const Params &p, int count) {
     __shared__ u32 sizes[classes], next_slot[classes];
     if (threadIdx.x < classes) sizes[threadIdx.x] = 0;
     __syncthreads();
-    for_each_sequence(p, count, [&](const Sequence &, u32 tiles, u32, u32 rank) { atomicAdd(sizes + rank, tiles); });
+    for_each_sequence<ByKeys>(p, count, [&](const Sequence &, u32 tiles, u32, u32 rank) { atomicAdd(sizes + rank, tiles); });
     __syncthreads();
     if (threadIdx.x < classes) {
       u32 before = 0;
@@ -87,7 +89,7 @@ template <class Config> struct AttentionSchedule {
     }
     __syncthreads();
     u32 kv_heads = p.job.kv_heads.value, sharing = p.job.kv_heads.quotient(u32(p.list.heads.value));
-    for_each_sequence(p, count, [&](const Sequence &s, u32 tiles, u32 keys, u32 rank) {
+    for_each_sequence<ByKeys>(p, count, [&](const Sequence &s, u32 tiles, u32 keys, u32 rank) {
       u32 groups = (kv_heads - 1) / max(u32(p.keys_in_l2) / keys, 1u) + 1;
       TileList::Slot slot = {s, atomicAdd(next_slot + rank, tiles), tiles, ((kv_heads - 1) / groups + 1) * sharing};
       for (u32 i = 0; i < tiles; ++i) p.list.slots[slot.first + i] = slot;

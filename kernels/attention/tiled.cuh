@@ -225,6 +225,11 @@ template <class Config> struct AttentionTiled : Config {
 #pragma unroll
         for (int j = 0; j < thread_n; ++j)
           acc[i][j] *= rescale, added += s.probs[row(i)][key(j)] = exp_below(new_max, scores[i][j]);
+        if constexpr (Job::drops) {
+#pragma unroll 1
+          for (int j = 0; j < thread_n; ++j)
+            s.probs[row(i)][key(j)] *= job.keeps(batch, head, m0 + row(i), first + key(j) - visible.begin(0));
+        }
         row_max[i] = new_max, row_sums[i] = fma(row_sums[i], rescale, added);
       }
       totals.rescale(rescales);

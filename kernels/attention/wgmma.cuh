@@ -54,13 +54,6 @@ template <class Config> struct AttentionWgmma : Config {
   using KVPipeline = Pipeline<Stages, 1>;
   using QPipeline = Pipeline<QStages, 1>;
 
-  // Gives a head's coordinate along its tensor map's third axis.
-  struct MapStrides {
-    i64 batch, head;
-
-    __device__ int of(u32 b, u32 h) const { return b * u32(batch) + h * u32(head); }
-  };
-
   struct Params {
     TensorMap q, k, v, out;
     Job job;
@@ -105,6 +98,7 @@ template <class Config> struct AttentionWgmma : Config {
     int last = job.queries - 1, end = work.visible.end(min(work.m0 + rows - 1, last)),
         valid_values = work.visible.end(last);
     work.begin = min(work.visible.begin(work.m0), int(job.keys) - 1);
+    if constexpr (Job::drops) work.begin = work.visible.on_draws(work.begin);
     work.end = work.begin + max((end - work.begin + TileN - 1) / TileN, 1) * TileN;
     work.valid_values = valid_values < job.keys ? max(valid_values - (work.end - TileN), 0) : TileN;
     return work;
@@ -118,6 +112,7 @@ template <class Config> struct AttentionWgmma : Config {
     work.visible = job.template visible<int>(sequence);
     int last = sequence.queries - 1, end = work.visible.end(min(work.m0 + rows - 1, last));
     work.begin = work.visible.begin(work.m0) & -(Job::paged ? BoxRows : 1);
+    if constexpr (Job::drops) work.begin = work.visible.on_draws(work.begin);
     work.end = work.begin + max((end - work.begin + TileN - 1) / TileN, 1) * TileN;
     work.valid_values = max(work.visible.end(last) - (work.end - TileN), 0);
     work.hidden_values = work.visible.begin(0) - work.begin;
@@ -375,6 +370,10 @@ template <class Config> struct AttentionWgmma : Config {
       }
       if (first) softmax.reset();
       bool rescaled = softmax.update(scores, log2_scale, rescales);
+      if constexpr (Job::drops) {
+        int head = work().head, i = upper_row();
+        p.job.template drop<!Job::ragged>(scores, work().batch, {head, head}, {i, i + 8}, key - work().visible.begin(0));
+      }
       fence_operand(scores);
       key += TileN;
       return rescaled;

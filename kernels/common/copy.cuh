@@ -99,6 +99,13 @@ __device__ inline void bulk_store(void *to, const void *from, u32 bytes) {
                : "memory");
 }
 
+// The same, but each number is added atomically to what is there.
+__device__ inline void bulk_add(f32 *to, const f32 *from, u32 bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+               "r"(shared_address(from)), "r"(bytes)
+               : "memory");
+}
+
 __device__ inline void prefetch_to_l2(u64 address, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
@@ -113,6 +120,9 @@ __device__ inline void bulk_commit() { asm volatile("cp.async.bulk.commit_group;
 template <int Pending = 0> __device__ inline void bulk_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
+
+// Waits until all of them have been written.
+__device__ inline void bulk_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 #endif
 

@@ -5,6 +5,13 @@
 
 namespace gk {
 
+// Stores four matrices of 8 by 8. Each lane gives the address of eight elements.
+__device__ inline void stmatrix(u32 to, const Vec<u32, 4> &pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pairs.at[0]),
+               "r"(pairs.at[1]), "r"(pairs.at[2]), "r"(pairs.at[3])
+               : "memory");
+}
+
 // Each warp has Stages buffers of 16 rows by 64 columns, so it waits for no other warp, and with two seldom for its own
 // last store. A fragment leaves in chunks of 64 columns, and a last one of any multiple of 8, which is not swizzled.
 //
@@ -29,10 +36,7 @@ template <class T, int Stages, bool Transposed = false> struct AccumulatorStore 
       asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pairs[0]),
                    "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                    : "memory");
-    else
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pairs[0]),
-                   "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                   : "memory");
+    else stmatrix(to, {pairs[0], pairs[1], pairs[2], pairs[3]});
   }
 
   __device__ static void stmatrix_x2(u32 to, const f32 *acc) {

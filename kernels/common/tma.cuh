@@ -12,6 +12,11 @@ struct alignas(64) TensorMap {
 
   __device__ void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 
+  // Brings a box to L2.
+  __device__ void prefetch(int x, int y, int z) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(this), "r"(x), "r"(y), "r"(z));
+  }
+
   __device__ void load(void *to, int x, int y, int z, Mbarrier &mbar) const {
     asm volatile("cp.async.bulk.tensor.3d." GK_OWN_SHARED
                  ".global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),

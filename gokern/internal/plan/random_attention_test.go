@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"slices"
 	"strings"
 	"testing"
 
@@ -26,21 +27,27 @@ func (d dice) attention() Request {
 		causal, window, d.optional(ops.Constant(2)), d.optional(ops.Constant(30)), d.optional(d.array(t, heads)), samples.Setting(d.Int64N(2) * min(valueDim, 1)),
 	}
 	indices := func(shape ...int64) ops.Arg { return d.array(oneOf(d, tensor.Int32, tensor.Int64), shape...) }
+	dropout := oneOf(d, make([]ops.Arg, 2), []ops.Arg{ops.Constant(0.1), d.array(tensor.Int64, 1)})
+	eitherPass := func(forward, backward *ops.Op, out, lse tensor.Shape, args ...ops.Arg) Request {
+		if args = slices.Concat(args, settings, dropout); d.IntN(3) > 0 {
+			return Request{Op: forward, Args: args}
+		}
+		return Request{Op: backward, Args: append(args, d.array(t, out...), d.array(tensor.Float32, lse...), d.array(t, out...),
+			d.optional(d.array(tensor.Float32, lse...)), samples.Setting(d.Int64N(2)))}
+	}
 	switch packed, pageSize := d.array(t, queries, heads, dim), oneOf(d, 16, 64, 1+d.Int64N(300)); d.IntN(4) {
 	case 0:
-		return Request{Op: attention.Varlen, Args: append([]ops.Arg{
-			packed, d.array(t, keys, kvHeads, dim), d.array(t, keys, kvHeads, valueDim), indices(batch + 1), indices(batch + 1),
-		}, settings...)}
+		return eitherPass(attention.Varlen, attention.VarlenBackward, tensor.Shape{queries, heads, valueDim}, tensor.Shape{heads, queries},
+			packed, d.array(t, keys, kvHeads, dim), d.array(t, keys, kvHeads, valueDim), indices(batch+1), indices(batch+1))
 	case 1:
 		return Request{Op: attention.Paged, Args: append([]ops.Arg{
 			packed, d.array(t, keys, pageSize, kvHeads, dim), d.array(t, keys, pageSize, kvHeads, valueDim),
 			indices(batch, few()), indices(batch), indices(batch + 1),
 		}, settings...)}
 	}
-	return Request{Op: attention.Attention, Args: append([]ops.Arg{
+	return eitherPass(attention.Attention, attention.Backward, tensor.Shape{batch, heads, queries, valueDim}, scores[:3],
 		d.array(t, batch, heads, queries, dim), d.array(t, batch, kvHeads, keys, dim), d.array(t, batch, kvHeads, keys, valueDim),
-		d.optional(mask), d.optional(indices(batch)),
-	}, settings...)}
+		d.optional(mask), d.optional(indices(batch)))
 }
 
 func TestRandomAttentionIsPlannedWithinTheGPUsLimits(t *testing.T) {

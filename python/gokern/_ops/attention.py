@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._call._entry import caller
+from .._runtime._dynamo import loaded_torch
 from ._settings import flag
 
 
@@ -22,6 +23,7 @@ def attention(
     softcap: float | None = None,
     sinks: Any = None,
     return_lse: bool = False,
+    dropout: float = 0.0,
     out: Any = None,
     device: Any = None,
     variant: str | None = None,
@@ -40,10 +42,13 @@ def attention(
     each head, which joins the softmax and has no value. With `return_lse` the result is `(out, lse)`, where `lse` is
     the natural logarithm of the softmax's denominator: float32, and `(batch, heads, queries)`.
 
+    `dropout` is the chance that a probability becomes zero, and the others are divided by 1 − `dropout`. It draws from
+    torch's generator for `q`'s device or, if `q` is not a tensor, from `numpy.random`.
+
     Under torch's autocast, tensors other than float64 are first cast to its type, unless `out` is given.
     """
     settings = _settings("attention", causal, window, scale, softcap, sinks, return_lse)
-    return caller()("attention", out, device, variant, q, k, v, mask, kv_lengths, *settings)
+    return _attend("attention", out, device, variant, (q, k, v, mask, kv_lengths), settings, dropout)
 
 
 def attention_varlen(
@@ -59,6 +64,7 @@ def attention_varlen(
     softcap: float | None = None,
     sinks: Any = None,
     return_lse: bool = False,
+    dropout: float = 0.0,
     out: Any = None,
     device: Any = None,
     variant: str | None = None,
@@ -69,10 +75,10 @@ def attention_varlen(
     gives of `k` and `v`, by default the same. Offsets are int32 or int64, and are read where the call runs. A token in
     no sequence gives zeros. An invalid offset is a ValueError on the CPU, and gives NaN on a GPU.
 
-    The keywords are `attention`'s, and `lse` is `(heads, tokens)`. There is no gradient.
+    The keywords are `attention`'s, and `lse` is `(heads, tokens)`.
     """
     settings = _settings("attention_varlen", causal, window, scale, softcap, sinks, return_lse)
-    return caller()("attention_varlen", out, device, variant, q, k, v, cu_seqlens_q, cu_seqlens_k, *settings)
+    return _attend("attention_varlen", out, device, variant, (q, k, v, cu_seqlens_q, cu_seqlens_k), settings, dropout)
 
 
 def paged_attention(
@@ -105,6 +111,37 @@ def paged_attention(
     settings = _settings("paged_attention", causal, window, scale, softcap, sinks, return_lse)
     arrays = q, k_cache, v_cache, page_table, kv_lengths, cu_seqlens_q
     return caller()("paged_attention", out, device, variant, *arrays, *settings)
+
+
+def _attend(
+    name: str, out: Any, device: Any, variant: Any, arrays: tuple[Any, ...], settings: tuple[Any, ...], dropout: Any
+) -> Any:
+    """Call an operation that has dropout and a gradient. The backward pass needs the log-sum-exp."""
+    q, k, v, _, _ = arrays
+    drawn = (None, None) if type(dropout) is float and dropout == 0 else _dropout(name, dropout, q)
+    tracked = getattr(q, "requires_grad", 0) or getattr(k, "requires_grad", 0) or getattr(v, "requires_grad", 0)
+    if tracked and not settings[-1] and out is None and _will_go_backward(v):
+        return caller()(name, None, device, variant, *arrays, *settings[:-1], 1, *drawn)[0]
+    return caller()(name, out, device, variant, *arrays, *settings, *drawn)
+
+
+def _will_go_backward(v: Any) -> bool:
+    torch: Any = loaded_torch()
+    return bool(torch and torch.is_grad_enabled() and isinstance(v, torch.Tensor) and v.ndim > 0 and v.size(-1) > 0)
+
+
+def _dropout(name: str, chance: Any, q: Any) -> tuple[Any, Any]:
+    """Return the chance and a seed. A tensor's is drawn on its device, so a captured graph draws again at each replay."""
+    if isinstance(chance, bool) or not isinstance(chance, numbers.Real):
+        raise TypeError(f"{name}: dropout is {chance!r}, but must be a number")
+    if not 0 <= float(chance) <= 1:
+        raise ValueError(f"{name}: dropout is {chance}, but must be from 0 to 1")
+    if chance == 0:
+        return None, None
+    torch: Any = loaded_torch()
+    if torch and isinstance(q, torch.Tensor):
+        return float(chance), torch.randint(2**62, (1,), device=q.device)
+    return float(chance), [int(np.random.randint(2**62, dtype=np.int64))]  # noqa: NPY002  # the one that users seed
 
 
 def _settings(

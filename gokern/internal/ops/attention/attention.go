@@ -13,14 +13,14 @@ import (
 // Attention is softmax(scale q kᵀ + mask) v, over the keys that each query sees.
 var Attention = ops.Register(&ops.Op{
 	Name: "attention", Family: "attention",
-	Params: append([]ops.Param{
+	Params: slices.Concat([]ops.Param{
 		{Name: "q", Types: tensor.Floats}, {Name: "k", Like: "q"}, {Name: "v", Like: "q"},
 		{Name: "mask", Like: "q", Types: tensor.Types{tensor.Bool, tensor.Float32}, Optional: true},
 		{Name: "kv_lengths", Types: indexTypes, Optional: true},
-	}, settings...),
+	}, settings, dropoutParams),
 	Results: results,
 	Shapes: "q[batch,heads%kv_heads,queries,dim] k[batch,kv_heads,keys,dim] v[batch,kv_heads,keys,value_dim] " +
-		"mask~[batch,heads,queries,keys] kv_lengths[batch] sinks[heads] -> [batch,heads,queries,value_dim] [batch,heads,queries]",
+		"mask~[batch,heads,queries,keys] kv_lengths[batch] sinks[heads] seed[1] -> [batch,heads,queries,value_dim] [batch,heads,queries]",
 	Mismatches: map[string]string{
 		"rank":           "each must be (batch, heads, length, dim)",
 		"batch":          "their batch sizes must be equal",
@@ -40,7 +40,7 @@ var Attention = ops.Register(&ops.Op{
 		sample := func(t tensor.DType, batch, heads, kvHeads, queries, keys, dim int64, mask ops.Arg, causal int64) {
 			kv := samples.Array(t, batch, kvHeads, keys, dim)
 			add(samples.Array(t, batch, heads, queries, dim), kv, kv, mask, samples.None, samples.Setting(causal), samples.None, samples.None,
-				samples.None, samples.None, samples.None)
+				samples.None, samples.None, samples.None, samples.None, samples.None)
 		}
 		sample(tensor.BFloat16, 4, 32, 8, 4096, 4096, 64, samples.Array(tensor.Bool, 4096, 4096), 0)
 		sample(tensor.BFloat16, 1, 32, 8, 1, 32768, 128, samples.None, 0)
@@ -90,11 +90,12 @@ const (
 type call struct {
 	q, k, v, mask, lengths                           ops.Arg
 	causal, window, scale, softcap, sinks, returnLSE ops.Arg
+	dropout, seed                                    ops.Arg
 	ragged                                           *ragged
 }
 
 func callOf(args []ops.Arg) call {
-	return call{q: args[0], k: args[1], v: args[2], mask: args[3], lengths: args[4]}.withSettings(args)
+	return call{q: args[0], k: args[1], v: args[2], mask: args[3], lengths: args[4]}.withDropout(args)
 }
 
 func (c call) withSettings(args []ops.Arg) call {
@@ -109,7 +110,9 @@ func (c call) refine(spec *ops.Spec) error {
 	}
 	j := c.job(nil)
 	split := j.split(c.mask.Rank(), len(spec.Results) > 1)
-	spec.Flops, spec.Split = j.flops(), &split
+	if spec.Flops = j.flops(); !j.drops() { // a chunk would not know its place
+		spec.Split = &split
+	}
 	return nil
 }
 
@@ -119,6 +122,9 @@ func (c call) perQuery(width int64) tensor.Shape {
 }
 
 func (c call) checkSettings() error {
+	if err := c.checkDropout(); err != nil {
+		return err
+	}
 	causal, known := c.alignment()
 	switch {
 	case !known:

@@ -61,6 +61,9 @@ type pass struct {
 	memory ops.Memory
 	factor float64    // the scale
 	listed []sequence // of a ragged batch
+
+	// oneMethod gives a score the same bits in blocks of any shape.
+	oneMethod bool
 }
 
 // sequence is one of a batch.
@@ -181,9 +184,14 @@ func (b *block) visible(row int64) (lo, hi int64) {
 
 func (b *block) headOf(row int64) int64 { return b.kvHead*b.group() + (b.first+row)%b.group() }
 
+// queryOf returns a row's place along the length of q.
+func (b *block) queryOf(row int64) int64 { return b.firstQuery + (b.first+row)/b.group() }
+
+func (b *block) batchIndex() int64 { return b.number * ops.Bit(b.ragged == nil) }
+
 // row returns the part of q, the mask or a result that belongs to a row.
 func (b *block) row(v *ops.View, row int64) cpu.Matrix {
-	return b.matrix(v, b.number*ops.Bit(b.ragged == nil), b.headOf(row), b.firstQuery+(b.first+row)/b.group(), 1)
+	return b.matrix(v, b.batchIndex(), b.headOf(row), b.queryOf(row), 1)
 }
 
 func (p *pass) matrix(v *ops.View, batch, head, first, rows int64) cpu.Matrix {

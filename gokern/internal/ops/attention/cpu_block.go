@@ -127,7 +127,11 @@ func (w *worker[T]) score(b *block, q []T, keys cpu.Matrix) []T {
 
 // product returns a mᵀ, where a is a run with a row for each of the block's.
 func (w *worker[T]) product(b *block, a []T, m cpu.Matrix) []T {
-	return w.Multiply(b.memory.Scope, cpu.ChooseMethod(b.count, m), matrixOf(a, b.count, m.Cols), m)
+	method := cpu.ChooseMethod(b.count, m)
+	if b.oneMethod {
+		method = cpu.ByMicrokernel
+	}
+	return w.Multiply(b.memory.Scope, method, matrixOf(a, b.count, m.Cols), m)
 }
 
 func matrixOf[T vec.Float](run []T, rows, cols int64) cpu.Matrix {
@@ -143,27 +147,41 @@ func (w *worker[T]) softmaxStep(b *block, p partial[T], row, start int64, probs,
 		return
 	}
 	scores := probs[lo-start : hi-start]
-	vec.Affine(scores, products[lo-start:], 0, b.factor, 0)
+	scale(b, scores, products[lo-start:])
+	w.applyMask(b, row, lo, scores)
+	p.raiseMax(row, float64(vec.Max(scores)))
+	exponentials(scores, p.rowMax[row])
+	total, _ := vec.Moments(scores, 0)
+	p.rowSum[row] += total
+	drop(b, row, lo, scores)
+}
+
+// scale applies the scale and any softcap.
+func scale[T vec.Float](b *block, scores, products []T) {
+	vec.Affine(scores, products, 0, b.factor, 0)
 	if b.capped() {
 		softcap := b.memory.Float(b.softcap)
 		for i, score := range scores {
 			scores[i] = T(softcap * math.Tanh(float64(score)/softcap))
 		}
 	}
-	if present(b.mask) {
-		w.applyMask(scores, b.row(&b.mask, row).Part(0, lo, 1, hi-lo))
-	}
-	p.raiseMax(row, float64(vec.Max(scores)))
-	vec.Affine(scores, scores, p.rowMax[row], 1, 0)
+}
+
+// exponentials turns each score into exp(score - base).
+func exponentials[T vec.Float](scores []T, base float64) {
+	vec.Affine(scores, scores, base, 1, 0)
 	vec.Exp(scores, scores)
 	if vec.TypeOf[T]() == tensor.Float32 {
 		vec.Affine(scores, scores, -flush, 1, -flush)
 	}
-	total, _ := vec.Moments(scores, 0)
-	p.rowSum[row] += total
 }
 
-func (w *worker[T]) applyMask(scores []T, mask cpu.Matrix) {
+// applyMask takes a row's scores for the keys from start on.
+func (w *worker[T]) applyMask(b *block, row, start int64, scores []T) {
+	if !present(b.mask) {
+		return
+	}
+	mask := b.row(&b.mask, row).Part(0, start, 1, int64(len(scores)))
 	if mask.Type != tensor.Bool {
 		vec.Add(scores, scores, w.Read(w.mask.Take(mask.Cols), mask))
 		return
@@ -195,7 +213,7 @@ func (w *worker[T]) finish(b *block, p partial[T]) {
 		if total == 0 {
 			clear(acc)
 		} else {
-			vec.Affine(acc, acc, 0, 1/(total+math.Exp(sink-p.rowMax[row])), 0)
+			vec.Affine(acc, acc, 0, b.gain()/(total+math.Exp(sink-p.rowMax[row])), 0)
 		}
 		w.Store(b.row(&b.out, int64(row)), acc)
 	}

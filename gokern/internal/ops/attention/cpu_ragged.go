@@ -9,26 +9,34 @@ import (
 )
 
 // readSequences lists a ragged batch. If every index that it depends on is valid, it writes the rows that are in no sequence.
-func (p *pass) readSequences() (err error) {
-	var first, end, blocks int64 // the tokens that are in sequences
+func (p *pass) readSequences() error {
+	first, end, err := p.listSequences()
+	if err == nil {
+		p.clearTokens(0, first)
+		p.clearTokens(end, p.queries())
+	}
+	return err
+}
+
+// listSequences returns the tokens that are in sequences.
+func (p *pass) listSequences() (first, end int64, err error) {
 	if present(p.qOffsets) {
 		if first, end, err = p.between("cu_seqlens_q", &p.qOffsets, 0, 0, p.queries()); err != nil {
-			return err
+			return 0, 0, err
 		}
 	}
+	var blocks int64
 	p.listed = cpu.Make[sequence](p.memory.Scope, p.sequences)
 	for i := range p.sequences {
 		p.memory.Scope.Check()
 		s := &p.listed[i]
 		if *s, err = p.readSequence(i); err != nil {
-			return err
+			return 0, 0, err
 		}
 		blocks += p.kvHeads() * p.blocksPerHead(s.queryCount)
 		s.endBlock, end = blocks, s.firstQuery+s.queryCount
 	}
-	p.clearTokens(0, first)
-	p.clearTokens(end, p.queries())
-	return nil
+	return first, end, nil
 }
 
 // between returns two offsets into so many tokens.
@@ -73,16 +81,24 @@ func (p *pass) checkPages(s *sequence) error {
 
 // clearTokens gives them the results of queries that see no key.
 func (p *pass) clearTokens(first, end int64) {
+	p.clearRows(&p.out, first, end)
+	for token := first; token < end && present(p.lse); token++ {
+		p.memory.Scope.Check()
+		for head := range p.heads() {
+			*(*float32)(p.matrix(&p.lse, 0, head, token, 1).Data) = float32(math.Inf(-1))
+		}
+	}
+}
+
+// clearRows clears some tokens of a packed array.
+func (p *pass) clearRows(v *ops.View, first, end int64) {
 	var converter cpu.Converter[float32]
 	for token := first; token < end; token++ {
 		p.memory.Scope.Check()
-		for head := range p.heads() {
-			row := p.matrix(&p.out, 0, head, token, 1)
+		for head := range v.Shape[headAxis] {
+			row := p.matrix(v, 0, head, token, 1)
 			for column := int64(0); column < row.Cols; column += widestHead {
 				converter.Store(row.Part(0, column, 1, widestHead), zeros[:])
-			}
-			if present(p.lse) {
-				*(*float32)(p.matrix(&p.lse, 0, head, token, 1).Data) = float32(math.Inf(-1))
 			}
 		}
 	}
@@ -93,7 +109,7 @@ var zeros [widestHead]float32
 // rowsOf returns so many of a block's keys or values. Those of several pages are gathered, and last until the next call.
 func (w *worker[T]) rowsOf(b *block, v *ops.View, first, count int64) cpu.Matrix {
 	if !b.paged() {
-		return b.matrix(v, b.number*ops.Bit(b.ragged == nil), b.kvHead, b.firstKey+first, count)
+		return b.matrix(v, b.batchIndex(), b.kvHead, b.firstKey+first, count)
 	}
 	inPage := func(key int64) cpu.Matrix {
 		slot := key % b.pageSize()

@@ -131,7 +131,7 @@ func (j job) form() form {
 		return "paged_job"
 	case j.ragged != nil:
 		return "packed_job"
-	case j.capped() || present(j.sinks) || present(j.lse):
+	case j.capped() || present(j.sinks) || present(j.lse) || j.drops():
 		return "extended_job"
 	}
 	return plainJob
@@ -144,7 +144,7 @@ func (j job) kernel(name any, header, design string, config ops.Config) ops.Kern
 	} else if j.mask.Type == tensor.Bool {
 		mask = tensor.Uint8
 	}
-	config = ops.Config{"Element": j.out.Type, "Mask": mask, "Form": j.form(), "Capped": j.capped()}.With(config)
+	config = ops.Config{"Element": j.out.Type, "Mask": mask, "Form": j.form(), "Capped": j.capped(), "Drops": j.drops()}.With(config)
 	prefix := "attention"
 	if j.paged() {
 		prefix, config["Page"] = "paged_attention", j.table.Type
@@ -204,7 +204,10 @@ func (j job) params() *ops.Params {
 	}
 	j.withVector(p, j.sinks, "sinks", "sink_step", "sink_size").Struct("lse", headsOf(j.orOut(j.lse), packed)).Bool("has_lse", present(j.lse))
 	if packed {
-		return j.withSequences(p)
+		j.withSequences(p)
+	}
+	if j.drops() {
+		p.Number("probability", j.dropout, tensor.Float64).Address("seed", j.seed)
 	}
 	return p
 }

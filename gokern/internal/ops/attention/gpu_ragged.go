@@ -82,15 +82,20 @@ func (j job) planRagged(b *ops.Builder, variant ops.Variant) (err error) {
 	return b.Part(string(decode), func(b *ops.Builder) error { return j.planStreamK(b, decodeQueries, false) })
 }
 
+// newTileList returns a TileList in scratch.
+func newTileList(b *ops.Builder, slots, heads int64) *ops.Params {
+	memory := b.Scratch(tensor.Dense(tensor.Uint8, tensor.Shape{1 + slots, tileSlotBytes}, nil))
+	return new(ops.Params).Address("counts", memory).Address("slots", memory.Moved(tileSlotBytes)).Divisor("heads", heads)
+}
+
 // planTileList adds the launch that lists the work tiles of the sequences with more than decodeQueries. A tile has so many rows
 // of one of so many heads, which are the query heads or the KV heads. It returns the TileList, and the most that it can hold.
 func (j job) planTileList(b *ops.Builder, tileRows, heads, decodeQueries int64) (list *ops.Params, workTiles int64) {
 	rowsPerQuery := j.heads() / heads
 	slots := min(j.queries()*rowsPerQuery, j.queries()*rowsPerQuery/tileRows+max(j.sequences, 1))
-	memory := b.Scratch(tensor.Dense(tensor.Uint8, tensor.Shape{1 + slots, tileSlotBytes}, nil))
-	list = new(ops.Params).Address("counts", memory).Address("slots", memory.Moved(tileSlotBytes)).Divisor("heads", heads)
+	list = newTileList(b, slots, heads)
 	keysInL2 := b.Knob("keys_in_l2", max(l2ForKeys(b.GPU)/((j.dim()+j.valueDim())*j.out.Type.Size()), 1), 1, maxLength)
-	j.softcap = ops.Arg{} // which would only make another kernel
+	j.softcap, j.dropout = ops.Arg{}, ops.Arg{} // which would only make another kernel
 	b.Launch(j.kernel("schedule", "tile_list", "AttentionSchedule", nil), ops.Grid(min(j.queries()*j.heads(), 64*b.GPU.SMs), 64, 256),
 		new(ops.Params).Struct("job", j.params()).Struct("list", list).Divisor("tile_rows", tileRows).Int("rows_per_query", rowsPerQuery).
 			Int("decode_queries", decodeQueries).Int("keys_in_l2", keysInL2))

@@ -21,7 +21,7 @@ func (j job) workTiles(warpgroups int64) int64 {
 // registers returns how many a thread needs for its fragments.
 func (j job) registers(t wgmmaTiling) int64 {
 	headDim, headDimV := j.padded()
-	count := (headDimV+t.tileN)/2 + (t.tileN+headDim*ops.Bit(t.qInRegs))/4 + 16*ops.Bit(j.capped())
+	count := (headDimV+t.tileN)/2 + (t.tileN+headDim*ops.Bit(t.qInRegs))/4 + 16*ops.Bit(j.capped()) + 16*ops.Bit(j.drops())
 	switch {
 	case !present(j.mask):
 		return count
@@ -44,7 +44,7 @@ type wgmmaCosts struct {
 // mostWarpgroups returns how many leave a thread the registers for what the call adds to plain attention.
 func (j job) mostWarpgroups() int64 {
 	switch {
-	case j.paged() || j.capped():
+	case j.paged() || j.capped() || j.drops():
 		return 2
 	case j.form() != plainJob:
 		return 3
@@ -146,7 +146,8 @@ func (j job) planWgmma(b *ops.Builder, decodeQueries int64) error {
 		"PairedMask": j.pairedMask(), "PromotionInterval": b.PromotionInterval(j.visibleKeys(), t.tileN, ops.MaxChain(j.out.Type)),
 	})
 	kernel.Ranking = ranking
-	b.Launch(kernel, g, j.withMaps(t, boxRows).Struct("scheduler", scheduler))
+	params := withMaps([]string{"q", "k", "v", "out"}, []ops.View{j.q, j.k, j.v, j.out}, []int64{64 * t.warpgroups, boxRows, boxRows, 16}, j.params(), j.ragged != nil)
+	b.Launch(kernel, g, params.Struct("scheduler", scheduler))
 	return nil
 }
 
@@ -174,18 +175,18 @@ func (j job) planScheduler(b *ops.Builder, t wgmmaTiling) *ops.Params {
 		Divisor("tiles_in_l2", headsInL2*tiles).Address("counter", counter).Bool("dynamic", dynamic)
 }
 
-// withMaps returns the kernel's parameters up to its scheduler.
-func (j job) withMaps(t wgmmaTiling, boxRows int64) *ops.Params {
-	p, names, views := new(ops.Params), []string{"q", "k", "v", "out"}, []ops.View{j.q, j.k, j.v, j.out}
-	for i, rows := range []int64{64 * t.warpgroups, boxRows, boxRows, 16} {
+// withMaps returns the first parameters of a kernel on wgmma: the arrays' maps, the job, and the arrays' MapStrides.
+func withMaps(names []string, views []ops.View, boxRows []int64, job *ops.Params, ragged bool) *ops.Params {
+	p := new(ops.Params)
+	for i, rows := range boxRows {
 		m := ops.TensorMapOf(views[i], 64, rows)
 		m.Promote256 = m.Strides[0]%256 == 0 && m.Shape[0]%128 == 0
 		p.TensorMap(names[i], m)
 	}
-	p.Struct("job", j.params())
+	p.Struct("job", job)
 	for i, v := range views {
 		unit, _ := ops.BatchAxisOf(v)
-		packed := j.ragged != nil && v.Shape[batchAxis] == 1 // its sequences follow each other along the rows
+		packed := ragged && v.Shape[batchAxis] == 1 // its sequences follow each other along the rows
 		p.Struct(names[i]+"_strides", new(ops.Params).Int("batch", v.Strides[batchAxis]/unit*ops.Bit(!packed)).Int("head", v.Strides[headAxis]/unit))
 	}
 	return p

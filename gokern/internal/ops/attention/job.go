@@ -36,12 +36,15 @@ type job struct {
 	softcap      ops.Arg  // a number, or None
 	sinks        ops.View // (heads); Type Invalid if absent
 	lse          ops.View // (batch, heads, queries, 1); likewise
+	dropout      ops.Arg  // a number, or None
+	seed         ops.View // (1), if there is dropout
 	*ragged               // nil for a dense batch
 }
 
 // job takes the results, or none for a job that is only measured.
 func (c call) job(out []ops.View) job {
 	j := job{q: c.q.View, k: c.k.View, v: c.v.View, scale: c.scale, softcap: c.softcap, sinks: c.sinks.View, ragged: c.ragged}
+	j.dropout, j.seed = c.dropout, c.seed.View
 	if out != nil {
 		j.out = out[0]
 	}
@@ -128,7 +131,7 @@ func (j job) split(maskRank int, withLSE bool) ops.Split {
 		keeps = append(keeps, lengthAxis)
 	}
 	rows := []int{batchAxis, headAxis, lengthAxis, ops.Uncut}
-	split := ops.Split{Follows: [][]int{rows, kv, kv, rows[rank-maskRank:], {batchAxis}, nil, nil, nil, nil, {headAxis}, nil}, Keeps: keeps}
+	split := ops.Split{Follows: [][]int{rows, kv, kv, rows[rank-maskRank:], {batchAxis}, nil, nil, nil, nil, {headAxis}, nil, nil, nil}, Keeps: keeps}
 	if withLSE {
 		split.Results = [][]int{rows[:dimAxis]}
 	}

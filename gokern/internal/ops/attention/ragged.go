@@ -10,14 +10,14 @@ import (
 )
 
 // Varlen is [Attention] within each of some sequences that are packed end to end.
-var Varlen = registerRagged(varlenCall, &ops.Op{
+var Varlen = registerRagged(varlenCall, dropoutParams, &ops.Op{
 	Name: "attention_varlen", Family: "attention",
 	Params: []ops.Param{
 		{Name: "q", Types: tensor.Floats}, {Name: "k", Like: "q"}, {Name: "v", Like: "q"},
 		{Name: "cu_seqlens_q", Types: indexTypes}, {Name: "cu_seqlens_k", Types: indexTypes, Optional: true},
 	},
 	Shapes: "q[tokens,heads%kv_heads,dim] k[keys,kv_heads,dim] v[keys,kv_heads,value_dim] cu_seqlens_q[offsets] cu_seqlens_k[offsets] " +
-		"sinks[heads] -> [tokens,heads,value_dim] [heads,tokens]",
+		"sinks[heads] seed[1] -> [tokens,heads,value_dim] [heads,tokens]",
 	Mismatches: map[string]string{
 		"rank":           "q, k and v must be (tokens, heads, dim), and the offsets (batch + 1,)",
 		"kv_heads":       "k and v must have the same number of heads",
@@ -28,12 +28,12 @@ var Varlen = registerRagged(varlenCall, &ops.Op{
 	Autocast: []string{"q", "k", "v"},
 	Samples: func(add func(...ops.Arg)) { // in both, many short sequences get the tiled kernel that compiles soonest
 		kv, offsets := samples.Array(tensor.BFloat16, 1<<18, 16, 128), samples.Array(tensor.Int32, 8193)
-		add(append([]ops.Arg{samples.Array(tensor.BFloat16, 32768, 16, 128), kv, kv, offsets, offsets}, sampleSettings(16, true)...)...)
+		add(slices.Concat([]ops.Arg{samples.Array(tensor.BFloat16, 32768, 16, 128), kv, kv, offsets, offsets}, sampleSettings(16, true), sampleDropout(true))...)
 	},
 })
 
 // Paged is [Attention] of packed queries over keys and values that lie in pages.
-var Paged = registerRagged(pagedCall, &ops.Op{
+var Paged = registerRagged(pagedCall, nil, &ops.Op{
 	Name: "paged_attention", Family: "attention",
 	Params: []ops.Param{
 		{Name: "q", Types: tensor.Floats}, {Name: "k_cache", Like: "q"}, {Name: "v_cache", Like: "q"},
@@ -60,17 +60,14 @@ var Paged = registerRagged(pagedCall, &ops.Op{
 })
 
 // registerRagged completes the declaration of an operation on a ragged batch. Host arrays go through a GPU whole.
-func registerRagged(callOf func([]ops.Arg) call, op *ops.Op) *ops.Op {
+func registerRagged(callOf func([]ops.Arg) call, last []ops.Param, op *ops.Op) *ops.Op {
 	for _, p := range settings {
 		p.Default = ""
 		op.Params = append(op.Params, p)
 	}
+	op.Params = append(op.Params, last...)
 	jobOf := func(args []ops.Arg, out []ops.View) job {
-		out = slices.Clone(out)
-		if out[0] = asDense(out[0]).View; present(out[1]) {
-			out[1] = out[1].WithAxis(batchAxis)
-		}
-		return callOf(args).job(out)
+		return callOf(args).job([]ops.View{packedAsDense(out[0]), packedAsDense(out[1])})
 	}
 	op.Results, op.Variants = results, variants
 	op.Refine = func(args []ops.Arg, spec *ops.Spec) error { return callOf(args).refineRagged(spec) }
@@ -103,8 +100,19 @@ func asDense(v ops.View) ops.Arg {
 	return v.AsArg()
 }
 
+// packedAsDense does the same for a packed array, or gives (heads, tokens) a batch axis.
+func packedAsDense(v ops.View) ops.View {
+	switch {
+	case !present(v):
+		return v
+	case v.Rank() == 2:
+		return v.WithAxis(batchAxis)
+	}
+	return asDense(v).View
+}
+
 func raggedCall(args []ops.Arg, r *ragged) call {
-	return call{q: asDense(args[0].View), k: asDense(args[1].View), v: asDense(args[2].View), ragged: r}.withSettings(args)
+	return call{q: asDense(args[0].View), k: asDense(args[1].View), v: asDense(args[2].View), ragged: r}
 }
 
 func varlenCall(args []ops.Arg) call {
@@ -112,13 +120,13 @@ func varlenCall(args []ops.Arg) call {
 	if r.sameOffsets = !present(r.kOffsets); r.sameOffsets {
 		r.kOffsets = r.qOffsets
 	}
-	return raggedCall(args, r)
+	return raggedCall(args, r).withDropout(args)
 }
 
 func pagedCall(args []ops.Arg) call {
 	c := raggedCall(args, &ragged{sequences: args[3].Shape[0], table: args[3].View, qOffsets: args[5].View})
 	c.lengths = args[4]
-	return c
+	return c.withSettings(args)
 }
 
 func (c call) refineRagged(spec *ops.Spec) error {

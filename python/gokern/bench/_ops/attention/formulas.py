@@ -81,7 +81,9 @@ def _softmax(
         scores, blind = torch.cat([scores, column], 3), blind & column.isneginf()
     scores = scores.masked_fill(blind, 0)
     p = scores.softmax(3).masked_fill(blind, 0)[..., : k.size(2)]
-    return _Softmax(p, k, v, addend, scale, scores.logsumexp(3).masked_fill(blind[..., 0], -math.inf))
+    top = scores.detach().logsumexp(3)  # without which a row of huge scores would get a wrong gradient
+    lse = top + (scores - top[..., None]).logsumexp(3) if scores.size(3) else scores.logsumexp(3)
+    return _Softmax(p, k, v, addend, scale, lse.masked_fill(blind[..., 0], -math.inf))
 
 
 def torch_attention(
