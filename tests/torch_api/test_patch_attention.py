@@ -288,9 +288,10 @@ def test_torchs_own_function_is_served(device, calls):
     assert len(calls) == len(cases)
     with pytest.raises(RuntimeError):
         ours(q, k[:, :2], v[:, :2])
-    assert ours(q[0], k[0], v[0]).shape == q[0].shape and ours(q, k, v, None, 0.5).shape == q.shape
+    assert ours(q[0], k[0], v[0]).shape == q[0].shape
     assert attention.substitute(functional.scaled_dot_product_attention)(q, k, v).shape == q.shape
     assert len(calls) == len(cases)
+    assert ours(q, k, v, None, 0.5).shape == q.shape and calls[-1][1]["dropout"] == 0.5
 
 
 def test_flops_are_counted_as_unpatched():

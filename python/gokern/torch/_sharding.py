@@ -102,12 +102,17 @@ def _whole(local: Tensor, names: Sequence[Axis], cuts: Sequence[Any], mesh: Any)
     return DTensor.from_local(local, mesh, placements, shape=like.shape, stride=like.stride())
 
 
+def _is_shared(name: str, x: Tensor) -> bool:
+    """Return whether each rank may use a plain tensor as it is: a number, or dropout's seed."""
+    return name == "seed" or not (x.dim() or x.requires_grad)
+
+
 def call(operation: Operation, device: Any, variant: Any, args: Sequence[Any]) -> Any:
     mesh = next(arg.device_mesh for arg in args if isinstance(arg, DTensor))
     for param, arg in zip(operation.declared.params, args, strict=True):
         if isinstance(arg, DTensor) and arg.device_mesh != mesh:
             raise ValueError(f"{operation.name}: {param.shown} is on {arg.device_mesh}, but must be on {mesh}")
-        if isinstance(arg, Tensor) and not isinstance(arg, DTensor) and (arg.dim() or arg.requires_grad):
+        if isinstance(arg, Tensor) and not isinstance(arg, DTensor) and not _is_shared(param.name, arg):
             raise TypeError(f"{operation.name}: {param.shown} is a plain tensor, but must be a DTensor beside others")
     axes, outputs = _axes(operation, args)
     cuts, values, addends = _choose(operation, args, axes, mesh), list(args), []
