@@ -160,8 +160,6 @@ def _convolution(module: Any, record: Any, x: Any) -> Any:
     formula, operands = record.formula, product_operands(module, record, x)
     if operands is None or not (record.force or is_depthwise(formula, operands[0])):
         return None
-    if not record.force and training.needs_gradient(x, *operands):  # the backward pass is torch's, which costs less
-        return None
     convolve = conv1d if len(formula.stride) == 1 else conv2d
     return convolve(x, *operands, formula.stride, formula.padding, formula.dilation, formula.groups)
 
