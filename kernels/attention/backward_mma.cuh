@@ -24,7 +24,7 @@ template <class Config> struct AttentionBackwardMma : Config {
   static constexpr BackwardPart part = BackwardPart(Config::Part);
   static constexpr bool by_keys = part >= dk_part, gives_dv = part >= dv_part, needs_ds = part != statistics_part && part != dv_part;
   static constexpr int threads = 32 * Warps, rows = 16 * Warps;
-  using Softmax = SoftmaxGradient<Job, by_keys>;
+  using Softmax = SoftmaxGradient<Job, TileN, by_keys>;
 
   // Rows of Q and dO, or of K and V.
   template <int Rows> struct Operands {
@@ -145,6 +145,7 @@ template <class Config> struct AttentionBackwardMma : Config {
     for (int start = begin, head = first_head, step = 0; start < end; ++step) {
       typename Softmax::Place at = {e, by_keys ? head : work.head, row, start, start < unmasked_begin || start + TileN > unmasked_end};
       if (++head == first_head + heads) head = first_head, start += TileN;
+      softmax.find_bits(at);
       cp_async_wait(), __syncthreads();
       if (start < end) load_stage(step % 2 ^ 1, head, start);
       cp_async_commit();
@@ -154,8 +155,8 @@ template <class Config> struct AttentionBackwardMma : Config {
       multiply<typename Kept::First, typename Streamed::First, HeadDim>(scores, s.kept.first, stage.first);
       if constexpr (needs_ds) multiply<typename Kept::Second, typename Streamed::Second, HeadDimV>(dp, s.kept.second, stage.second);
       if constexpr (part == statistics_part) softmax.template score<0, TileN / 2>(scores, dp, at), add_scores(scores, maxima, sums);
-      else if constexpr (by_keys) softmax.apply(scores, dp, at, ByColumn<TileN>(s.offsets[step % 2]), ByColumn<TileN>(s.deltas[step % 2]));
-      else softmax.apply(scores, dp, at, offsets, deltas);
+      else if constexpr (by_keys) softmax.template apply<0, TileN / 2>(scores, dp, at, ByColumn<TileN>(s.offsets[step % 2]), ByColumn<TileN>(s.deltas[step % 2]));
+      else softmax.template apply<0, TileN / 2>(scores, dp, at, offsets, deltas);
       if constexpr (gives_dv) accumulate<typename Streamed::Second>(dv, scores, stage.second);
       if constexpr (needs_ds) accumulate<typename Streamed::First>(acc, dp, stage.first);
       if (totals.due(step + 1) || dv_totals.due(step + 1)) totals.promote(acc), dv_totals.promote(dv);

@@ -24,7 +24,7 @@ template <int Columns> struct ByColumn {
       asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(own[i]), "=f"(own[i + 1]) : "r"(shared_address(all + first_column()) + 16 * i) : "memory");
   }
 
-  __device__ f32 operator()(int i) const { return own[i / 4 * 2 + i % 2]; }
+  __device__ f32 operator()(int i) const { return own[i % (Columns / 2) / 4 * 2 + i % 2]; }
 };
 struct ByRow {
   f32 rows[2];
@@ -32,7 +32,22 @@ struct ByRow {
   __device__ f32 operator()(int i) const { return rows[row_of(i)]; }
 };
 
-template <class Job, bool Transposed> struct SoftmaxGradient {
+// A bit for each of a lane's accumulators in so many columns. The lower row's are in the high halves of the words.
+template <int Columns> struct FragmentBits {
+  u32 words[(Columns + 63) / 64] = {};
+
+  __device__ static constexpr int place(int i) { return 16 * row_of(i) + i % 32 / 4 * 2 + i % 2; }
+  __device__ bool operator()(int i) const { return words[i / 32] >> place(i) & 1; }
+  __device__ void add(int i, u32 bits) { words[i / 32] |= bits << place(i); }
+
+  // Keeps the compiler from holding them apart, a register each.
+  __device__ void settle() {
+#pragma unroll
+    for (u32 &word : words) asm volatile("" : "+r"(word));
+  }
+};
+
+template <class Job, int Columns, bool Transposed> struct SoftmaxGradient {
   using Mask = typename Job::Mask;
 
   // Where a fragment is: the warp's first row and first column. In an `edge`, some query does not see some key.
@@ -40,6 +55,7 @@ template <class Job, bool Transposed> struct SoftmaxGradient {
     const Extent &extent;
     int head, row, column;
     bool edge;
+    FragmentBits<Columns> shown, kept;  // by a boolean mask, and by dropout
 
     __device__ int row_at(int i) const { return row + threadIdx.x % 32 / 4 + 8 * row_of(i); }
     __device__ int column_at(int i) const { return column + first_column() + column_of(i); }
@@ -49,13 +65,47 @@ template <class Job, bool Transposed> struct SoftmaxGradient {
 
   const Job &job;
   bool has_bases, prescaled;
-  f32 multiplier;
-  Dropout dropout;
+  f32 multiplier, gain;
 
   __device__ SoftmaxGradient(const Job &job, bool has_bases) : job(job), has_bases(has_bases) {
     Log2Scale log2_scale(job);
     prescaled = log2_scale.prescaled || has_bases, multiplier = prescaled ? log2_e : log2_scale.multiplier;
-    if constexpr (Job::drops) dropout = job.dropout();
+    gain = job.gain();
+  }
+
+  // Calls visit(i, entry) with the mask's entries for the accumulators from Begin up to End.
+  template <int Begin, int End, class Visit> __device__ void read_mask(const Place &at, Visit visit) const {
+    i64 across = Transposed ? job.mask.column : job.mask.row, along = Transposed ? job.mask.row : job.mask.column;
+    int last_row = (Transposed ? job.keys : job.queries) - 1, columns = (Transposed ? job.queries : job.keys) - at.column_at(0);
+    const Mask *mask = job.mask.at(at.extent.batch, at.head, 0) + at.column_at(Begin) * along;
+    const Mask *rows[] = {mask + min(at.row_at(0), last_row) * across, mask + min(at.row_at(2), last_row) * across};
+#pragma unroll
+    for (int i = Begin; i < End; ++i) {
+      visit(i, load_if(column_of(i) < columns, rows[row_of(i)]));
+      rows[row_of(i)] += (i % 2 ? 7 : 1) * along;
+      asm volatile("" : "+l"(rows[row_of(i)]));  // or the compiler keeps every entry's offset, and spills
+    }
+  }
+
+  // Sets a place's bits. They need no product, so this can run under the wgmmas.
+  __device__ void find_bits(Place &at) const {
+    if constexpr (same<Mask, u8>) read_mask<0, Columns / 2>(at, [&](int i, u32 entry) { at.shown.add(i, min(entry, 1u)); }), at.shown.settle();
+    if constexpr (Job::drops) {
+      Dropout dropout = job.dropout();
+      int batch = at.extent.batch, origin = at.extent.first_key();
+#pragma unroll
+      for (int first = 0; first < Columns / 2; first += 8) {
+        int column = at.column + 2 * first;
+        if constexpr (Transposed) {
+          at.kept.add(first, dropout.of_transposed_fragment(batch, at.head, column, at.row_at(0) - origin));
+        } else {
+          auto kept = dropout.of_fragment<!Job::ragged>(batch, {at.head, at.head}, {at.row_at(0), at.row_at(2)}, column - origin);
+#pragma unroll
+          for (int i = 0; i < 8; ++i) at.kept.add(first + i, kept.at[i]);
+        }
+      }
+      at.kept.settle();
+    }
   }
 
   // Turns the products from Begin up to End into scores, with -inf for those that are hidden. They are scaled only if
@@ -70,12 +120,11 @@ template <class Job, bool Transposed> struct SoftmaxGradient {
 #pragma unroll
       for (int i = Begin; i < End; ++i) s[i] = product(s[i], f32(job.scale));
     }
-    if constexpr (!same<Mask, NoMask>) {
-      const Mask *mask = job.mask.at(at.extent.batch, at.head, 0);
-      int last_query = job.queries - 1, last_key = job.keys - 1;
+    if constexpr (same<Mask, u8>) {
 #pragma unroll
-      for (int i = Begin; i < End; ++i)
-        s[i] = Job::masked(s[i], mask[min(at.query(i), last_query) * job.mask.row + min(at.key(i), last_key) * job.mask.column]);
+      for (int i = Begin; i < End; ++i) s[i] = select(at.shown(i), s[i], -infinity<f32>());
+    } else if constexpr (!same<Mask, NoMask>) {
+      read_mask<Begin, End>(at, [&](int i, u32 entry) { s[i] = Job::masked(s[i], bit_cast<Mask>(entry)); });
     }
     if (!at.edge) return;
     int begins[2];
@@ -98,13 +147,16 @@ template <class Job, bool Transposed> struct SoftmaxGradient {
   template <int Begin, int End> __device__ void shift(f32 *s, f32 *slopes, const Place &at) const {
     score<Begin, End>(s, slopes, at);
     if (!has_bases) return;
-    const f32 *bases = job.bases + job.statistics_at(at.extent.batch, at.head, at.query(0));
-    int first = at.extent.first - at.query(0), end = at.extent.end - at.query(0);
+    const f32 *bases = job.bases + job.statistics_at(at.extent.batch, at.head, 0);
 #pragma unroll
-    for (int i = Begin; i < End; ++i) {
-      int query = Transposed ? column_of(i) : 8 * row_of(i);
-      s[i] -= query >= first && query < end ? bases[query] : 0;
-      s[i] = select(s[i] > 0, 0.0f, s[i]);  // the base came from another kernel, which may have rounded otherwise
+    for (int first = Begin; first < End; first += 8) {
+      int query = (Transposed ? at.column + 2 * first : at.row) + threadIdx.x % 16;
+      u32 own = load_if((query >= at.extent.first) & (query < at.extent.end), bases + query);
+#pragma unroll
+      for (int i = first; i < first + 8; ++i) {
+        s[i] -= __uint_as_float(__shfl_sync(~0u, own, Transposed ? first_column() + column_of(i % 8) : threadIdx.x % 32 / 4 + 8 * row_of(i)));
+        s[i] = select(s[i] > 0, 0.0f, s[i]);  // the base came from another kernel, which may have rounded otherwise
+      }
     }
   }
 
@@ -117,31 +169,22 @@ template <class Job, bool Transposed> struct SoftmaxGradient {
   template <int Begin, int End, class Statistic>
   __device__ void gradients(f32 *p, f32 *dp, const f32 *slopes, const Place &at, const Statistic &delta) const {
 #pragma unroll
-    for (int first = Begin; first < End; first += 8) {
-      Vec<bool, 8> kept;
-      if constexpr (Job::drops) {
-        int batch = at.extent.batch, origin = at.extent.first_key(), column = at.column + 2 * first;
-        if constexpr (Transposed) kept = dropout.of_transposed_fragment(batch, at.head, column, at.row_at(0) - origin);
-        else kept = dropout.of_fragment<!Job::ragged>(batch, {at.head, at.head}, {at.row_at(0), at.row_at(2)}, column - origin);
-      }
-#pragma unroll
-      for (int i = first; i < first + 8; ++i) {
-        if constexpr (Job::drops) dp[i] = select(kept.at[i % 8], dp[i], 0.0f) * job.gain();
-        dp[i] = p[i] * (dp[i] - delta(i));
-        if constexpr (Job::capped) dp[i] *= slopes[i];
-        if constexpr (Job::drops) p[i] = select(kept.at[i % 8], p[i], 0.0f);
-      }
+    for (int i = Begin; i < End; ++i) {
+      if constexpr (Job::drops) dp[i] = p[i] * fma(select(at.kept(i), dp[i], 0.0f), gain, -delta(i));
+      else dp[i] = p[i] * (dp[i] - delta(i));
+      if constexpr (Job::capped) dp[i] *= slopes[i];
+      if constexpr (Job::drops) p[i] = select(at.kept(i), p[i], 0.0f);
     }
   }
 
   // All of those. With a softcap it goes 16 columns at a time, so that few slopes are held.
-  template <int Begin = 0, int Count, class Statistic>
-  __device__ void apply(f32 (&s)[Count], f32 (&dp)[Count], const Place &at, const Statistic &offset, const Statistic &delta) const {
-    constexpr int end = Job::capped ? Begin + 8 : Count;
-    f32 slopes[Count];
+  template <int Begin, int End, class Statistic>
+  __device__ void apply(f32 *s, f32 *dp, const Place &at, const Statistic &offset, const Statistic &delta) const {
+    constexpr int end = Job::capped ? Begin + 8 : End;
+    f32 slopes[end];
     if (is_special(at)) shift<Begin, end>(s, slopes, at);
     probabilities<Begin, end>(s, offset), gradients<Begin, end>(s, dp, slopes, at, delta);
-    if constexpr (end < Count) apply<end>(s, dp, at, offset, delta);
+    if constexpr (end < End) apply<end, End>(s, dp, at, offset, delta);
   }
 };
 

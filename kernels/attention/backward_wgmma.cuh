@@ -83,13 +83,15 @@ template <class Config> struct AttentionBackwardWgmma : Config {
   static constexpr int threads = 384, resident = 1;
   static constexpr bool waits_itself = true, wide = Width == 256;
   static constexpr int tile_m = Sums::tile_m, tile_n = wide ? 64 : 128;
+  static constexpr int part = Job::capped ? 16 : Job::drops ? 32 : 64;  // the queries whose statistics are held at once
   static constexpr int dk_columns = wide ? 128 : HeadDim, dv_columns = wide ? 128 : HeadDimV;
 
   using T = typename Job::T;
   using Keys = HeadTile<T, tile_n, Width>;     // K and V
   using Queries = HeadTile<T, tile_m, Width>;  // Q and dO
   using Scores = HeadTile<T, 128, tile_m>;     // dSᵀ, with 16 rows for each warp
-  using Softmax = SoftmaxGradient<Job, true>;
+  using Softmax = SoftmaxGradient<Job, tile_m, true>;
+  using Statistic = ByColumn<part>;
   using QPipeline = Pipeline<Stages, 1>;
   using Single = Pipeline<1, 1>;
 
@@ -330,8 +332,45 @@ template <class Config> struct AttentionBackwardWgmma : Config {
       if constexpr (StagedSums) fence_proxy_async(), named_barrier_arrive(sums_barrier + warpgroup(), 160);
     }
 
+    // Calls visit with the first accumulator of each part of a fragment.
+    template <int First> struct At {
+      static constexpr int first = First;
+    };
+    template <int First = 0, class Visit> __device__ static void by_parts(Visit visit) {
+      visit(At<First>{});
+      if constexpr (2 * First + part < tile_m) by_parts<First + part / 2>(visit);
+    }
+
+    // From S and dP, whose wgmmas have been issued, to P and dS.
+    __device__ void differentiate(f32 (&scores)[tile_m / 2], f32 (&dp)[tile_m / 2], const typename Softmax::Place &at) {
+      const f32 *offsets = s.offsets[state.stage], *deltas = s.deltas[state.stage];
+      if constexpr (Job::capped) {
+        wgmma_wait<0>(), fence_operand(scores), fence_operand(dp);
+        by_parts([&](auto i) {
+          softmax.template apply<i.first, i.first + part / 2>(scores, dp, at, Statistic(offsets + 2 * i.first), Statistic(deltas + 2 * i.first));
+        });
+      } else {
+        Statistic ahead(offsets);
+        wgmma_wait<1>(), fence_operand(scores);
+        if (softmax.is_special(at)) {
+          softmax.template shift<0, tile_m / 2>(scores, nullptr, at);
+          ahead = Statistic(offsets);  // again, which left its registers free meanwhile
+        }
+        by_parts([&](auto i) {
+          softmax.template probabilities<i.first, i.first + part / 2>(scores, i.first ? Statistic(offsets + 2 * i.first) : ahead);
+        });
+        fence_operand(scores), ahead = Statistic(deltas);
+        // This returns at once, but its branch keeps ptxas from moving the next wait above the exponentials.
+        s.q_pipeline.consumer_wait(state);
+        wgmma_wait<0>(), fence_operand(dp);
+        by_parts([&](auto i) {
+          softmax.template gradients<i.first, i.first + part / 2>(scores, dp, nullptr, at, i.first ? Statistic(deltas + 2 * i.first) : ahead);
+        });
+      }
+    }
+
     // One tile of one head's queries, of which those from `first` up to `end` are the sequence's.
-    __device__ void step(const typename Softmax::Place &at, int first, int end, bool last) {
+    __device__ void step(typename Softmax::Place at, int first, int end, bool last) {
       f32 scores[tile_m / 2], dp[tile_m / 2], dq[Sums::columns / 2];
       Vec<u32, 4> probs[tile_m / 16], ds[tile_m / 16];
       const u8 *q = s.q[state.stage], *grad = s.grad[state.stage];
@@ -339,27 +378,12 @@ template <class Config> struct AttentionBackwardWgmma : Config {
       s.q_pipeline.consumer_wait(state);
       if (shared_tile) zero_other_queries(first, end);
 
+      if (tile_m > 64) softmax.find_bits(at);  // while there are registers for that
       pingpong_wait(), wgmma_fence();
       issue_scores<HeadDim / 16, 0>(scores, s.k, q), issue_scores<HeadDimV / 16, StepsInRegs>(dp, s.v, grad);
       pingpong_arrive();
-      ByColumn<tile_m> offsets(s.offsets[state.stage]);
-      if constexpr (Job::capped) {
-        wgmma_wait<0>(), fence_operand(scores), fence_operand(dp);
-        softmax.apply(scores, dp, at, offsets, ByColumn<tile_m>(s.deltas[state.stage]));
-      } else {
-        wgmma_wait<1>(), fence_operand(scores);
-        if (softmax.is_special(at)) {
-          softmax.template shift<0, tile_m / 2>(scores, nullptr, at);
-          offsets = ByColumn<tile_m>(s.offsets[state.stage]);  // again, which left their registers free meanwhile
-        }
-        softmax.template probabilities<0, tile_m / 2>(scores, offsets);
-        fence_operand(scores);
-        ByColumn<tile_m> deltas(s.deltas[state.stage]);
-        // This wait's branch also keeps ptxas from moving the next one above the exponentials.
-        s.q_pipeline.consumer_wait(state);
-        wgmma_wait<0>(), fence_operand(dp);
-        softmax.template gradients<0, tile_m / 2>(scores, dp, nullptr, at, deltas);
-      }
+      if (tile_m == 64) softmax.find_bits(at);
+      differentiate(scores, dp, at);
 #pragma unroll
       for (int i = 0; i < tile_m / 16; ++i) {
         ds[i] = OnlineSoftmax<tile_m>::template fragment<T>(dp, i);

@@ -53,12 +53,12 @@ struct Dropout {
     return kept;
   }
 
-  // The same for its upper key and the one 8 further, by 16 queries.
-  __device__ Vec<bool, 8> of_transposed_fragment(u32 batch, u32 head, u32 query, u32 key) const {
+  // The same for its upper key and the one 8 further, by 16 queries. Bits 0 to 3 are the upper key's, and 16 to 19 the other's.
+  __device__ u32 of_transposed_fragment(u32 batch, u32 head, u32 query, u32 key) const {
     Draw drawn = draw(batch, head, query / 16 * 16 + threadIdx.x % 4 * 2, key);
-    Vec<bool, 8> kept;
+    u32 kept = 0, carries = (256 - drawn.threshold) * 0x10001;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) kept.at[i] = drawn.keeps(drawn.words[i / 4 * 2 + i % 2] >> key % 2 * 8, (i & 2) * 4);
+    for (int i = 0; i < 4; ++i) kept |= (__byte_perm(drawn.words[i], 0, 0x4240 + key % 2 * 0x101) + carries) >> (8 - i) & 0x10001 << i;
     return kept;
   }
 };

@@ -57,10 +57,15 @@ template <int N, class T> __device__ inline void store_aligned(T *to, const Vec<
   }
 }
 
-// A predicated load from global memory of 2 or 4 bytes, which gives their bits or zero.
+// A predicated load from global memory of 1, 2 or 4 bytes, which gives their bits or zero.
 template <class T> __device__ inline u32 load_if(bool wanted, const T *from) {
   u32 bits = 0;
-  if constexpr (sizeof(T) == 2)
+  if constexpr (sizeof(T) == 1)
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u8 %0, [%2]; }"
+                 : "+r"(bits)
+                 : "r"(u32(wanted)), "l"(from)
+                 : "memory");
+  else if constexpr (sizeof(T) == 2)
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u16 %0, [%2]; }"
                  : "+r"(bits)
                  : "r"(u32(wanted)), "l"(from)

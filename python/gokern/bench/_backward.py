@@ -57,3 +57,24 @@ class Backward(Contender):
             _tracked(inputs),
             [as_torch(grad) for grad in grads],
         ), {}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BothPasses(Contender):
+    """As `Backward`, but each call runs the forward pass too."""
+
+    forward: Contender
+
+    @classmethod
+    def of(cls, forward: Contender) -> "BothPasses":
+        def run(args: Any, keywords: Any, inputs: Any, grads: Any) -> Any:
+            with importlib.import_module("torch").enable_grad():
+                return _gradients(_tracked(parts(forward.fn(*args, **keywords))), inputs, grads)
+
+        return cls(forward.name, run, forward=forward)
+
+    def bind(self, shared: Arguments) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        arrays, grads = shared.args
+        inputs = as_leaves(arrays)
+        args, keywords = self.forward.bind(Arguments(tuple(inputs), shared.keywords, None))
+        return (args, keywords, _tracked(inputs), [as_torch(grad) for grad in grads]), {}

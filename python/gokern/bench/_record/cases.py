@@ -66,6 +66,7 @@ class Case(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
     backward: int = 0  # if its backward pass is what is timed, the fewest bytes that that can move
+    with_forward: bool = False  # its forward pass is timed together with that
     cupy: bool = True  # CuPy takes part, if it has the operation
     work: tuple[int, int] | None = None  # its bytes and FLOPs, if they depend on values that `explain` cannot see
 

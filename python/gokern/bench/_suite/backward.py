@@ -1,5 +1,6 @@
 """Backward passes, each giving the gradient of every argument that is an array of floats."""
 
+import dataclasses
 import functools
 import importlib
 
@@ -7,7 +8,7 @@ import gokern as gk
 
 from .. import _peers
 from .._arrays import type_of
-from .._backward import Backward, repeatable
+from .._backward import Backward, BothPasses, repeatable
 from .._compare import Options
 from .._contender import Arguments, Contender
 from .._optional import if_it_runs
@@ -37,6 +38,11 @@ def race(bench: Bench, case: Case) -> Section:
     shared = Arguments((forward.args, bench.make(wanted, len(case.args), on_host=on_host)), forward.keywords, None)
     options = Options(case.backward, rtol=case.rtol, atol=case.atol)
     with repeatable():
+        if case.with_forward:
+            flops = gk.explain(case.operation, *forward.args, **forward.keywords).flops * 7 // 2
+            rivals = _peers.torch_peers(case.operation, forward, compiled=False)
+            *both, last = map(BothPasses.of, [*rivals, _peers.ours(case.operation)])
+            return bench.contest(case.title, [*both], [last], shared, dataclasses.replace(options, flops=flops))
         peers: list[Contender] = [Backward.of(_peers.peer(case.operation, "torch"))]
         if bench.compiles(case):
             peers += if_it_runs(lambda: Backward.of(_peers.compiled_peer(case.operation)), "torch.compile", shared)

@@ -127,6 +127,27 @@ def _capped_cases(setup: Setup) -> Iterable[Case]:
     return [_prefill(2, (32, 8), 2048, 128, causal=True, softcap=50.0)] if setup.with_torch and setup.full_size else []
 
 
+def _both_passes(batch: int, heads: tuple[int, int], length: int, dim: int, **options: Any) -> Case:
+    """A key's gradient is a sum over the heads that share it, which torch may round one by one."""
+    case = _prefill(batch, heads, length, dim, **options)
+    least_bytes, slack = 12 * batch * sum(heads) * length * dim, 3 * (heads[0] / heads[1]) ** 0.5
+    title, atol = f"both passes of {case.title}", slack * (case.atol or 0)
+    return case._replace(title=title, backward=least_bytes, with_forward=True, atol=atol)
+
+
+def _training_cases(setup: Setup) -> Iterable[Case]:
+    if not (setup.with_torch and setup.full_size):
+        return [_both_passes(1, (4, 2), 128, 64, causal=True, dtype="bfloat16" if setup.with_torch else "float32")]
+    return [
+        _both_passes(4, (32, 8), 4096, 128, causal=True),
+        _both_passes(4, (16, 16), 4096, 128),
+        _both_passes(4, (32, 8), 2048, 64, causal=True),
+        _both_passes(1, (28, 4), 3001, 128, causal=True, length_major=True),
+        _both_passes(32, (12, 12), 512, 64),
+        _both_passes(2, (8, 4), 4096, 256, causal=True),
+    ]
+
+
 def _sampled(rng: random.Random) -> Case:
     heads, dim = rng.choice(((12, 12), (14, 2), (24, 8), (28, 4), (32, 8), (40, 8), (64, 8))), rng.choice((64, 128))
     if rng.random() < 0.4:
@@ -146,7 +167,7 @@ ATTENTION = Record(
     draw=_draw,
     serves={"mma": HALVES, "wgmma": HALVES, "decode": HALVES},
     traced=lambda new, shape: call(*(new((shape[0], *shape)) for _ in "qkv"), causal=True),
-    cases={"attention": _cases, "serving": _capped_cases},
+    cases={"attention": _cases, "serving": _capped_cases, "backward": _training_cases},
     sampled=_sampled,
     adapt=fused,
     torch_peers=fastest_backends,
