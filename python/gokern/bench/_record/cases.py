@@ -67,6 +67,7 @@ class Case(NamedTuple):
     atol: float | None = None
     backward: int = 0  # if its backward pass is what is timed, the fewest bytes that that can move
     forward_too: bool = False  # its forward pass is timed together with that
+    with_forward: bool = False  # likewise, beside each of torch's attention kernels
     cupy: bool = True  # CuPy takes part, if it has the operation
     work: tuple[int, int] | None = None  # its bytes and FLOPs, if they depend on values that `explain` cannot see
 

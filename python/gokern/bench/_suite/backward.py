@@ -1,5 +1,6 @@
 """Backward passes, each giving the gradient of every argument that is an array of floats."""
 
+import dataclasses
 import functools
 import importlib
 from typing import Any
@@ -48,6 +49,11 @@ def race(bench: Bench, case: Case) -> Section:
     options = Options(*case.work or (case.backward, None), rtol=case.rtol, atol=case.atol)
     passes = BothPasses if case.forward_too else Backward
     with repeatable():
+        if case.with_forward:
+            flops = gk.explain(case.operation, *forward.args, **forward.keywords).flops * 7 // 2
+            rivals = _peers.torch_peers(case.operation, forward, compiled=False)
+            *both, last = map(BothPasses.of, [*rivals, _peers.ours(case.operation)])
+            return bench.contest(case.title, [*both], [last], shared, dataclasses.replace(options, flops=flops))
         peers: list[Contender] = [passes.of(_peers.peer(case.operation, "torch"))]
         if bench.compiles(case):
             peers += if_it_runs(lambda: passes.of(_peers.compiled_peer(case.operation)), "torch.compile", shared)
