@@ -11,7 +11,7 @@ import (
 )
 
 // builtOnProducts lists the families that may include matmul/.
-var builtOnProducts = []string{"conv", "quantized"}
+var builtOnProducts = []string{"conv", "loss", "quantized"}
 
 var include = regexp.MustCompile(`#\s*include\s*"([^"]+)"`)
 

@@ -13,7 +13,7 @@ from gokern._runtime import _library
 from gokern.bench._records import RECORDS
 from gokern.torch._calls import OPERATORS
 from support.backends import TORCH, TORCH_CPU
-from support.derivatives import EACH, TRACED_APART, leaf
+from support.derivatives import EACH, TRACED_APART, call_of, leaf, plain
 from support.harness import each
 from support.tracing import assert_all_passed, operator_calls
 from tools import schemas
@@ -51,7 +51,8 @@ def test_saved_programs_still_fit_the_schemas():
 def samples(backend):
     """Return a call of each operator, by name."""
     found = {}
-    for call in EACH:
+    losses = call_of(RECORDS["linear_cross_entropy"], RECORDS["linear_cross_entropy"].edge_cases[0])  # not reduced
+    for call in *EACH, losses, plain("conv1d", (2, 3, 8), (3, 1, 3), (3,), groups=3):
         for operator, args in operator_calls(call, call.tensors(backend)):
             found.setdefault(str(operator).split(".")[1], (operator, args))
     q = gk.quantize(weight := leaf((5, 8), backend).detach(), group_size=4)

@@ -61,7 +61,7 @@ def check(device, call, needs=(1, 1, 1), values=normal, variant=None):
     tensors, moves = operands(*call, values), call[-2:]
     got = ours(device, tensors, *moves, needs, variant)
     expected = zip(exactly(tensors, *moves), exactly([each.abs() for each in tensors], *moves), needs, strict=True)
-    for result, (wanted, terms, _) in zip(got, [each for each in expected if each[2]], strict=True):
+    for result, (wanted, terms, _) in zip(got, [row for row in expected if row[2]], strict=True):
         assert_close(result, wanted, terms, call[0])
     return got
 

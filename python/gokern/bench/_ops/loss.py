@@ -1,7 +1,7 @@
 """`cross_entropy` and `linear_cross_entropy`.
 
-A row's loss may be off by 8 · eps · (its largest |logit| + log(classes) + 1), where eps is that of the loss's type, plus
-twice the largest error that `linear` may leave in its logits. A sum or mean has the sum or mean of those bounds.
+A row's loss may be off by 8 · eps · (its largest |logit| + log(classes) + 1), where eps is that of the loss's type,
+plus twice the largest error that `linear` may leave in its logits. A sum or mean has that of those bounds.
 
 A case's title gives tokens x classes, and then the inputs of a linear layer.
 """
@@ -70,7 +70,7 @@ def _bounded(dtype: str, wide: Any, logits: Any, errors: Any, target: Any, setti
 def _reference(formula: Formula, logits: Any, target: Any, **settings: Any) -> Expected:
     dtype = logits.dtype.name
     return _bounded(
-        dtype, formula.wide(dtype, logits, target, **settings), *widened(dtype, logits), 0, target, settings
+        dtype, formula.wide(dtype, logits, target, **settings), widened(dtype, logits)[0], 0, target, settings
     )
 
 

@@ -45,7 +45,7 @@ def race(bench: Bench, case: Case) -> Section:
     wanted = [_gradient_of(result, case) for result in results if "float" in type_of(result)]
     del results
     shared = Arguments((forward.args, bench.make(wanted, len(case.args), on_host=on_host)), forward.keywords, None)
-    options = Options(*case.work or (case.backward, None), rtol=case.rtol, atol=case.atol)
+    options = Options(case.backward, case.work and case.work[1], rtol=case.rtol, atol=case.atol)
     passes = BothPasses if case.forward_too else Backward
     with repeatable():
         peers: list[Contender] = [passes.of(_peers.peer(case.operation, "torch"))]
