@@ -3,6 +3,7 @@ package conv
 import (
 	"math"
 
+	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
 	"gokern/gokern/internal/ops/elementwise"
 	"gokern/gokern/internal/tensor"
@@ -115,8 +116,8 @@ func (j job) filterRegisters(t filterTiling) int64 {
 	return (j.taps()+1+ops.CeilDiv(filter[0], j.stride[0])*t.tileW)*t.channels + t.prefetchRows*step + widened + 44
 }
 
-func (j job) chooseFilterTiling() filterTiling {
-	const most = 250
+func (j job) chooseFilterTiling(gpu *driver.Properties) filterTiling {
+	most := 240 + 10*ops.Bit(gpu.Arch == 90) // registers; the estimate is Hopper's
 	t := filterTiling{1, min(ops.PowerOfTwo(j.out.Shape[widthAxis]), 4), 1}
 	if j.channelsInner() {
 		t.channels = 2 << ops.Bit(t.tileW == 1)
@@ -164,7 +165,7 @@ func (j backward) planFilterGradient(b *ops.Builder) {
 	if transposed {
 		filterGrad = exchanged(filterGrad, heightAxis, widthAxis)
 	}
-	t := f.chooseFilterTiling()
+	t := f.chooseFilterTiling(b.GPU)
 	if channels := b.Knob("vector_width", t.channels, 1, 8); f.inVectors(channels) {
 		t.channels = channels
 	}

@@ -95,7 +95,7 @@ func (g *onGPU) rows(r rows) {
 	threads := min(ops.CeilDiv(warps, cluster)*ops.WarpSize, most)
 	geometry := ops.Grid(r.target.Count()*cluster, 1, threads)
 	geometry.Cluster = cluster * ops.Bit(cluster > 1)
-	resident := b.Knob("blocks_per_sm", max((768-256*ops.Bit(t == tensor.Float64 || capped))/most, 1), 1, 16)
+	resident := b.Knob("blocks_per_sm", max((768-256*ops.Bit(t == tensor.Float64 || capped || b.GPU.Arch != 90))/most, 1), 1, 16)
 
 	losses, grads := orElse(r.losses, r.target), orElse(r.grad, r.target)
 	loops := ops.NewLoops(-1, r.logits.With(r.logits.Without(last)), gradient.With(gradient.Without(last)), r.target, losses, grads)
