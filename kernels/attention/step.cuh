@@ -32,8 +32,8 @@ template <class Config> struct AttentionStep : AttentionRaggedMma<Config> {
     Divisor splits;
   };
 
-  struct NewToken {
-    alignas(16) T key[HeadDim], value[HeadDim];
+  struct alignas(128) NewToken {  // so that the stages after it are aligned too
+    T key[HeadDim], value[HeadDim];
     f32 scores[Group];
   };
 

@@ -1,7 +1,7 @@
 // Decoding a ragged batch, by attention/mma.cuh's main loop and a stream-K schedule.
 //
 // The keys of all tiles of rows are laid end to end, and each worker takes an equal share, whatever the lengths are. A
-// worker is one block for each KV head, and those read the same pages at about the same time. Each warp works the
+// worker is one block for each KV head, and those read the same pages at about the same time. Each block works the
 // shares out from the lengths, so no kernel has to run before this one. Only a share's first and last tiles can be
 // split, and AttentionStreamKMerge merges their partial results in a fixed order.
 //
@@ -53,28 +53,33 @@ template <class Config> struct AttentionStreamK : AttentionRaggedMma<Config> {
     return u64(tiles) * steps_of_tile(p, s);
   }
 
-  // A worker's steps from `at` up to `end`. The first lies in the sequence of that number, which begins at `start`.
+  // A worker's steps from `at` up to `end`. The first lies in the sequence of that number, which begins at `start`, or
+  // in one of the next few.
   struct Share {
     u64 size, at, end, start;
     int sequence;
   };
 
-  // By a whole warp.
+  // By the whole block, since each load that depends on another may wait behind a neighbour's copies.
   template <bool Early> __device__ static Share share_of(const Params &p, u32 worker) {
-    int count = p.job.template valid_sequences<Early>(), lane = threadIdx.x % 32;
-    auto steps_at = [&](int i) { return i < count ? steps_of(p, p.job.template sequence<Early>(i)) : 0; };
-    u64 total = 0;
-#pragma unroll 2
-    for (int i = lane; i < count; i += 32) total += steps_at(i);
-    total = LaneReduction<32>::reduce(total, [](u64 a, u64 b) { return a + b; });
+    constexpr int warps = Mma::threads / 32;
+    u64 *totals = reinterpret_cast<u64 *>(dynamic_shared), *found = totals + warps;
+    int count = p.job.template valid_sequences<Early>(), each = (count + Mma::threads - 1) / Mma::threads;
+    int first = threadIdx.x * each, warp = threadIdx.x / 32;
+    u64 own = 0, total = 0;
+#pragma unroll 1
+    for (int i = first; i < min(first + each, count); ++i) own += steps_of(p, p.job.template sequence<Early>(i));
+    u64 through = LaneTeam<32>::scan(own);
+    if (threadIdx.x % 32 == 31) totals[warp] = through;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < warps; ++i) total += totals[i], through += i < warp ? totals[i] : 0;
     Share share = {max((total + p.split.workers - 1) / p.split.workers, u64(p.least_share))};
     share.at = worker * share.size, share.end = min(share.at + share.size, total);
-    while (share.at < share.end && share.sequence < count) {
-      u64 passed = share.start + LaneTeam<32>::scan(steps_at(share.sequence + lane));
-      int before = __popc(__ballot_sync(~0u, passed <= share.at));
-      if (before) share.start = __shfl_sync(~0u, passed, before - 1), share.sequence += before;
-      if (before < 32) break;
-    }
+    if (through - own <= share.at && share.at < through) found[0] = through - own, found[1] = first;
+    __syncthreads();
+    if (share.at < share.end) share.start = found[0], share.sequence = found[1];
+    __syncthreads();
     return share;
   }
 
@@ -87,8 +92,14 @@ template <class Config> struct AttentionStreamK : AttentionRaggedMma<Config> {
   __device__ static void prefetch(const Params &p, u32 worker, u32 kv_head) {
     const Job &job = p.job;
     Share share = share_of<true>(p, worker);
-    if (share.at >= share.end || share.sequence >= job.sequences) return;
+    if (share.at >= share.end) return;
     Sequence sequence = job.template sequence<true>(share.sequence);
+#pragma unroll 1
+    while (share.at >= share.start + steps_of(p, sequence)) {
+      share.start += steps_of(p, sequence);
+      if (++share.sequence == job.sequences) return;
+      sequence = job.template sequence<true>(share.sequence);
+    }
     u32 step = max(u32(share.at - share.start) % steps_of_tile(p, sequence), u32(p.prologue_steps));
     int begin = max(origin_of(p, sequence) + int(step) * step_keys, 0);
     for (int key = begin + threadIdx.x; key < min(sequence.keys, begin + int(p.prefetch_keys)); key += Mma::threads) {
