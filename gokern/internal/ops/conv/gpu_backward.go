@@ -141,12 +141,14 @@ func (j job) chooseFilterTiling(gpu *driver.Properties) filterTiling {
 }
 
 // stepsPerThread returns the share of all steps with which the waves of blocks end soonest. A share costs a few steps more to
-// start and to sum, and is at most longest, which bounds the drift of its sums.
-func stepsPerThread(all, longest int64, waves func(shares int64) int64) (best int64) {
+// start and to sum, and is at most longest, which bounds the drift of its sums. One that is out of step with the period costs
+// half as much again.
+func stepsPerThread(all, longest, period int64, waves func(shares int64) int64) (best int64) {
 	const overhead = 8
 	least := int64(math.MaxInt64)
 	for steps := min(all, longest); steps > 0; steps-- {
-		if cost := waves(ops.CeilDiv(all, steps)) * (steps + overhead); cost < least {
+		uneven := ops.Bit(steps%period != 0 && period%steps != 0)
+		if cost := waves(ops.CeilDiv(all, steps)) * (steps + overhead) * (2 + uneven); cost < least {
 			best, least = steps, cost
 		}
 	}
@@ -181,7 +183,11 @@ func (j backward) planFilterGradient(b *ops.Builder) {
 	first := min(f.padding[0]/f.stride[0], open-1, end-1)
 	all := f.x.Shape[batchAxis] * (end - first)
 	parts := func(shares int64) int64 { return ops.CeilDiv(shares*tilesW, backwardThreads/lanes) }
-	steps := b.Knob("rows_per_thread", stepsPerThread(all, 1024/t.tileW, func(shares int64) int64 {
+	period := int64(1)
+	if lanes == 1 { // a warp has several shares, which should reach the ends of their images together
+		period = end - first
+	}
+	steps := b.Knob("rows_per_thread", stepsPerThread(all, 1024/t.tileW, period, func(shares int64) int64 {
 		return ops.CeilDiv(parts(shares)*channelBlocks, blocksPerSM*b.GPU.SMs)
 	}), 1, 1<<20)
 	partials := b.Scratch(tensor.Dense(tensor.Float32, tensor.Shape{parts(ops.CeilDiv(all, steps)), (f.taps() + 1) * f.groups}, nil))
