@@ -58,7 +58,9 @@ def check_operations(mesh):
             found = function(*spread)
             assert found.placements == (_placement(result),), (shapes, placements)
             torch.testing.assert_close(found.full_tensor(), wanted)
-            torch.testing.assert_close(tuple(map(_whole, torch.autograd.grad(found.full_tensor(), spread, grad))), gradients)
+            torch.testing.assert_close(
+                tuple(map(_whole, torch.autograd.grad(found.full_tensor(), spread, grad))), gradients
+            )
 
 
 def _under_tensor_parallelism(model, mesh):
@@ -102,7 +104,11 @@ def check_a_patched_model(mesh):
     wanted = train(model := make(**settings), ids)[1]
     patch(model, force=True)
     model(ids)  # probes its attention, which is not to be counted
-    for wrap, patch_first in [*itertools.product([_under_tensor_parallelism], [True, False]), (_under_fsdp2, True), (_under_ddp, True)]:
+    for wrap, patch_first in [
+        *itertools.product([_under_tensor_parallelism], [True, False]),
+        (_under_fsdp2, True),
+        (_under_ddp, True),
+    ]:
         model = make(**settings) if patch_first else wrap(make(**settings), mesh)
         patch(model, force=True)
         rows = ids if wrap is _under_tensor_parallelism else ids.chunk(mesh.size())[mesh.get_rank()]

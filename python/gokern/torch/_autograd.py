@@ -50,7 +50,8 @@ def recorder(operation: Operation) -> tuple[Callable[..., Any], Callable[[], Non
         needs, found = ctx.needs_input_grad, ()
         if grads[0] is not None or any(grad is not None for grad in grads):
             kept = [
-                other if saved is None else saved for saved, other in zip(ctx.saved_tensors, getattr(ctx, "others", ()), strict=True)
+                other if saved is None else saved
+                for saved, other in zip(ctx.saved_tensors, getattr(ctx, "others", ()), strict=True)
             ]
             found = gradients(needs, *grads, *kept)
         return tuple([gradient if need else None for gradient, need in zip_longest(found, needs)])
@@ -69,7 +70,9 @@ def recorder(operation: Operation) -> tuple[Callable[..., Any], Callable[[], Non
     def open_fast_path() -> None:
         if (core := _library.core()) not in bound:  # a forked child has a library of its own
             bound.add(core)
-            core.bind_recorder(name, (apply_of(core.forward), hidden(keep), constant and hidden(constant), Tensor, is_transformed))
+            core.bind_recorder(
+                name, (apply_of(core.forward), hidden(keep), constant and hidden(constant), Tensor, is_transformed)
+            )
 
     @hidden
     def record(*inputs: Any) -> Any:

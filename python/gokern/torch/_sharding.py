@@ -1,7 +1,7 @@
 """Runs an operation on DTensors: each rank calls it on its own shards, and autograd follows as for any local call.
 
-An operation's signature names its arrays' axes. Along each dimension of the mesh, a call is cut along one name, by which
-its largest argument is already sharded. All else is gathered, so any operation is right, with a rule or without.
+An operation's signature names its arrays' axes. Along each dimension of the mesh, a call is cut along one name, by
+which its largest argument is already sharded. All else is gathered, so an operation is right even with no rule.
 """
 
 import math
@@ -72,7 +72,9 @@ def _choose(operation: Operation, args: Sequence[Any], axes: dict[int, list[Axis
             if "dim" in named and (named["dim"] - placement.dim) % args[i].dim() == 0:
                 continue
             if axis[0] == "heads":  # a group of query heads stays with its keys
-                parts = math.prod(mesh.size(each) for each, cut in enumerate(cuts) if each == along or (cut and cut[0] == axis))
+                parts = math.prod(
+                    mesh.size(each) for each, cut in enumerate(cuts) if each == along or (cut and cut[0] == axis)
+                )
                 fits, length = named["k"].size(1) % parts == 0, named["q"].size(1)
             else:  # lengths that do not fit are refused as the caller gave them
                 fits = length > 1 and lengths <= {length, 1}

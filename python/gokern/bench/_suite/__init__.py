@@ -16,7 +16,21 @@ from .. import _info
 from .._records import RECORDS
 from .._settings import compiling
 from .._tables import align, ceilings_line
-from . import add_table, backward, decoder, forward, host, model, overhead, precompile, sampled, simulator, startup, training, workbench
+from . import (
+    add_table,
+    backward,
+    decoder,
+    forward,
+    host,
+    model,
+    overhead,
+    precompile,
+    sampled,
+    simulator,
+    startup,
+    training,
+    workbench,
+)
 from .harness import Bench, Job, Section
 
 _OF_OPERATIONS = [

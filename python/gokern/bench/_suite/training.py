@@ -143,7 +143,7 @@ def measure(shape: Shape, name: str, device: str) -> Measured:
 
 
 def _row(title: str, shape: Shape, name: str, device: str, found: dict[str, Measured]) -> Section:
-    """`found` has the rows of this shape so far. Eager's is the reference, so it is run even if it was not asked for."""
+    """`found` has the rows of this shape so far. Eager's is the reference, so it is always run."""
     for each in "eager", name:
         if each not in found:
             found[each] = measure(shape, each, device)
@@ -185,6 +185,8 @@ def _curve(steps: int, device: str) -> Section:
     drift = float((found / wanted - 1).abs().max())
     correct = drift <= _DRIFT and bool(found[-1] < 0.9 * found[0])
     lines = [f"{_CURVE.title} of {steps} steps"]
-    lines += [f"{name} goes from {each[0]:.4f} to {each[-1]:.4f}" for name, each in (("eager", wanted), ("patched", found))]
+    lines += [
+        f"{name} goes from {each[0]:.4f} to {each[-1]:.4f}" for name, each in (("eager", wanted), ("patched", found))
+    ]
     lines += [f"{'ok' if correct else 'WRONG'}: the worst step is off by {drift:.3%}"]
     return Section("\n  ".join(lines), {"eager": wanted.tolist(), "patched": found.tolist()}, correct, [])

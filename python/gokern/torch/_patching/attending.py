@@ -70,7 +70,9 @@ def visible_under(mask: Any, q: Tensor, k: Tensor, v: Tensor, force: bool, dropo
     return Visible(mask=mask) if fits else None
 
 
-def by_token(q: Tensor, k: Tensor, v: Tensor, visible: Visible, scale: Any, softcap: Any, sinks: Any, dropout: Any) -> Any:
+def by_token(
+    q: Tensor, k: Tensor, v: Tensor, visible: Visible, scale: Any, softcap: Any, sinks: Any, dropout: Any
+) -> Any:
     """Return attention as a contiguous `(batch, length, heads, dim)`."""
     causal, window, lengths, mask, offsets = visible
     options = {"causal": causal, "window": window, "scale": scale, "softcap": softcap, "sinks": sinks}

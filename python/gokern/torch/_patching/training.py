@@ -33,7 +33,9 @@ def product_type(x: Tensor) -> torch.dtype:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Any:
     """Return a product in x's type. A float32 weight is cast in each pass, so that no copy of it is saved."""
-    return run("linear", x, cast(weight, x.dtype), None if bias is None else cast(bias, x.dtype), None, residual, "exact")
+    return run(
+        "linear", x, cast(weight, x.dtype), None if bias is None else cast(bias, x.dtype), None, residual, "exact"
+    )
 
 
 def through_linears(needs: Needs, x: Any, weights: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
