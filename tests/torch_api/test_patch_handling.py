@@ -3,12 +3,14 @@
 import copy
 import inspect
 import io
+from unittest import mock
 
 import pytest
 import torch
 from torch import distributed, nn
 
 from gokern.torch import patch, unpatch
+from gokern.torch._patching import training
 from support.harness import each
 from support.models import LAYERS, assert_same_logits, generated, logits, make, operations, prompts, transformers, twins
 from support.tensors import on_each_device
@@ -253,10 +255,10 @@ def test_fully_shard_and_then_a_move(monkeypatch):
         mesh, layers = distributed.device_mesh.init_device_mesh("cpu", (1,)), model.model.layers
         for unit in layers[0].mlp.up_proj, layers[1].mlp, *layers, model:
             fully_shard(unit, mesh=mesh)
-        with operations() as ran:
+        with mock.patch.object(training, "products", wraps=training.products) as products:
             for one in model.to("cpu"), reference:
                 one(**inputs, labels=inputs["input_ids"]).loss.backward()
-        assert (ran["multi_linear"], ran["gated_linear"], ran["silu_mul"]) == (2, 1, 1)
+        assert [len(call.args[1]) for call in products.call_args_list] == [3, 1, 1, 1, 3, 1, 2]  # of weights
         for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
             torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad, rtol=1e-4, atol=1e-5)
     finally:

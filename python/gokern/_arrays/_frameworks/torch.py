@@ -134,7 +134,7 @@ class Torch(Framework):
 
     def describe(self, array: Any) -> Operand:
         if hasattr(type(array), "_gokern_plain"):
-            unwritable = "is a field of a quantised layer's state dict, which only torch's own operations can change"
+            unwritable = "is a quantised layer's field or a fused loss's logits, which only torch can change"
             return self.describe(array._gokern_plain())._replace(unwritable=unwritable)
         if type(array).__name__ == "AsyncCollectiveTensor" and not (array.requires_grad and torch.is_grad_enabled()):
             return self.describe(array.trigger_wait())  # as tensor parallelism's results and gradients are

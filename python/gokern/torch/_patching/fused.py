@@ -74,8 +74,8 @@ def _product(x: Any, operands: Any, activation: str | None, residual: Any) -> An
 
 
 def _trains(x: Any, weights: Any, biases: Any) -> bool:
-    """Return whether dense products need a gradient."""
-    if not torch.is_grad_enabled():
+    """Return whether dense products need a gradient. A program is exported for inference, even with gradients on."""
+    if not torch.is_grad_enabled() or torch.compiler.is_exporting():
         return False
     return all([type(weight) in PLAIN for weight in weights]) and needs_gradient(x, *weights, *biases)
 
