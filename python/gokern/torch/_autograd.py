@@ -60,7 +60,7 @@ def recorder(operation: Operation) -> tuple[Callable[..., Any], Callable[[], Non
         raise TypeError(f"{name}: an argument has a forward-mode gradient, which gokern does not compute")
 
     def apply_of(forward: Callable[..., Any]) -> Any:
-        methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
         function: Any = type("Gokern" + name.title().replace("_", ""), (torch.autograd.Function,), methods)
         # Function's own apply spends microseconds on torch.func, which is refused.
         return super(torch.autograd.Function, function).apply

@@ -117,7 +117,7 @@ def call(operation: Operation, device: Any, variant: Any, args: Sequence[Any]) -
         if isinstance(arg, Tensor) and not isinstance(arg, DTensor) and not _is_shared(param.name, arg):
             raise TypeError(f"{operation.name}: {param.shown} is a plain tensor, but must be a DTensor beside others")
     axes, outputs = _axes(operation, args)
-    cuts, values, addends = _choose(operation, args, axes, mesh), list(args), []
+    cuts, values, addends = _choose(operation, args, axes, mesh), list(args), list[Any]()
     if operation.name == "linear" and any(cut and cut[0][0] == "k" for cut in cuts):  # each is added once
         for place in map(operation.names.index, ("bias", "residual")):
             addends, values[place] = [*addends, values[place]], None

@@ -76,8 +76,7 @@ def by_token(
     """Return attention as a contiguous `(batch, length, heads, dim)`."""
     causal, window, lengths, mask, offsets = visible
     options = {"causal": causal, "window": window, "scale": scale, "softcap": softcap, "sinks": sinks}
-    if dropout:
-        options["dropout"] = dropout
+    options["dropout"] = dropout or 0.0
     batch, heads, queries, _ = q.shape
     if offsets is not None:
         q, k, v = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]

@@ -71,7 +71,7 @@ def _scaled_dot_product(
         shared = options.get("enable_gqa") or query.size(1) == key.size(1)
         if visible is not None and visible.offsets is None and shared:
             causal, window, lengths, mask, _ = visible
-            rest = {"scale": options.get("scale")} | ({"dropout": dropout_p} if dropout_p else {})
+            rest: Any = {"scale": options.get("scale"), "dropout": dropout_p}
             return attention(query, key, value, causal=causal, window=window, kv_lengths=lengths, mask=mask, **rest)
     return interface.TORCHS(query, key, value, attn_mask, dropout_p, is_causal, **options)
 

@@ -247,7 +247,7 @@ def norm_beside(norm: Any, x: Any) -> Any:
 def head(block: Any, labels: Any, layer: Any, x: Any) -> Any:
     """Return `layer(x)`, which waits to be read if the block's loss can do without it. A CUDA graph could not wait."""
     if labels is not None and torch.is_grad_enabled() and loss.is_served(block.loss_function):
-        operands = _operands(layer, x) if type(x) is torch.Tensor else None
+        operands: Any = _operands(layer, x) if type(x) is torch.Tensor else None
         trains = operands is not None and _trains(x, operands[:1], operands[1:]) and not is_traced([x])
         if trains and x.numel() and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             return logits.deferred(x, *operands)

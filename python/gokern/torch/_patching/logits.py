@@ -76,38 +76,38 @@ def _by_values(name: str) -> Any:
 class Logits(Tensor):
     """Scaling, tanh, casts and copies give another of these. Any other operator gets the values."""
 
-    _values: _Values
+    _shared: _Values
     _detached: bool
 
     def __new__(cls, values: _Values, shape: Any, dtype: torch.dtype, device: Any, detached: bool = False) -> Self:
         logits: Self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        logits._values, logits._detached = values, detached
+        logits._shared, logits._detached = values, detached
         return logits
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     @hidden
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, options = args[0] if args else None, kwargs or {}
         if type(first) is Logits:
-            values = first._values
+            values = first._shared
             if func is aten.detach.default:
                 return Logits(values, first.shape, first.dtype, first.device, True)
             if not values.are_read and _can_wait(func, first, args[1:], options):
                 later = _Values(values.head, (*values.steps, (func, args[1:], options)))
                 return Logits(later, first.shape, options.get("dtype") or first.dtype, first.device, first._detached)
-        args, options = tree_map_only(Logits, lambda logits: logits._values.computed, (args, options))
+        args, options = tree_map_only(Logits, lambda logits: logits._shared.computed, (args, options))
         return func(*args, **options)
 
     def pending(self) -> tuple[Head, tuple[Step, ...]] | None:
         """Return how the values follow from the layer's operands, if a loss may use those in their place."""
-        values = self._values
+        values = self._shared
         fits = self.requires_grad and not (self._detached or values.are_read or values.head.operands is None)
         return (values.head, values.steps) if fits else None
 
     def retain_grad(self) -> None:
-        if self._values.head.operands is None:
+        if self._shared.head.operands is None:
             raise RuntimeError(
                 'logits: the loss was computed without them, so it gives them no gradient. Patch with skip="lm_head".'
             )
@@ -115,7 +115,7 @@ class Logits(Tensor):
 
     @opaque
     def _gokern_plain(self) -> Any:
-        return self._values.computed.detach().requires_grad_(self.requires_grad)
+        return self._shared.computed.detach().requires_grad_(self.requires_grad)
 
     tolist, numpy, data_ptr, untyped_storage = map(_by_values, ("tolist", "numpy", "data_ptr", "untyped_storage"))
     __dlpack__, __reduce_ex__, __repr__ = map(_by_values, ("__dlpack__", "__reduce_ex__", "__repr__"))

@@ -15,7 +15,7 @@ class Recipe(NamedTuple):
     operands: tuple[Tensor | None, ...]
 
 
-_made = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_made = WeakIdKeyDictionary()
 
 
 def remember(result: Tensor, compute: Callable[..., Tensor], x: Tensor, *parameters: Tensor | None) -> None:
