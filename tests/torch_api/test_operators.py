@@ -59,6 +59,7 @@ def samples(backend):
     packed, operators = (q._packed, None, q._text), torch.ops.gokern
     return found | {
         "quantize": (operators.quantize.default, (weight, 4, 4, 0)),
+        "gate_backward": (operators.gate_backward.default, (weight, weight + 1, 2 * weight, "silu")),
         "dequantize": (operators.dequantize.default, packed),
         "quantized_linear": (operators.quantized_linear.default, (weight, *packed, leaf((5,), backend), None)),
     }
