@@ -45,5 +45,8 @@ def test_attention_counts_each_sequences_pairs():
     q, k, for_a_pair = torch.randn(7, 4, 8), torch.randn(7, 2, 8), 4 * 4 * 8
     assert counted(gk.attention, *[x.transpose(0, 1)[None] for x in (q, k[:5], k[:5])]) == 35 * for_a_pair
     assert counted(gk.attention_varlen, q, k, k, [0, 2, 7]) == (4 + 25) * for_a_pair
+    leaf = q.clone().requires_grad_()
+    assert counted(gk.attention_varlen, leaf, k, k, [0, 2, 7], backward=True) == (4 + 25) * for_a_pair * 3.5
+    assert counted(gk.attention, *[leaf.transpose(0, 1)[None]] * 3, backward=True) == 49 * for_a_pair * 3.5
     pages = torch.randn(3, 4, 2, 8)
     assert counted(gk.paged_attention, q[:2], pages, pages, [[0, 1], [2, -1]], [6, 3]) == 9 * for_a_pair

@@ -50,6 +50,10 @@ class Straight(torch.autograd.Function):
             lambda self, x: functional.layer_norm(x, (8,), 1 + self.weight, eps=0.01),
             Norm("layer_norm", 0.01, 1, "weight", None, (8,)),
         ),
+        (
+            lambda self, x: functional.layer_norm(x, self.weight.shape, self.weight, None, 1e-5),
+            Norm("layer_norm", 1e-5, 0, "weight", None, (8,)),
+        ),
     ],
 )
 def test_a_norm_that_no_one_has_heard_of(compute, formula):
@@ -70,6 +74,7 @@ NEAR_MISSES = {
     "a branch on training": lambda self, x: rms(x) * self.weight * (2 if self.training else 1),
     "another axis": lambda self, x: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-3) * self.weight,
     "another type": lambda self, x: rms(x.float()) * self.weight,
+    "only keywords": lambda self, x: torch.relu(input=x),
     "no gradient": lambda self, x: rms(x) * self.weight.detach(),
     "a gradient of its own": lambda self, x: Straight.apply(x) * self.weight,
     "noise": lambda self, x: rms(x) * self.weight + 1e-9 * torch.randn(8),
@@ -90,6 +95,16 @@ def test_a_weightless_norm_of_groups_is_not_one_of_rows():
         model = module_of(lambda self, x, size=size: rms(x.unflatten(-1, (-1, size))).flatten(-2), weight=None)
         assert formula_of(model) is None
     assert formula_of(module_of(lambda self, x: rms(x), weight=None)) == Norm("rms_norm", 1e-3, 0, None, None, None)
+
+
+def test_a_setting_that_only_some_instances_have():
+    first = module_of(lambda self, x: rms(x) * self.weight * getattr(self, "gain", 1))
+    second, x = copy.deepcopy(first), torch.randn(3, 8)
+    second.gain = 2
+    assert list(patch(nn.ModuleList([first, second]), force=True).replaced) == ["0"]
+    torch.testing.assert_close(second(x), 2 * first(x))
+    first.gain = 2
+    torch.testing.assert_close(second(x), first(x))
 
 
 def doubled(function):
@@ -196,6 +211,19 @@ class ChangedByAPart(Parts):
         return self.clip(x) - self.act(y)
 
 
+class ChangedThroughAView(Parts):
+    def forward(self, x):
+        row = x[0]
+        y = self.a(x).view(3, 2, 4).transpose(0, 1)
+        row = self.clip(row)
+        return y - self.b(x).view(3, 2, 4).transpose(0, 1)
+
+
+class GateChangedThroughAView(Parts):
+    def forward(self, x):
+        return self.act(x.view(3, 8)) * self.clip(x).exp()
+
+
 class AnotherInput(Parts):
     def forward(self, x):
         y = self.act(self.a(x))
@@ -207,6 +235,19 @@ class NeedsDenseResults(Parts):
     def forward(self, x):
         y, z = self.a(x), self.b(x)
         return y.view(-1).view(4, 6) - z.view(24).view(4, 6)
+
+
+class PermutedBack(Parts):
+    def forward(self, x):
+        y, z = self.a(x).view(3, 2, 4).transpose(0, 1), self.b(x).view(3, 2, 4).transpose(0, 1)
+        return y.transpose(0, 1).view(24) - z.transpose(0, 1).view(24)
+
+
+class ScaledInPlace(Parts):
+    def forward(self, x):
+        y, z = self.a(x).view(3, 2, 4).transpose(0, 1), self.b(x).view(3, 2, 4).transpose(0, 1)
+        y *= 2
+        return y - z
 
 
 class RenamedResidual(Parts):
@@ -239,7 +280,7 @@ def test_a_rewritten_block_computes_what_it_did(kind):
     for training in False, True:
         results = []
         for one in model, reference:
-            with torch.no_grad():
+            with torch.set_grad_enabled(training):
                 torch.manual_seed(1)
                 results.append(one.train(training)(x.clone()))
         torch.testing.assert_close(*results)

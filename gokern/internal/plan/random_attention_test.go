@@ -52,7 +52,8 @@ func (d dice) attention() Request {
 
 func TestRandomAttentionIsPlannedWithinTheGPUsLimits(t *testing.T) {
 	tooLarge := func(r Request, p *Plan, err error) bool {
-		return gridTooSmall(r, p, err) || (r.Op != attention.Attention && strings.Contains(err.Error(), "needs at most 536870912"))
+		return gridTooSmall(r, p, err) || (r.Op != attention.Attention && strings.Contains(err.Error(), "needs at most 536870912")) ||
+			(r.Op.Internal && strings.Contains(err.Error(), "needs at most 268435456"))
 	}
 	randomFamily{call: dice.attention, excused: tooLarge}.planAtRandom(t, 2000)
 }

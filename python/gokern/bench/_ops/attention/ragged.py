@@ -176,7 +176,6 @@ def _ragged_record(name: str, split: Any, **fields: Any) -> Record:
         serves=ATTENTION.serves,
         like="attention",
         skips={"simulator": "its kernels are slow to compile, so tests/sim/test_designs.py chooses among them"},
-        derivatives=0,
         torch_peers=functools.partial(serving_peers, split),
         tolerance=tolerance,
         **fields,
@@ -194,5 +193,6 @@ PAGED_ATTENTION = _ragged_record(
     "paged_attention",
     split_paged,
     sample=lambda new, shape: paged_call(new, lengths := _lengths_for(shape), [length + 9 for length in lengths]),
+    derivatives=0,
     cases={"serving": _paged_cases},
 )
