@@ -186,6 +186,7 @@ ATTENTION_VARLEN = _ragged_record(
     "attention_varlen",
     split_packed,
     sample=lambda new, shape: packed_call(new, _lengths_for(shape)),
+    saves=lambda q, *_: [q],  # its result, which is as large, as torch's fused attention does
     cases={"serving": _packed_cases},
 )
 
