@@ -8,8 +8,9 @@
 //
 // Heads of more than 128 would not fit the registers. There the warpgroups take the same keys, and half of the columns.
 //
-// The blocks of one KV head go through its queries side by side, so those and their sums stay in L2. Under a causal mask
-// a block may take a long work tile from the last query down, and then a short one up to it, which keeps them abreast.
+// The blocks of one KV head go through its queries side by side, so those and their sums stay in L2. Under a causal
+// mask a block may take a long work tile from the last query down, and then a short one up to it, which keeps them
+// abreast.
 //
 // Limited by the bandwidth of shared memory, and by the tensor cores' power.
 #pragma once
@@ -48,7 +49,8 @@ __device__ inline void publish_count(u32 *counter, u32 count) {
 
 // Stores a warp's accumulator fragment, times a factor, through 16 lines of shared memory and 16 bytes at a time.
 template <class T, int Count>
-__device__ inline void store_through(u8 *lines, const f32 (&acc)[Count], f32 factor, T *to, i64 pitch, int rows, int columns) {
+__device__ inline void store_through(u8 *lines, const f32 (&acc)[Count], f32 factor, T *to, i64 pitch, int rows,
+                                     int columns) {
   int lane = threadIdx.x % 32, row = lane / 8, column = lane % 8 * 8;
   to += row * pitch + column;
 #pragma unroll
@@ -58,32 +60,37 @@ __device__ inline void store_through(u8 *lines, const f32 (&acc)[Count], f32 fac
       f32 scaled[8];
 #pragma unroll
       for (int i = 0; i < 8; ++i) scaled[i] = acc[n / 2 + i] * factor;
-      AccumulatorStore<T, 1>::stmatrix_x4(shared_address(lines) + swizzled(lane % 16 * 128 + (n - j) * 2 + lane / 16 * 16), scaled);
+      AccumulatorStore<T, 1>::stmatrix_x4(
+          shared_address(lines) + swizzled(lane % 16 * 128 + (n - j) * 2 + lane / 16 * 16), scaled);
     }
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 16; i += 4)
       if (row + i < rows && j + column < columns)
-        store_aligned(to + i * pitch + j, load_run<8>(reinterpret_cast<const T *>(lines + swizzled((row + i) * 128 + column * 2))));
+        store_aligned(to + i * pitch + j,
+                      load_run<8>(reinterpret_cast<const T *>(lines + swizzled((row + i) * 128 + column * 2))));
     __syncwarp();
   }
 }
 
 template <class Config> struct AttentionBackwardWgmma : Config {
+  using Config::EarlyDq;  // dQ comes before dK, so that it is stored under its own warpgroup's product
   using Config::HeadDim, Config::HeadDimV;  // rounded up to 16
   using Config::Ordered;                    // a query's sums take the tiles of keys in order, so the bits repeat
   using Config::StagedSums;                 // otherwise the consumers add to the sums straight from their registers
-  using Config::EarlyDq;  // dQ comes before dK, so that it is stored under its own warpgroup's product
   using Config::Stages, Config::Pingpong, Config::PromotionInterval;
   using Config::StepsInRegs;  // of V's columns, by 16, which spares shared memory's bandwidth
-  using Config::Width;  // 64, 128 or 256: the columns of every tile
+  using Config::Width;        // 64, 128 or 256: the columns of every tile
   using Job = BackwardJob<Config>;
   using Sums = QuerySums<Width>;
 
   static constexpr int threads = 384, resident = 1;
   static constexpr bool waits_itself = true, wide = Width == 256;
   static constexpr int tile_m = Sums::tile_m, tile_n = wide ? 64 : 128;
-  static constexpr int part = Job::capped ? 16 : Job::drops ? 32 : 64;  // the queries whose statistics are held at once
+  // The queries whose statistics are held at once.
+  static constexpr int part = Job::capped || (Job::drops && !same<typename Job::Mask, NoMask>) ? 16
+                              : Job::drops                                                     ? 32
+                                                                                               : 64;
   static constexpr int dk_columns = wide ? 128 : HeadDim, dv_columns = wide ? 128 : HeadDimV;
 
   using T = typename Job::T;
@@ -123,7 +130,9 @@ template <class Config> struct AttentionBackwardWgmma : Config {
     WorkTile work_tiles[2];
   };
 
-  __device__ static int first_head(const Job &job, const WorkTile &work) { return work.head * int(job.heads_per_split); }
+  __device__ static int first_head(const Job &job, const WorkTile &work) {
+    return work.head * int(job.heads_per_split);
+  }
 
   template <class Tile> __device__ static void load(u8 *to, const TensorMap &map, int row, int z, Mbarrier &mbar) {
 #pragma unroll
@@ -166,7 +175,8 @@ template <class Config> struct AttentionBackwardWgmma : Config {
     __device__ void take(const BackwardTile &tile, bool upwards) {
       const Extent &e = tile.extent;
       if (tile.start >= e.end_key()) return;
-      int low = e.first_query(tile.start) & -tile_m, high = (e.end_query(min(tile.start + tile_n, e.end_key()) - 1) - 1) & -tile_m;
+      int low = e.first_query(tile.start) & -tile_m,
+          high = (e.end_query(min(tile.start + tile_n, e.end_key()) - 1) - 1) & -tile_m;
       WorkTile work = {tile, upwards ? low : high, upwards ? tile_m : -tile_m, (high - low) / tile_m + 1};
       int batch = e.batch, first = first_head(p.job, work), end = first + p.job.heads_per_split;
       load_queries(batch, first, work.m0), load_keys(work);
@@ -255,13 +265,16 @@ template <class Config> struct AttentionBackwardWgmma : Config {
       if (Pingpong) named_barrier_arrive(pingpong_barrier + 1 - warpgroup(), 256);
     }
 
-    // A probability of zero would not cancel a NaN. Every warpgroup writes all the zeros, so that it waits for no other.
+    // A probability of zero would not cancel a NaN. Every warpgroup writes all the zeros, so that it waits for no
+    // other.
     template <class Tile> __device__ void zero_rows(u8 *a, u8 *b, int from, int until) const {
 #pragma unroll 1
       for (int line = from + threadIdx.x % 128 / 8; line < until; line += 16) {
 #pragma unroll
         for (int i = 0; i < 2 * Tile::column_tiles; ++i)
-          store_run(reinterpret_cast<u32 *>((i % 2 ? a : b) + i / 2 * Tile::ColumnTile::bytes + line * 128 + threadIdx.x % 8 * 16), Vec<u32, 4>{});
+          store_run(reinterpret_cast<u32 *>((i % 2 ? a : b) + i / 2 * Tile::ColumnTile::bytes + line * 128 +
+                                            threadIdx.x % 8 * 16),
+                    Vec<u32, 4>{});
       }
     }
     __device__ void finish_zeros() const {
@@ -273,7 +286,8 @@ template <class Config> struct AttentionBackwardWgmma : Config {
     __device__ void zero_other_queries(int first, int end) const {
       zero_rows<Queries>(s.q[state.stage], s.grad[state.stage], 0, first);
       zero_rows<Queries>(s.q[state.stage], s.grad[state.stage], end, tile_m);
-      if (int i = threadIdx.x % 128; i < tile_m && (i < first || i >= end)) s.offsets[state.stage][i] = s.deltas[state.stage][i] = 0;
+      if (int i = threadIdx.x % 128; i < tile_m && (i < first || i >= end))
+        s.offsets[state.stage][i] = s.deltas[state.stage][i] = 0;
       finish_zeros();
     }
 
@@ -287,17 +301,21 @@ template <class Config> struct AttentionBackwardWgmma : Config {
       for (int i = 0; i < Steps; ++i) {
         u64 columns = b + i / 4 * (B::bytes / 16) + i % 4 * descriptor_step<B>;
         if (i < InRegs) Wgmma<tile_m>::template mma<T, B>(acc, v_fragments[i], columns, i > 0);
-        else Wgmma<tile_m>::template mma<T, A, B>(acc, a + i / 4 * (A::bytes / 16) + i % 4 * descriptor_step<A>, columns, i > 0);
+        else
+          Wgmma<tile_m>::template mma<T, A, B>(acc, a + i / 4 * (A::bytes / 16) + i % 4 * descriptor_step<A>, columns,
+                                               i > 0);
       }
       wgmma_commit();
     }
 
     // dV += Pᵀ dO, or dK += dSᵀ Q.
-    template <int Count> __device__ void issue_sum(f32 (&acc)[Count], const Vec<u32, 4> (&a)[tile_m / 16], const u8 *queries) const {
+    template <int Count>
+    __device__ void issue_sum(f32 (&acc)[Count], const Vec<u32, 4> (&a)[tile_m / 16], const u8 *queries) const {
       using B = typename Queries::Transposed;
       u64 b = descriptor<B>(queries + column_tile() * B::atom_bytes);
 #pragma unroll
-      for (int i = 0; i < tile_m / 16; ++i) Wgmma<2 * Count>::template mma<T, B>(acc, a[i], b + i * descriptor_step<B>, true);
+      for (int i = 0; i < tile_m / 16; ++i)
+        Wgmma<2 * Count>::template mma<T, B>(acc, a[i], b + i * descriptor_step<B>, true);
     }
 
     __device__ void issue_dq(f32 (&dq)[Sums::columns / 2]) const {
@@ -344,10 +362,11 @@ template <class Config> struct AttentionBackwardWgmma : Config {
     // From S and dP, whose wgmmas have been issued, to P and dS.
     __device__ void differentiate(f32 (&scores)[tile_m / 2], f32 (&dp)[tile_m / 2], const typename Softmax::Place &at) {
       const f32 *offsets = s.offsets[state.stage], *deltas = s.deltas[state.stage];
-      if constexpr (Job::capped) {
+      if constexpr (Job::capped || (Job::drops && tile_m > 64)) {  // a part at a time, which takes fewer registers
         wgmma_wait<0>(), fence_operand(scores), fence_operand(dp);
         by_parts([&](auto i) {
-          softmax.template apply<i.first, i.first + part / 2>(scores, dp, at, Statistic(offsets + 2 * i.first), Statistic(deltas + 2 * i.first));
+          softmax.template apply<i.first, i.first + part / 2>(scores, dp, at, Statistic(offsets + 2 * i.first),
+                                                              Statistic(deltas + 2 * i.first));
         });
       } else {
         Statistic ahead(offsets);
@@ -357,14 +376,16 @@ template <class Config> struct AttentionBackwardWgmma : Config {
           ahead = Statistic(offsets);  // again, which left its registers free meanwhile
         }
         by_parts([&](auto i) {
-          softmax.template probabilities<i.first, i.first + part / 2>(scores, i.first ? Statistic(offsets + 2 * i.first) : ahead);
+          softmax.template probabilities<i.first, i.first + part / 2>(
+              scores, i.first ? Statistic(offsets + 2 * i.first) : ahead);
         });
         fence_operand(scores), ahead = Statistic(deltas);
         // This returns at once, but its branch keeps ptxas from moving the next wait above the exponentials.
         s.q_pipeline.consumer_wait(state);
         wgmma_wait<0>(), fence_operand(dp);
         by_parts([&](auto i) {
-          softmax.template gradients<i.first, i.first + part / 2>(scores, dp, nullptr, at, i.first ? Statistic(deltas + 2 * i.first) : ahead);
+          softmax.template gradients<i.first, i.first + part / 2>(scores, dp, nullptr, at,
+                                                                  i.first ? Statistic(deltas + 2 * i.first) : ahead);
         });
       }
     }
@@ -378,12 +399,10 @@ template <class Config> struct AttentionBackwardWgmma : Config {
       s.q_pipeline.consumer_wait(state);
       if (shared_tile) zero_other_queries(first, end);
 
-      if (tile_m > 64) softmax.find_bits(at);  // while there are registers for that
       pingpong_wait(), wgmma_fence();
       issue_scores<HeadDim / 16, 0>(scores, s.k, q), issue_scores<HeadDimV / 16, StepsInRegs>(dp, s.v, grad);
       pingpong_arrive();
-      if (tile_m == 64) softmax.find_bits(at);
-      differentiate(scores, dp, at);
+      softmax.find_bits(at), differentiate(scores, dp, at);
 #pragma unroll
       for (int i = 0; i < tile_m / 16; ++i) {
         ds[i] = OnlineSoftmax<tile_m>::template fragment<T>(dp, i);
@@ -419,18 +438,24 @@ template <class Config> struct AttentionBackwardWgmma : Config {
     }
 
     template <int Count>
-    __device__ void store_keys(const f32 (&acc)[Count], f32 factor, const Heads<T> &whole, const Heads<f32> &partial, int columns) const {
+    __device__ void store_keys(const f32 (&acc)[Count], f32 factor, const Heads<T> &whole, const Heads<f32> &partial,
+                               int columns) const {
       const Extent &e = work().extent;
-      int key = work().start + first_row(), rows = e.end_key() - key, column = 64 * column_tile(), batch = e.batch + e.keys_at;
+      int key = work().start + first_row(), rows = e.end_key() - key, column = 64 * column_tile(),
+          batch = e.batch + e.keys_at;
       if (p.job.splits.value == 1)
-        store_through(own_lines(), acc, factor, whole.at(batch, work().head, key) + column, whole.row, rows, columns - column);
-      else store_fragment(acc, factor, partial.at(batch, work().head, key) + column, partial.row, rows, (columns + 3 & -4) - column);
+        store_through(own_lines(), acc, factor, whole.at(batch, work().head, key) + column, whole.row, rows,
+                      columns - column);
+      else
+        store_fragment(acc, factor, partial.at(batch, work().head, key) + column, partial.row, rows,
+                       (columns + 3 & -4) - column);
     }
 
     __device__ void take_work_tile(int tiles) {
       const Extent &e = work().extent;
       int key = uniform(work().start) + first_row(), first = uniform(e.first), end = uniform(e.end);
-      if (int valid = uniform(e.end_key() - work().start); valid < tile_n) zero_rows<Keys>(s.k, s.v, valid, tile_n), finish_zeros();
+      if (int valid = uniform(e.end_key() - work().start); valid < tile_n)
+        zero_rows<Keys>(s.k, s.v, valid, tile_n), finish_zeros();
 #pragma unroll
       for (int i = 0; i < StepsInRegs; ++i) v_fragments[i] = Keys::fragment(s.v, first_row(), 16 * i);
 #pragma unroll
@@ -497,7 +522,8 @@ template <class Config> struct AttentionBackwardWgmma : Config {
   }
 };
 
-// Scales the sums of dQ and rounds them. A block takes a tile. The blocks go backwards, since the last sums are still in L2.
+// Scales the sums of dQ and rounds them. A block takes a tile. The blocks go backwards, since the last sums are still
+// in L2.
 template <class Config> struct AttentionBackwardFinish {
   using Job = BackwardJob<Config>;
   using Sums = QuerySums<Config::Width>;
@@ -522,8 +548,9 @@ template <class Config> struct AttentionBackwardFinish {
     }
     int query = p.list.tiles.remainder(index) * Sums::tile_m + Sums::first_row(warp / 4) + warp % 4 * 16;
     int column = Sums::first_column(warp / 4);
-    store_through(lines[warp], dq, job.scale, job.dq.at(p.list.heads.quotient(outer), p.list.heads.remainder(outer), query) + column,
-                  job.dq.row, int(job.queries) - query, int(job.head_dim) - column);
+    store_through(lines[warp], dq, job.scale,
+                  job.dq.at(p.list.heads.quotient(outer), p.list.heads.remainder(outer), query) + column, job.dq.row,
+                  int(job.queries) - query, int(job.head_dim) - column);
   }
 };
 

@@ -78,6 +78,11 @@ def patching(device, folder):
     return {"transformers": models.transformers, "name": folder, "inputs": models.prompts(device)}
 
 
+def training(device, folder):
+    given = patching(device, folder)
+    return given | {"model": given["transformers"].AutoModelForCausalLM.from_pretrained(folder).to(device)}
+
+
 def readme(device, folder):
     from support import models
 
@@ -105,6 +110,7 @@ GIVEN = {
     "scan": lambda device, folder: {},
     "simulator": lambda device, folder: {},
     "sorting": lambda device, folder: {},
+    "training": training,
 }
 
 

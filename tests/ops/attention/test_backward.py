@@ -29,7 +29,16 @@ def test_shapes(passes):
     backward.check_huge_scores(passes)
 
 
-@each("passes", [ON_CPU.but(dtype="float64", value_dim=7), ON_CPU.but(dtype="bfloat16"), WGMMA, MMA.but(forward="mma"), TILED.but(dtype="float64")])
+@each(
+    "passes",
+    [
+        ON_CPU.but(dtype="float64", value_dim=7),
+        ON_CPU.but(dtype="bfloat16"),
+        WGMMA,
+        MMA.but(forward="mma"),
+        TILED.but(dtype="float64"),
+    ],
+)
 def test_a_mask_a_softcap_and_dropout(passes):
     backward.check_options(passes)
 
@@ -123,12 +132,15 @@ def test_a_captured_dropout_draws_again(backend):
 def test_dropout_of_numpy_arrays_follows_numpys_seed():
     x, results = np.random.default_rng(0).standard_normal((1, 1, 20, 4)), []
     for seed in 1, 1, 2:
-        np.random.seed(seed)  # noqa: NPY002
+        np.random.seed(seed)
         results.append(gk.attention(x, x, x, dropout=0.5))
     assert np.array_equal(results[0], results[1]) and not np.array_equal(results[0], results[2])
 
 
-@each("dropout, error", [(-0.1, ValueError), (1.5, ValueError), (math.nan, ValueError), (True, TypeError), (None, TypeError)])
+@each(
+    "dropout, error",
+    [(-0.1, ValueError), (1.5, ValueError), (math.nan, ValueError), (True, TypeError), (None, TypeError)],
+)
 def test_a_bad_dropout(dropout, error):
     x = np.ones((1, 1, 2, 4))
     with pytest.raises(error, match="attention: dropout is"):
@@ -160,7 +172,12 @@ def test_dropout_compiles_exports_and_is_checkpointed():
 
     x, module = leaf((1, 2, 9, 4), TORCH_CPU), type("Attend", (torch.nn.Module,), {"forward": lambda _, x: attend(x)})()
     exported, found = torch.export.export(module, (x.detach(),)).module(), []
-    for function in attend, compiled(attend), exported, lambda x: torch.utils.checkpoint.checkpoint(attend, x, use_reentrant=False):
+    for function in (
+        attend,
+        compiled(attend),
+        exported,
+        lambda x: torch.utils.checkpoint.checkpoint(attend, x, use_reentrant=False),
+    ):
         torch.manual_seed(1)
         found.append(differentiate(function, [x]))
     torch.testing.assert_close(found[1:], found[:1] * 3)

@@ -28,8 +28,8 @@ type backwardPass struct {
 
 type backwardWorker[T vec.Float] struct {
 	worker[T]
-	rows, grads, ds, slopes cpu.Buffer[T]
-	sums                    cpu.Tree[T]
+	rows, grads, ds cpu.Buffer[T]
+	sums            cpu.Tree[T]
 }
 
 func (j backwardJob) onCPU(m ops.Memory) error {

@@ -21,7 +21,7 @@ func (j job) workTiles(warpgroups int64) int64 {
 // registers returns how many a thread needs for its fragments.
 func (j job) registers(t wgmmaTiling) int64 {
 	headDim, headDimV := j.padded()
-	count := (headDimV+t.tileN)/2 + (t.tileN+headDim*ops.Bit(t.qInRegs))/4 + 16*ops.Bit(j.capped()) + 16*ops.Bit(j.drops())
+	count := (headDimV+t.tileN)/2 + (t.tileN+headDim*ops.Bit(t.qInRegs))/4 + 16*ops.Bit(j.capped())
 	switch {
 	case !present(j.mask):
 		return count
@@ -57,6 +57,9 @@ func (j job) chooseWgmmaTiling(gpu *driver.Properties, mostWarpgroups int64) (wg
 	two := wgmmaTiling{warpgroups: 2, tileN: 128 - 32*ops.Bit(max(headDim, headDimV) > 128) - 32*ops.Bit(max(headDim, headDimV) > 192)}
 	if j.capped() && max(headDim, headDimV) > 128 {
 		two.tileN = 32 // with more, ptxas spills the descriptors
+	}
+	if j.drops() {
+		two.tileN = min(two.tileN, 64) // with more, ptxas interleaves so many draws that it spills
 	}
 	for j.registers(two) > 192 && two.tileN > 32 {
 		two.tileN -= 32

@@ -142,6 +142,14 @@ def _packed_cases(setup: Setup) -> Iterable[Case]:
     return [case(33, 4000, 16, (16, 16)), case(16, 512, 128, (32, 8)), case(33, 4000, 16, (32, 32), 64)]
 
 
+def _training_cases(setup: Setup) -> Iterable[Case]:
+    """The first packed case. Its backward pass has five products for the forward pass's two."""
+    case, *_ = _packed_cases(setup)
+    moved, flops = case.work or (0, 0)
+    title, work, atol = f"both passes of {case.title}", (3 * moved, 7 * flops // 2), 3 * (case.atol or 0)
+    return [case._replace(title=title, backward=work[0], forward_too=True, work=work, atol=atol)]
+
+
 def _paged_cases(setup: Setup) -> Iterable[Case]:
     def decoding(
         keys: list[int], heads: tuple[int, int] = (32, 8), dim: int = 128, page_size: int = 16, **options: Any
@@ -187,7 +195,7 @@ ATTENTION_VARLEN = _ragged_record(
     split_packed,
     sample=lambda new, shape: packed_call(new, _lengths_for(shape)),
     saves=lambda q, *_: [q],  # its result, which is as large, as torch's fused attention does
-    cases={"serving": _packed_cases},
+    cases={"serving": _packed_cases, "backward": _training_cases},
 )
 
 PAGED_ATTENTION = _ragged_record(
