@@ -215,9 +215,7 @@ func (w *backwardWorker[T]) weighRow(p *backwardPass, b *block, row, start int64
 	w.applyMask(b, row, start, probs)
 	exponentials(probs, s.base)
 	vec.Affine(probs, probs, 0, s.factor, 0)
-	for i, prob := range probs {
-		ds[i] *= prob
-	}
+	vec.Mul(ds, ds, probs)
 	if b.drops() {
 		drop(b, row, start, probs)
 		vec.Affine(probs, probs, 0, gain, 0)

@@ -194,7 +194,7 @@ ATTENTION_VARLEN = _ragged_record(
     "attention_varlen",
     split_packed,
     sample=lambda new, shape: packed_call(new, _lengths_for(shape)),
-    saves=lambda q, *_: [q],  # its result, which is as large, as torch's fused attention does
+    saves=lambda q, k, v, *_: [q, k, v, q],  # the last for the result. torch's fused attention keeps the same.
     cases={"serving": _packed_cases, "backward": _training_cases},
 )
 
