@@ -8,8 +8,10 @@ from gokern.bench._ops.blur import BLUR1D
 from gokern.bench._ops.elementwise import ROTARY
 from gokern.bench._ops.rows import ADD_LAYER_NORM, SOFTMAX
 from gokern.bench._record.values import whole
+from ops.attention import backward as attention_backward
 from ops.attention import cases as attention
 from ops.attention import ragged
+from ops.attention.backward import Passes
 from ops.attention.cases import check_ragged
 from ops.conv import cases as conv
 from ops.elementwise import rotary
@@ -115,6 +117,25 @@ def test_what_lies_around_a_sequence():
 
 def test_a_softcap_and_sinks_where_splits_meet():
     attention.check_all_options(attention.on_gpu("decode", "float16", 16).but(backend=SM_90), 2, 300)
+
+
+WGMMA = Passes(SM_90, "wgmma", "bfloat16", 128)
+
+
+@each("passes", [WGMMA.tuned(paired=2, head_splits=2), Passes(SM_80, "mma", "float16", 24)])
+def test_attentions_backward_pass(passes):
+    attention_backward.check_shapes(passes)
+    attention_backward.check_huge_scores(passes)
+
+
+def test_attentions_backward_pass_of_wide_heads_with_every_option():
+    attention_backward.check_options(WGMMA.but(dim=136, value_dim=16, forward="mma"))
+
+
+@each("passes", [WGMMA.but(dim=16, deterministic=True, forward="wgmma"), Passes(SM_75, "tiled", "float32", 20)])
+def test_packed_attentions_backward_pass_with_dropout(passes):
+    attention_backward.check_packed(passes, dropout=0.2)
+    attention_backward.check_invalid_offsets(passes, dropout=0.2)
 
 
 @each("case", simulated(conv.VARIANTS))

@@ -61,6 +61,15 @@ def _paged(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, *res
     return _ragged(q, v, rest[0], lengths.clamp(0, table.size(1) * k.size(1)))
 
 
+def _five_products(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Attention's backward pass has three products as wide as q, and two as wide as v."""
+
+    def count(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
+        return forward(q, k, v, *rest) // max(q.size(-1) + v.size(-1), 1) * (3 * q.size(-1) + 2 * v.size(-1))
+
+    return count
+
+
 _FORMULAS: dict[str, Callable[..., Any]] = {
     "matmul": _product,
     "linear": _product,
@@ -76,6 +85,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "linear_cross_entropy_backward": _output_layer,
     "attention": _attention,
     "attention_varlen": _packed,
+    "attention_backward": _five_products(_attention),
+    "attention_varlen_backward": _five_products(_packed),
     "paged_attention": _paged,
 }
 

@@ -104,14 +104,15 @@ def test_refusals():
 
 @each("case", ON_CPU)
 @pytest.mark.usefixtures("forget_compiled_code")
-def test_it_compiles_with_every_option_and_refuses_a_gradient(case):
+def test_it_compiles_with_every_option_and_pages_refuse_a_gradient(case):
     sample = sample_of(case, window=9, softcap=3.0, sinks=np.float32([1, 2]), return_lse=True)
     sample = sample.but(**{name: to_tensor(x) for name, x in sample.arrays.items()})
     function, args, keywords = getattr(gk, case.op.name), sample.args, sample.keywords
     assert_same(compiled(lambda *args: function(*args, **keywords))(*args), function(*args, **keywords))
-    out, _ = function(args[0].requires_grad_(), *args[1:], **keywords)
-    with pytest.raises(RuntimeError, match=f"{case.op.name}: .* no gradient"):
-        out.sum().backward()
+    if not case.op.derivatives:
+        out, _ = function(args[0].requires_grad_(), *args[1:], **keywords)
+        with pytest.raises(RuntimeError, match=f"{case.op.name}: .* no gradient"):
+            out.sum().backward()
 
 
 @pytest.mark.gpu("torch")

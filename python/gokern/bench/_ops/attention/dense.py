@@ -131,8 +131,9 @@ def _both_passes(batch: int, heads: tuple[int, int], length: int, dim: int, **op
     """A key's gradient is a sum over the heads that share it, which torch may round one by one."""
     case = _prefill(batch, heads, length, dim, **options)
     least_bytes, slack = 12 * batch * sum(heads) * length * dim, 3 * (heads[0] / heads[1]) ** 0.5
+    flops = 7 * batch * heads[0] * length * dim * (length + 1 if options.get("causal") else 2 * length)
     title, atol = f"both passes of {case.title}", slack * (case.atol or 0)
-    return case._replace(title=title, backward=least_bytes, with_forward=True, atol=atol)
+    return case._replace(title=title, backward=least_bytes, forward_too=True, atol=atol, work=(least_bytes, flops))
 
 
 def _training_cases(setup: Setup) -> Iterable[Case]:
