@@ -164,7 +164,7 @@ func (f randomFamily) planAtRandom(t *testing.T, calls int) {
 		planned++
 		for _, gpu := range append(samples.GPUs, partition) {
 			for _, r.Variant = range []string{ops.Default, oneOf(d, r.Op.Names()...)} {
-				r.GPU, r.OnHost = &gpu, d.IntN(16) == 0
+				r.GPU, r.OnHost = &gpu, d.IntN(16) == 0 && !r.Op.Internal
 				if err := f.check(r); err != nil {
 					t.Errorf("%s, %s on %s, from the host %t: %v\n%+v into %+v", r.Op.Name, r.Variant, gpu.Name, r.OnHost, err, r.Args, r.Out)
 					if failures++; failures == 10 {

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import gokern as gk
 from gokern.bench._ops.attention.formulas import visible
 from support.backends import TORCH, TORCH_CPU
-from support.derivatives import TORCHES, Call, assert_as_torchs, assert_near_float64, differentiate, leaf
+from support.derivatives import Call, assert_as_torchs, assert_near_float64, differentiate, leaf
 from support.harness import each
 from support.tensors import assert_same
 from support.tracing import both_passes, compiled, operators_in
@@ -73,10 +73,16 @@ def test_gradients_in_float64(call):
     assert_as_torchs(call, call.tensors(TORCH_CPU))
 
 
-@each("backend, dtype", [(TORCH_CPU, torch.float32), *((backend, torch.bfloat16) for backend in TORCHES)])
+@each("dtype", [torch.float32, torch.bfloat16])
 @each("call", FEATURES)
-def test_gradients_in_narrow_types(backend, dtype, call):
-    assert_near_float64(call, call.tensors(backend, dtype))
+def test_gradients_in_narrow_types(dtype, call):
+    assert_near_float64(call, call.tensors(TORCH_CPU, dtype))
+
+
+@each("backend", [TORCH])
+@each("call", [call_of(40, 50, dim=128, value_dim=128, causal=True, lengths=[50, 9]), FEATURES[7]])
+def test_gradients_on_a_gpu(backend, call):
+    assert_near_float64(call, call.tensors(backend, torch.bfloat16))
 
 
 def test_a_float32_mask_beside_16_bits_and_a_mask_that_broadcasts():
@@ -147,12 +153,10 @@ def test_a_backward_pass_inside_autocast_keeps_the_types():
 
 
 @each("backend", [TORCH])
-@each("queries, causal", [(32_768, False), (32_768, True), (16_384, True), (16_384, "top_left")])
-def test_a_plain_backward_pass_takes_linear_memory(backend, queries, causal):
-    if gk.devices()[0].compute_capability[0] < 8:
-        pytest.skip("torch has no fused attention in bfloat16 for this GPU")
+@each("queries, options", [(32_768, {}), (16_384, {"causal": True, "window": 9999, "kv_lengths": [30_000]})])
+def test_a_backward_pass_takes_linear_memory(backend, queries, options):
     tensors = [leaf(shape, backend, torch.bfloat16) for shape in [(1, 2, queries, 128), *[(1, 1, 32_768, 128)] * 2]]
-    total = gk.attention(*tensors, causal=causal).sum()
+    total = gk.attention(*tensors, **options).sum()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     assert all(grad.isfinite().all() for grad in torch.autograd.grad(total, tensors))

@@ -1,6 +1,5 @@
 """Backward passes, each giving the gradient of every argument that is an array of floats."""
 
-import dataclasses
 import functools
 import importlib
 from typing import Any
@@ -49,12 +48,8 @@ def race(bench: Bench, case: Case) -> Section:
     options = Options(case.backward, case.work and case.work[1], rtol=case.rtol, atol=case.atol)
     passes = BothPasses if case.forward_too else Backward
     with repeatable():
-        if case.with_forward:
-            flops = gk.explain(case.operation, *forward.args, **forward.keywords).flops * 7 // 2
-            rivals = _peers.torch_peers(case.operation, forward, compiled=False)
-            *both, last = map(BothPasses.of, [*rivals, _peers.ours(case.operation)])
-            return bench.contest(case.title, [*both], [last], shared, dataclasses.replace(options, flops=flops))
-        peers: list[Contender] = [passes.of(_peers.peer(case.operation, "torch"))]
+        eager = _peers.torch_peers(case.operation, forward, compiled=False)
+        peers: list[Contender] = [passes.of(peer) for peer in eager]
         if bench.compiles(case):
             peers += if_it_runs(lambda: passes.of(_peers.compiled_peer(case.operation)), "torch.compile", shared)
         ours = passes.of(_peers.ours(case.operation))

@@ -142,6 +142,14 @@ def _packed_cases(setup: Setup) -> Iterable[Case]:
     return [case(33, 4000, 16, (16, 16)), case(16, 512, 128, (32, 8)), case(33, 4000, 16, (32, 32), 64)]
 
 
+def _training_cases(setup: Setup) -> Iterable[Case]:
+    """The first packed case. Its backward pass has five products for the forward pass's two."""
+    case, *_ = _packed_cases(setup)
+    moved, flops = case.work or (0, 0)
+    title, work, atol = f"both passes of {case.title}", (3 * moved, 7 * flops // 2), 3 * (case.atol or 0)
+    return [case._replace(title=title, backward=work[0], forward_too=True, work=work, atol=atol)]
+
+
 def _paged_cases(setup: Setup) -> Iterable[Case]:
     def decoding(
         keys: list[int], heads: tuple[int, int] = (32, 8), dim: int = 128, page_size: int = 16, **options: Any
@@ -176,7 +184,6 @@ def _ragged_record(name: str, split: Any, **fields: Any) -> Record:
         serves=ATTENTION.serves,
         like="attention",
         skips={"simulator": "its kernels are slow to compile, so tests/sim/test_designs.py chooses among them"},
-        derivatives=0,
         torch_peers=functools.partial(serving_peers, split),
         tolerance=tolerance,
         **fields,
@@ -187,12 +194,14 @@ ATTENTION_VARLEN = _ragged_record(
     "attention_varlen",
     split_packed,
     sample=lambda new, shape: packed_call(new, _lengths_for(shape)),
-    cases={"serving": _packed_cases},
+    saves=lambda q, k, v, *_: [q, k, v, q],  # the last for the result. torch's fused attention keeps the same.
+    cases={"serving": _packed_cases, "backward": _training_cases},
 )
 
 PAGED_ATTENTION = _ragged_record(
     "paged_attention",
     split_paged,
     sample=lambda new, shape: paged_call(new, lengths := _lengths_for(shape), [length + 9 for length in lengths]),
+    derivatives=0,
     cases={"serving": _paged_cases},
 )
