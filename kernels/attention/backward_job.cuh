@@ -19,7 +19,9 @@ struct Extent {
   __device__ int end_key() const { return visible.end(end - 1); }
 
   // The queries that see a key.
-  __device__ int first_query(int key) const { return key < visible.valid ? max(key - visible.diagonal + 1, first) : end; }
+  __device__ int first_query(int key) const {
+    return key < visible.valid ? max(key - visible.diagonal + 1, first) : end;
+  }
   __device__ int end_query(int key) const { return min(key - visible.diagonal + visible.window + 1, end); }
 };
 
@@ -60,11 +62,13 @@ template <class Config> struct BackwardJob : AttentionJob<Config> {
   __device__ C sink_of(i64 head) const {
     const u8 *at = this->sinks + head * this->sink_step;
     if (!this->sink_size) return -infinity<C>();
-    return this->sink_size == sizeof(T) ? convert<C>(*reinterpret_cast<const T *>(at)) : *reinterpret_cast<const f32 *>(at);
+    return this->sink_size == sizeof(T) ? convert<C>(*reinterpret_cast<const T *>(at))
+                                        : *reinterpret_cast<const f32 *>(at);
   }
 
   // Stores a query's statistics, given its greatest score and its sum of exp(score - row_max). Returns the offset.
-  __device__ C store_statistics(C &row_max, C row_sum, C delta, C unit, i64 batch, i64 head, i64 query, bool stores) const {
+  __device__ C store_statistics(C &row_max, C row_sum, C delta, C unit, i64 batch, i64 head, i64 query,
+                                bool stores) const {
     C sink = sink_of(head), base = fmax(row_max, sink);
     C sink_weight = exp_below(base, sink), total = row_sum * exp_below(base, row_max) + sink_weight;
     C offset = total == 0 ? infinity<C>() : log(total) * unit;
@@ -82,6 +86,11 @@ template <class Config> struct BackwardJob : AttentionJob<Config> {
     else return 1;
   }
 
+  // Of a dense batch.
+  __device__ Extent extent_of(int batch) const {
+    return {this->template visible<int>(batch), batch, 0, 0, int(this->queries)};
+  }
+
   // A work tile of `rows` queries or, ByKeys, of keys. Under a causal mask the longest come first.
   template <bool ByKeys> __device__ BackwardTile locate(const List &list, u32 index, int rows) const {
     if constexpr (Base::ragged) {
@@ -93,8 +102,7 @@ template <class Config> struct BackwardJob : AttentionJob<Config> {
       return {e, e.first_key() + ((e.end_key() - e.first_key() - 1) / rows - tile) * rows, head};
     } else {
       u32 outer = list.tiles.quotient(index), tile = list.tiles.remainder(index);
-      int batch = list.heads.quotient(outer);
-      Extent e = {this->template visible<int>(batch), batch, 0, 0, int(this->queries)};
+      Extent e = extent_of(list.heads.quotient(outer));
       int start = ByKeys ? e.first_key() + tile * rows : (u32(list.tiles.value) - 1 - tile) * rows;
       return {e, start, int(list.heads.remainder(outer))};
     }
@@ -137,7 +145,8 @@ template <class Config> struct AttentionBackwardInvalid {
   template <class T> __device__ static void fill(const Heads<T> &to, u32 heads, i64 tokens, i64 columns) {
     for (i64 token = blockIdx.x; token < tokens; token += gridDim.x)
       for (u32 head = threadIdx.x / 32; head < heads; head += threads / 32)
-        for (i64 j = threadIdx.x % 32; j < columns; j += 32) *to.at(0, head, token, j) = convert<T>(not_a_number<f32>());
+        for (i64 j = threadIdx.x % 32; j < columns; j += 32)
+          *to.at(0, head, token, j) = convert<T>(not_a_number<f32>());
   }
 
   __device__ static void run(const Params &p) {

@@ -22,7 +22,8 @@ namespace gk {
 
 // How the sums of dQ lie in memory: by tile of queries and warpgroup, in the order of the accumulators' registers.
 template <int Width> struct QuerySums {
-  static constexpr int tile_m = Width == 64 ? 128 : 64, columns = Width == 256 ? 128 : 64, floats = 64 * columns;
+  static constexpr int tile_m = Width == 64 ? 128 : 64, tile_n = Width == 256 ? 64 : 128;
+  static constexpr int columns = Width == 256 ? 128 : 64, floats = 64 * columns;
 
   __device__ static int first_row(int warpgroup) { return Width == 64 ? 64 * warpgroup : 0; }
   __device__ static int first_column(int warpgroup) { return Width == 64 ? 0 : columns * warpgroup; }
@@ -37,14 +38,19 @@ __device__ inline void add_relaxed(f32 *to, const Vec<f32, 4> &four) {
                : "memory");
 }
 
-// A counter through which blocks take turns at bulk reductions.
-__device__ inline void await_count(const u32 *counter, u32 count) {
-  for (u32 seen = ~count; seen != count;)
-    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+// A counter through which blocks learn that others' bulk reductions have been written.
+__device__ inline bool has_reached(const u32 *counter, u32 count) {
+  u32 seen;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  return seen == count;
+}
+__device__ inline void await_turn(const u32 *counter, u32 count) {
+  while (!has_reached(counter, count)) continue;
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
-__device__ inline void publish_count(u32 *counter, u32 count) {
-  asm volatile("fence.proxy.async.global; st.release.gpu.global.b32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
+__device__ inline void count_reductions(u32 *counter) {
+  bulk_wait();
+  asm volatile("fence.proxy.async.global; red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
 // Stores a warp's accumulator fragment, times a factor, through 16 lines of shared memory and 16 bytes at a time.
@@ -86,7 +92,7 @@ template <class Config> struct AttentionBackwardWgmma : Config {
 
   static constexpr int threads = 384, resident = 1;
   static constexpr bool waits_itself = true, wide = Width == 256;
-  static constexpr int tile_m = Sums::tile_m, tile_n = wide ? 64 : 128;
+  static constexpr int tile_m = Sums::tile_m, tile_n = Sums::tile_n;
   // The queries whose statistics are held at once.
   static constexpr int part = Job::capped || (Job::drops && !same<typename Job::Mask, NoMask>) ? 16
                               : Job::drops                                                     ? 32
@@ -114,6 +120,7 @@ template <class Config> struct AttentionBackwardWgmma : Config {
     i64 paired_tiles;  // of a head's keys, if the list has only their first half
     BackwardState *state;
     f32 *sums;
+    u32 *done;   // by batch and head of the list: twice the work tiles whose sums have been added
     u32 *turns;  // if Ordered: by query and warpgroup, how many tiles of keys have been added
   };
 
@@ -226,17 +233,19 @@ template <class Config> struct AttentionBackwardWgmma : Config {
           u32 *turn = p.turns + 2 * p.job.statistics_at(e.batch, head, query) + warpgroup;
           u32 before = u32(work.start - e.first_key()) / tile_n - u32(e.visible.begin(query) - e.first_key()) / tile_n;
           f32 *to = sums_at(p, e.batch, head, m0, warpgroup);
-          if (Ordered && elect_one()) await_count(turn, before);
+          if (Ordered && elect_one()) await_turn(turn, before);
           __syncwarp();
           named_barrier_sync(sums_barrier + warpgroup, 160);
           if (elect_one()) {
             bulk_add(to, s.sums[warpgroup], sizeof(s.sums[0])), bulk_commit(), bulk_wait_read();
             s.sums_read[warpgroup].arrive();
-            if (Ordered) bulk_wait(), publish_count(turn, before + 1);
+            if (Ordered) count_reductions(turn);
           }
           __syncwarp();
         }
       }
+      if (elect_one()) count_reductions(p.done + work.extent.batch * p.list.heads.value + work.head);
+      __syncwarp();
     }
   }
 
@@ -522,23 +531,46 @@ template <class Config> struct AttentionBackwardWgmma : Config {
   }
 };
 
-// Scales the sums of dQ and rounds them. A block takes a tile. The blocks go backwards, since the last sums are still
-// in L2.
+// Scales the sums of dQ and rounds them. A block takes a tile.
+//
+// If `early`, a block waits only for its own head's work tiles, so most run on the SMs that the last wave of those
+// leaves idle. Otherwise the blocks go backwards, since the last sums are still in L2.
 template <class Config> struct AttentionBackwardFinish {
   using Job = BackwardJob<Config>;
   using Sums = QuerySums<Config::Width>;
   static constexpr int threads = 256;
+  static constexpr bool waits_itself = true;
 
   struct Params {
     Job job;
     DenseTiles list;
     const f32 *sums;
+    const u32 *done;
+    i64 early;
   };
+
+  // The products' kernel has ended its own wait before any block starts, so all that came before it can be read. The
+  // last block waits for its end too, on which the next kernel relies.
+  __device__ static void await_head(const Params &p, u32 outer) {
+    if constexpr (!Job::ragged) {
+      Extent e = p.job.extent_of(p.list.heads.quotient(outer));
+      u32 tiles = (max(e.end_key() - e.first_key(), 0) + Sums::tile_n - 1) / Sums::tile_n;
+      if (threadIdx.x == 0) {
+        while (!has_reached(p.done + outer / u32(p.job.heads_per_split), 2 * tiles)) __nanosleep(500);
+      }
+      __syncthreads();
+    }
+    if (blockIdx.x == gridDim.x - 1) await_previous_kernel();
+    else release_next_kernel();
+  }
 
   __device__ static void run(const Params &p) {
     __shared__ __align__(16) u8 lines[threads / 32][16 * 128];
     const Job &job = p.job;
-    u32 index = gridDim.x - 1 - blockIdx.x, outer = p.list.tiles.quotient(index), warp = threadIdx.x / 32;
+    u32 index = p.early ? blockIdx.x : gridDim.x - 1 - blockIdx.x, outer = p.list.tiles.quotient(index);
+    u32 warp = threadIdx.x / 32;
+    if (p.early) await_head(p, outer);
+    else await_previous_kernel();
     f32 dq[Sums::columns / 2];
 #pragma unroll
     for (int i = 0; i < Sums::columns / 2; i += 4) {

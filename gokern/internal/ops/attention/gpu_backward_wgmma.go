@@ -57,7 +57,9 @@ func (p *backwardPlan) planWgmma() {
 	tileM, tileN := p.backwardTile()
 	splits, paired := p.chooseKeyTiles()
 	p.clearUnseen(nil, p.split(splits))
-	p.state = b.Zeroed(ops.Alignment + 8*p.statistics.Count()/3*ops.Bit(p.deterministic)) // and the turns
+	doneBytes := 4 * p.batch() * p.kvHeads() * p.splits
+	p.state = b.Zeroed(ops.Alignment + doneBytes + 8*p.statistics.Count()/3*ops.Bit(p.deterministic))
+	done, turns := p.state.Moved(ops.Alignment), p.state.Moved(ops.Alignment+doneBytes)
 	sums, _ := p.planStatistics(width)
 
 	tiles, pairedTiles := p.listTiles(tileN, true), int64(0)
@@ -79,9 +81,10 @@ func (p *backwardPlan) planWgmma() {
 		"HeadDim": headDim, "HeadDimV": headDimV, "Width": width, "Ordered": p.deterministic, "StagedSums": staged, "Stages": stages,
 		"Pingpong": b.Switch("pingpong", true), "EarlyDq": width < 256 && b.Switch("early_dq", false),
 		"StepsInRegs": b.Knob("steps_in_regs", 1, 1, headDimV/16+1) - 1, "PromotionInterval": b.PromotionInterval(p.chain(true), tileM, ops.MaxChain(p.out.Type)),
-	}, g, tiles.after(params).Int("paired_tiles", pairedTiles).Address("state", p.state).Address("sums", sums).Address("turns", p.state.Moved(ops.Alignment)))
+	}, g, tiles.after(params).Int("paired_tiles", pairedTiles).Address("state", p.state).Address("sums", sums).Address("done", done).Address("turns", turns))
 
 	plain, rows := p.withoutScores(), p.denseTiles(p.statistics.Shape[2]/tileM, p.heads())
 	plain.launch("finish", "wgmma", "Finish", ops.Config{"Width": width}, ops.Grid(rows.count, 1, 256),
-		new(ops.Params).Struct("job", plain.params()).Struct("list", rows.list).Address("sums", sums))
+		new(ops.Params).Struct("job", plain.params()).Struct("list", rows.list).Address("sums", sums).Address("done", done).
+			Bool("early", staged && p.ragged == nil && b.Switch("early_finish", true)))
 }
