@@ -1,8 +1,8 @@
 // Attention's backward pass on mma.sync, for 16-bit types. attention/backward_job.cuh has the formulas.
 //
-// One launch gives dQ: a warp keeps 16 queries, and tiles of keys stream past through cp.async. Another gives dK and dV,
-// with the roles exchanged. That takes seven products in place of five, but no atomics, so the bits repeat. Wide heads
-// take a launch each for dK and dV, whose accumulators would not fit the registers together.
+// One launch gives dQ: a warp keeps 16 queries, and tiles of keys stream past through cp.async. Another gives dK and
+// dV, with the roles exchanged. That takes seven products in place of five, but no atomics, so the bits repeat. Wide
+// heads take a launch each for dK and dV, whose accumulators would not fit the registers together.
 //
 // Limited by the bandwidth of shared memory.
 #pragma once
@@ -22,7 +22,8 @@ template <class Config> struct AttentionBackwardMma : Config {
   using T = typename Job::T;
 
   static constexpr BackwardPart part = BackwardPart(Config::Part);
-  static constexpr bool by_keys = part >= dk_part, gives_dv = part >= dv_part, needs_ds = part != statistics_part && part != dv_part;
+  static constexpr bool by_keys = part >= dk_part, gives_dv = part >= dv_part,
+                        needs_ds = part != statistics_part && part != dv_part;
   static constexpr int threads = 32 * Warps, rows = 16 * Warps;
   using Softmax = SoftmaxGradient<Job, TileN, by_keys>;
 
@@ -49,27 +50,34 @@ template <class Config> struct AttentionBackwardMma : Config {
   };
 
   // Starts copying a tile's rows from `begin` up to `end`. The others become zero.
-  template <class Tile, int Columns> __device__ static void copy(u8 *smem, const T *from, i64 pitch, int begin, int end, int columns) {
+  template <class Tile, int Columns>
+  __device__ static void copy(u8 *smem, const T *from, i64 pitch, int begin, int end, int columns) {
     int column = threadIdx.x % 8 * 8;
 #pragma unroll 1
     for (int row = threadIdx.x / 8; row < Tile::ColumnTile::rows; row += threads / 8) {
 #pragma unroll
       for (int j = 0; j < Columns; j += 64)
         if (j + 64 <= Columns || j + column < Columns)
-          cp_async_16(smem + j / 64 * Tile::ColumnTile::bytes + swizzled(row * 128 + column * 2), from + row * pitch + j + column,
+          cp_async_16(smem + j / 64 * Tile::ColumnTile::bytes + swizzled(row * 128 + column * 2),
+                      from + row * pitch + j + column,
                       row >= begin && row < end ? min(max(columns - j - column, 0), 8) * 2 : 0);
     }
   }
 
-  template <bool OfKeys, int Rows> __device__ static void load(Operands<Rows> &to, const Job &job, const Extent &e, int head, int start) {
+  template <bool OfKeys, int Rows>
+  __device__ static void load(Operands<Rows> &to, const Job &job, const Extent &e, int head, int start) {
     const auto &first = OfKeys ? job.k : job.q, &second = OfKeys ? job.v : job.grad;
-    int batch = e.batch + (OfKeys ? e.keys_at : 0), begin = OfKeys ? 0 : e.first - start, end = (OfKeys ? e.end_key() : e.end) - start;
-    copy<typename Operands<Rows>::First, HeadDim>(to.first, first.at(batch, head, start), first.row, begin, end, job.head_dim);
+    int batch = e.batch + (OfKeys ? e.keys_at : 0), begin = OfKeys ? 0 : e.first - start,
+        end = (OfKeys ? e.end_key() : e.end) - start;
+    copy<typename Operands<Rows>::First, HeadDim>(to.first, first.at(batch, head, start), first.row, begin, end,
+                                                  job.head_dim);
     if (part != statistics_part)
-      copy<typename Operands<Rows>::Second, HeadDimV>(to.second, second.at(batch, head, start), second.row, begin, end, job.head_dim_v);
+      copy<typename Operands<Rows>::Second, HeadDimV>(to.second, second.at(batch, head, start), second.row, begin, end,
+                                                      job.head_dim_v);
   }
 
-  template <class A, class B, int Columns> __device__ static void multiply(f32 (&acc)[TileN / 2], const u8 *a, const u8 *b) {
+  template <class A, class B, int Columns>
+  __device__ static void multiply(f32 (&acc)[TileN / 2], const u8 *a, const u8 *b) {
 #pragma unroll
     for (int d = 0; d < Columns; d += 16) {
       auto fragment = A::fragment(a, threadIdx.x / 32 * 16, d);
@@ -78,7 +86,8 @@ template <class Config> struct AttentionBackwardMma : Config {
     }
   }
 
-  template <class B, int Count> __device__ static void accumulate(f32 (&acc)[Count], const f32 (&weights)[TileN / 2], const u8 *b) {
+  template <class B, int Count>
+  __device__ static void accumulate(f32 (&acc)[Count], const f32 (&weights)[TileN / 2], const u8 *b) {
 #pragma unroll
     for (int j = 0; j < TileN; j += 16) {
       auto fragment = OnlineSoftmax<TileN>::template fragment<T>(weights, j / 16);
@@ -95,13 +104,15 @@ template <class Config> struct AttentionBackwardMma : Config {
 #pragma unroll
     for (int i = 0; i < TileN / 2; ++i) added.rows[row_of(i)] += exp_below(maxima(i), scores[i]);
 #pragma unroll
-    for (int row = 0; row < 2; ++row) sums[row].scale(exp_below(maxima.rows[row], old.rows[row])), sums[row].add(added.rows[row]);
+    for (int row = 0; row < 2; ++row)
+      sums[row].scale(exp_below(maxima.rows[row], old.rows[row])), sums[row].add(added.rows[row]);
   }
 
   template <int Count>
-  __device__ static void store_keys(const Job &job, const BackwardTile &work, const f32 (&acc)[Count], f32 factor, const Heads<T> &whole,
-                                    const Heads<f32> &partial, int columns) {
-    int key = work.start + threadIdx.x / 32 * 16, count = work.extent.end_key() - key, batch = work.extent.batch + work.extent.keys_at;
+  __device__ static void store_keys(const Job &job, const BackwardTile &work, const f32 (&acc)[Count], f32 factor,
+                                    const Heads<T> &whole, const Heads<f32> &partial, int columns) {
+    int key = work.start + threadIdx.x / 32 * 16, count = work.extent.end_key() - key,
+        batch = work.extent.batch + work.extent.keys_at;
     if (job.splits.value == 1) store_fragment(acc, factor, whole.at(batch, work.head, key), whole.row, count, columns);
     else store_fragment(acc, factor, partial.at(batch, work.head, key), partial.row, count, columns + 3 & -4);
   }
@@ -111,7 +122,8 @@ template <class Config> struct AttentionBackwardMma : Config {
     const Extent &e = work.extent;
     int last = min(work.start + rows, by_keys ? e.end_key() : e.end) - 1, row = work.start + threadIdx.x / 32 * 16;
     if (last < work.start) return;
-    int begin = by_keys ? e.first_query(work.start) & -16 : e.first_key() + (e.visible.begin(work.start) - e.first_key() & -16);
+    int begin =
+        by_keys ? e.first_query(work.start) & -16 : e.first_key() + (e.visible.begin(work.start) - e.first_key() & -16);
     int end = by_keys ? e.end_query(last) : e.visible.end(last), heads = by_keys ? job.heads_per_split : 1;
     int first_head = by_keys ? work.head * heads : job.group.quotient(u32(work.head));
     int unmasked_begin = by_keys ? e.first_query(row + 15) : e.visible.begin(row + 15);
@@ -143,7 +155,8 @@ template <class Config> struct AttentionBackwardMma : Config {
 
 #pragma unroll 1
     for (int start = begin, head = first_head, step = 0; start < end; ++step) {
-      typename Softmax::Place at = {e, by_keys ? head : work.head, row, start, start < unmasked_begin || start + TileN > unmasked_end};
+      typename Softmax::Place at = {e, by_keys ? head : work.head, row, start,
+                                    start < unmasked_begin || start + TileN > unmasked_end};
       if (++head == first_head + heads) head = first_head, start += TileN;
       softmax.find_bits(at);
       cp_async_wait(), __syncthreads();
@@ -153,9 +166,13 @@ template <class Config> struct AttentionBackwardMma : Config {
       const Streamed &stage = s.stages[step % 2];
       f32 scores[TileN / 2] = {}, dp[TileN / 2] = {};
       multiply<typename Kept::First, typename Streamed::First, HeadDim>(scores, s.kept.first, stage.first);
-      if constexpr (needs_ds) multiply<typename Kept::Second, typename Streamed::Second, HeadDimV>(dp, s.kept.second, stage.second);
-      if constexpr (part == statistics_part) softmax.template score<0, TileN / 2>(scores, dp, at), add_scores(scores, maxima, sums);
-      else if constexpr (by_keys) softmax.template apply<0, TileN / 2>(scores, dp, at, ByColumn<TileN>(s.offsets[step % 2]), ByColumn<TileN>(s.deltas[step % 2]));
+      if constexpr (needs_ds)
+        multiply<typename Kept::Second, typename Streamed::Second, HeadDimV>(dp, s.kept.second, stage.second);
+      if constexpr (part == statistics_part)
+        softmax.template score<0, TileN / 2>(scores, dp, at), add_scores(scores, maxima, sums);
+      else if constexpr (by_keys)
+        softmax.template apply<0, TileN / 2>(scores, dp, at, ByColumn<TileN>(s.offsets[step % 2]),
+                                             ByColumn<TileN>(s.deltas[step % 2]));
       else softmax.template apply<0, TileN / 2>(scores, dp, at, offsets, deltas);
       if constexpr (gives_dv) accumulate<typename Streamed::Second>(dv, scores, stage.second);
       if constexpr (needs_ds) accumulate<typename Streamed::First>(acc, dp, stage.first);
@@ -170,10 +187,12 @@ template <class Config> struct AttentionBackwardMma : Config {
         int query = row + threadIdx.x % 32 / 4 + 8 * i;
         f32 row_max = LaneReduction<4>::max(maxima.rows[i]);
         f32 row_sum = LaneReduction<4>::sum(sums[i].value() * exp_below(row_max, maxima.rows[i]));
-        job.store_statistics(row_max, row_sum, deltas.rows[i], log2_e, e.batch, work.head, query, query <= last && first_column() == 0);
+        job.store_statistics(row_max, row_sum, deltas.rows[i], log2_e, e.batch, work.head, query,
+                             query <= last && first_column() == 0);
       }
     }
-    if constexpr (part == dq_part) store_fragment(acc, job.scale, job.dq.at(e.batch, work.head, row), job.dq.row, e.end - row, job.head_dim);
+    if constexpr (part == dq_part)
+      store_fragment(acc, job.scale, job.dq.at(e.batch, work.head, row), job.dq.row, e.end - row, job.head_dim);
     if constexpr (by_keys && needs_ds) store_keys(job, work, acc, job.scale, job.dk, job.partial_dk, job.head_dim);
     if constexpr (gives_dv) store_keys(job, work, dv, job.gain(), job.dv, job.partial_dv, job.head_dim_v);
   }

@@ -40,7 +40,8 @@ template <class Config> struct AttentionBackwardPrepare : Config {
         if (query < job.queries && column + 64 * j < job.head_dim_v) {
           int count = job.head_dim_v - column - 64 * j;
           outs[i][j] = load<Whole ? aligned : gathered, 8>(job.out.at(batch, head, query) + column + 64 * j, 1, count);
-          grads[i][j] = load<Whole ? aligned : gathered, 8>(job.grad.at(batch, head, query) + column + 64 * j, 1, count);
+          grads[i][j] =
+              load<Whole ? aligned : gathered, 8>(job.grad.at(batch, head, query) + column + 64 * j, 1, count);
         }
     }
 #pragma unroll
@@ -51,7 +52,8 @@ template <class Config> struct AttentionBackwardPrepare : Config {
       int query = first + 32 * i;
       f32 dot = 0, lse = lses[i];
 #pragma unroll
-      for (int j = 0; j < 8 * vectors; ++j) dot = fma(widen(outs[i][j / 8].at[j % 8]), widen(grads[i][j / 8].at[j % 8]), dot);
+      for (int j = 0; j < 8 * vectors; ++j)
+        dot = fma(widen(outs[i][j / 8].at[j % 8]), widen(grads[i][j / 8].at[j % 8]), dot);
       dot = LaneReduction<8>::sum(dot);
       if (column != 0) continue;
       bool blind = lse == -infinity<f32>();

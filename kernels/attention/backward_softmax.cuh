@@ -14,14 +14,18 @@ struct BackwardState {
   u32 has_bases;  // some log-sum-exp was too large to give probabilities, so all statistics are computed again
 };
 
-// A statistic of the queries in a transposed fragment's columns, from shared memory, and of those in a plain one's rows.
+// A statistic of the queries in a transposed fragment's columns, from shared memory, and of those in a plain one's
+// rows.
 template <int Columns> struct ByColumn {
   f32 own[Columns / 4];
 
   __device__ explicit ByColumn(const f32 *all) {
 #pragma unroll
     for (int i = 0; i < Columns / 4; i += 2)
-      asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(own[i]), "=f"(own[i + 1]) : "r"(shared_address(all + first_column()) + 16 * i) : "memory");
+      asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+                   : "=f"(own[i]), "=f"(own[i + 1])
+                   : "r"(shared_address(all + first_column()) + 16 * i)
+                   : "memory");
   }
 
   __device__ f32 operator()(int i) const { return own[i % (Columns / 2) / 4 * 2 + i % 2]; }
@@ -76,7 +80,8 @@ template <class Job, int Columns, bool Transposed> struct SoftmaxGradient {
   // Calls visit(i, entry) with the mask's entries for the accumulators from Begin up to End.
   template <int Begin, int End, class Visit> __device__ void read_mask(const Place &at, Visit visit) const {
     i64 across = Transposed ? job.mask.column : job.mask.row, along = Transposed ? job.mask.row : job.mask.column;
-    int last_row = (Transposed ? job.keys : job.queries) - 1, columns = (Transposed ? job.queries : job.keys) - at.column_at(0);
+    int last_row = (Transposed ? job.keys : job.queries) - 1,
+        columns = (Transposed ? job.queries : job.keys) - at.column_at(0);
     const Mask *mask = job.mask.at(at.extent.batch, at.head, 0) + at.column_at(Begin) * along;
     const Mask *rows[] = {mask + min(at.row_at(0), last_row) * across, mask + min(at.row_at(2), last_row) * across};
 #pragma unroll
@@ -89,7 +94,8 @@ template <class Job, int Columns, bool Transposed> struct SoftmaxGradient {
 
   // Sets a place's bits. They need no product, so this can run under the wgmmas.
   __device__ void find_bits(Place &at) const {
-    if constexpr (same<Mask, u8>) read_mask<0, Columns / 2>(at, [&](int i, u32 entry) { at.shown.add(i, min(entry, 1u)); }), at.shown.settle();
+    if constexpr (same<Mask, u8>)
+      read_mask<0, Columns / 2>(at, [&](int i, u32 entry) { at.shown.add(i, min(entry, 1u)); }), at.shown.settle();
     if constexpr (Job::drops) {
       Dropout dropout = job.dropout();
       int batch = at.extent.batch, origin = at.extent.first_key();
@@ -99,7 +105,8 @@ template <class Job, int Columns, bool Transposed> struct SoftmaxGradient {
         if constexpr (Transposed) {
           at.kept.add(first, dropout.of_transposed_fragment(batch, at.head, column, at.row_at(0) - origin));
         } else {
-          auto kept = dropout.of_fragment<!Job::ragged>(batch, {at.head, at.head}, {at.row_at(0), at.row_at(2)}, column - origin);
+          auto kept = dropout.of_fragment<!Job::ragged>(batch, {at.head, at.head}, {at.row_at(0), at.row_at(2)},
+                                                        column - origin);
 #pragma unroll
           for (int i = 0; i < 8; ++i) at.kept.add(first + i, kept.at[i]);
         }
@@ -141,7 +148,9 @@ template <class Job, int Columns, bool Transposed> struct SoftmaxGradient {
   }
 
   // Whether a fragment's products need `shift` before they are exponentiated.
-  __device__ bool is_special(const Place &at) const { return !same<Mask, NoMask> || Job::capped || prescaled || at.edge; }
+  __device__ bool is_special(const Place &at) const {
+    return !same<Mask, NoMask> || Job::capped || prescaled || at.edge;
+  }
 
   // As `score`, less any bases.
   template <int Begin, int End> __device__ void shift(f32 *s, f32 *slopes, const Place &at) const {
@@ -154,7 +163,8 @@ template <class Job, int Columns, bool Transposed> struct SoftmaxGradient {
       u32 own = load_if((query >= at.extent.first) & (query < at.extent.end), bases + query);
 #pragma unroll
       for (int i = first; i < first + 8; ++i) {
-        s[i] -= __uint_as_float(__shfl_sync(~0u, own, Transposed ? first_column() + column_of(i % 8) : threadIdx.x % 32 / 4 + 8 * row_of(i)));
+        s[i] -= __uint_as_float(__shfl_sync(
+            ~0u, own, Transposed ? first_column() + column_of(i % 8) : threadIdx.x % 32 / 4 + 8 * row_of(i)));
         s[i] = select(s[i] > 0, 0.0f, s[i]);  // the base came from another kernel, which may have rounded otherwise
       }
     }
@@ -190,14 +200,16 @@ template <class Job, int Columns, bool Transposed> struct SoftmaxGradient {
 
 // Stores a warp's accumulator fragment, times a factor, straight from the registers. So many rows and columns are in
 // bounds, and the latter are even.
-template <class T, int Count> __device__ inline void store_fragment(const f32 (&acc)[Count], f32 factor, T *to, i64 pitch, int rows, int columns) {
+template <class T, int Count>
+__device__ inline void store_fragment(const f32 (&acc)[Count], f32 factor, T *to, i64 pitch, int rows, int columns) {
   int row = threadIdx.x % 32 / 4;
   T *lines[] = {to + row * pitch + first_column(), to + (row + 8) * pitch + first_column()};
 #pragma unroll
   for (int i = 0; i < Count; i += 2) {
     bool inside = (row + 8 * row_of(i) < rows) & (column_of(i) < columns - first_column());
     T *at = lines[row_of(i)] + column_of(i);
-    if constexpr (is_half<T>) store_if(inside, reinterpret_cast<u32 *>(at), narrow_pair<T>(acc[i] * factor, acc[i + 1] * factor));
+    if constexpr (is_half<T>)
+      store_if(inside, reinterpret_cast<u32 *>(at), narrow_pair<T>(acc[i] * factor, acc[i + 1] * factor));
     else if (inside) store_aligned(at, Vec<f32, 2>{acc[i] * factor, acc[i + 1] * factor});
   }
 }

@@ -2,8 +2,8 @@
 // formulas.
 //
 // In one launch a block takes 64 queries, and goes through their keys twice: for the statistics, which float32's
-// log-sum-exp is too coarse to give, and for dQ. In the next, ByKeys, it takes 64 keys, for dK and dV. A thread has 4 by
-// 4 of a tile's scores, and a block has Columns of the results. There are no atomics, so the bits repeat.
+// log-sum-exp is too coarse to give, and for dQ. In the next, ByKeys, it takes 64 keys, for dK and dV. A thread has 4
+// by 4 of a tile's scores, and a block has Columns of the results. There are no atomics, so the bits repeat.
 //
 // Limited by the bandwidth of shared memory.
 #pragma once
@@ -50,8 +50,10 @@ template <class Config> struct AttentionBackwardTiled : Config {
     i64 pitch, step;
     int count;
 
-    template <int Count, int Lines, int Pitch> __device__ void copy(C (&to)[Lines][Pitch], int line0, i64 column0, i64 columns) const {
-      int line = threadIdx.x / Count, along = threadIdx.x % Count, valid = column0 + along < columns ? count - line0 - line : 0;
+    template <int Count, int Lines, int Pitch>
+    __device__ void copy(C (&to)[Lines][Pitch], int line0, i64 column0, i64 columns) const {
+      int line = threadIdx.x / Count, along = threadIdx.x % Count,
+          valid = column0 + along < columns ? count - line0 - line : 0;
       const T *from = first + (line0 + line) * pitch + (column0 + along) * step;
 #pragma unroll
       for (int i = 0; i < Lines; i += threads / Count, from += threads / Count * pitch)
@@ -59,8 +61,10 @@ template <class Config> struct AttentionBackwardTiled : Config {
     }
   };
 
-  template <bool OfKeys> __device__ static Rows rows_of(const Heads<const T> &heads, const Extent &e, int head, int start) {
-    return {heads.at(e.batch + (OfKeys ? e.keys_at : 0), head, start), heads.row, heads.column, (OfKeys ? e.end_key() : e.end) - start};
+  template <bool OfKeys>
+  __device__ static Rows rows_of(const Heads<const T> &heads, const Extent &e, int head, int start) {
+    return {heads.at(e.batch + (OfKeys ? e.keys_at : 0), head, start), heads.row, heads.column,
+            (OfKeys ? e.end_key() : e.end) - start};
   }
 
   // a bᵀ. Each slice is first summed by itself, since short sums round less.
@@ -68,7 +72,8 @@ template <class Config> struct AttentionBackwardTiled : Config {
 #pragma unroll 1
     for (i64 first = 0; first < columns; first += slice) {
       __syncthreads();
-      a.template copy<slice>(s.operands.slices[0], 0, first, columns), b.template copy<slice>(s.operands.slices[1], 0, first, columns);
+      a.template copy<slice>(s.operands.slices[0], 0, first, columns),
+          b.template copy<slice>(s.operands.slices[1], 0, first, columns);
       cp_async_commit(), cp_async_wait(), __syncthreads();
       Scores part = {};
 #pragma unroll 2
@@ -76,7 +81,8 @@ template <class Config> struct AttentionBackwardTiled : Config {
         Vec<C, width> x[4], y[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          x[i] = load_run<width>(s.operands.slices[0][row(i)] + d), y[i] = load_run<width>(s.operands.slices[1][column(i)] + d);
+          x[i] = load_run<width>(s.operands.slices[0][row(i)] + d),
+          y[i] = load_run<width>(s.operands.slices[1][column(i)] + d);
 #pragma unroll
         for (int n = 0; n < 16 * width; ++n) part[n / 4 % 4][n % 4] += x[n / 4 % 4].at[n / 16] * y[n % 4].at[n / 16];
       }
@@ -86,7 +92,8 @@ template <class Config> struct AttentionBackwardTiled : Config {
   }
 
   // acc += weights b, in the block's columns.
-  __device__ static void accumulate(Acc &acc, Shared &s, const Scores &weights, const Rows &b, i64 column0, i64 columns) {
+  __device__ static void accumulate(Acc &acc, Shared &s, const Scores &weights, const Rows &b, i64 column0,
+                                    i64 columns) {
     if (column0 >= columns) return;
     Acc part = {};
 #pragma unroll 1
@@ -129,7 +136,8 @@ template <class Config> struct AttentionBackwardTiled : Config {
     C bases[4], offsets[4], deltas[4];  // of the thread's queries
   };
 
-  __device__ static Statistics compute_statistics(const Job &job, Shared &s, const BackwardTile &work, int begin, int end, bool stores) {
+  __device__ static Statistics compute_statistics(const Job &job, Shared &s, const BackwardTile &work, int begin,
+                                                  int end, bool stores) {
     const Extent &e = work.extent;
     Statistics found;
     CompensatedSum<C> sums[4];
@@ -138,13 +146,15 @@ template <class Config> struct AttentionBackwardTiled : Config {
 #pragma unroll 1
     for (int start = begin; start < end; start += tile) {
       Scores scores = {};
-      multiply(scores, s, rows_of<false>(job.q, e, work.head, work.start), rows_of<true>(job.k, e, job.group.quotient(u32(work.head)), start), job.head_dim);
+      multiply(scores, s, rows_of<false>(job.q, e, work.head, work.start),
+               rows_of<true>(job.k, e, job.group.quotient(u32(work.head)), start), job.head_dim);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         C old = found.bases[i], added = 0;
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          scores[i][j] = masked(job, e, rounded(job.scaled(scores[i][j])), work.head, work.start + row(i), start + column(j));
+          scores[i][j] =
+              masked(job, e, rounded(job.scaled(scores[i][j])), work.head, work.start + row(i), start + column(j));
           found.bases[i] = fmax(found.bases[i], scores[i][j]);
         }
 #pragma unroll
@@ -157,11 +167,13 @@ template <class Config> struct AttentionBackwardTiled : Config {
       int query = min(work.start + row(i), e.end - 1);
       C dot = 0, own = found.bases[i];
       for (i64 j = column(0); j < job.head_dim_v; j += 16)
-        dot += convert<C>(*job.out.at(e.batch, work.head, query, j)) * convert<C>(*job.grad.at(e.batch, work.head, query, j));
+        dot += convert<C>(*job.out.at(e.batch, work.head, query, j)) *
+               convert<C>(*job.grad.at(e.batch, work.head, query, j));
       found.bases[i] = LaneReduction<16>::max(own);
       found.deltas[i] = job.delta_of(LaneReduction<16>::sum(dot), e.batch, work.head, query);
-      found.offsets[i] = job.store_statistics(found.bases[i], LaneReduction<16>::sum(sums[i].value() * exp_below(found.bases[i], own)), found.deltas[i], 1,
-                                              e.batch, work.head, query, stores && work.start + row(i) < e.end && column(0) == 0);
+      found.offsets[i] = job.store_statistics(
+          found.bases[i], LaneReduction<16>::sum(sums[i].value() * exp_below(found.bases[i], own)), found.deltas[i], 1,
+          e.batch, work.head, query, stores && work.start + row(i) < e.end && column(0) == 0);
     }
     return found;
   }
@@ -180,7 +192,8 @@ template <class Config> struct AttentionBackwardTiled : Config {
   __device__ static C rounded(C score) { return rounded_sum(score, C(0)); }
 
   // Turns products into P and dS.
-  __device__ static void gradients(const Job &job, const Extent &e, int head, int row0, int column0, const Statistics &of, Scores &p, Scores &dp) {
+  __device__ static void gradients(const Job &job, const Extent &e, int head, int row0, int column0,
+                                   const Statistics &of, Scores &p, Scores &dp) {
 #pragma unroll
     for (int n = 0; n < 16; ++n) {
       int i = n / 4, j = n % 4, own = ByKeys ? j : i;
@@ -210,8 +223,10 @@ template <class Config> struct AttentionBackwardTiled : Config {
     i64 column0 = i64(p.chunks.remainder(blockIdx.x)) * Columns;
     int rows = min(tile, (ByKeys ? e.end_key() : e.end) - work.start), last = work.start + rows - 1;
     if (rows <= 0) return;
-    int begin = ByKeys ? e.first_query(work.start) : e.visible.begin(work.start), end = ByKeys ? e.end_query(last) : e.visible.end(last);
-    int heads = ByKeys ? job.group.value : 1, first_head = ByKeys ? work.head * heads : job.group.quotient(u32(work.head));
+    int begin = ByKeys ? e.first_query(work.start) : e.visible.begin(work.start),
+        end = ByKeys ? e.end_query(last) : e.visible.end(last);
+    int heads = ByKeys ? job.group.value : 1,
+        first_head = ByKeys ? work.head * heads : job.group.quotient(u32(work.head));
     Statistics statistics;
     if constexpr (!ByKeys) statistics = compute_statistics(job, s, work, begin, end, column0 == 0);
 
@@ -221,7 +236,8 @@ template <class Config> struct AttentionBackwardTiled : Config {
 #pragma unroll 1
     for (int start = begin, head = first_head, step = 1; start < end; ++step) {
       Scores scores = {}, dp = {};
-      Rows first = rows_of<!ByKeys>(ByKeys ? job.q : job.k, e, head, start), second = rows_of<!ByKeys>(ByKeys ? job.grad : job.v, e, head, start);
+      Rows first = rows_of<!ByKeys>(ByKeys ? job.q : job.k, e, head, start),
+           second = rows_of<!ByKeys>(ByKeys ? job.grad : job.v, e, head, start);
       multiply(scores, s, rows_of<ByKeys>(ByKeys ? job.k : job.q, e, work.head, work.start), first, job.head_dim);
       multiply(dp, s, rows_of<ByKeys>(ByKeys ? job.v : job.grad, e, work.head, work.start), second, job.head_dim_v);
       if constexpr (ByKeys) statistics = load_statistics(job, e, head, start);
@@ -236,7 +252,8 @@ template <class Config> struct AttentionBackwardTiled : Config {
     const Heads<T> &to = ByKeys ? job.dk : job.dq;
     int batch = e.batch + (ByKeys ? e.keys_at : 0);
     store(acc, job.scale, to, to.at(batch, work.head, work.start, column0), rows, job.head_dim - column0);
-    if constexpr (ByKeys) store(dv, 1, job.dv, job.dv.at(batch, work.head, work.start, column0), rows, job.head_dim_v - column0);
+    if constexpr (ByKeys)
+      store(dv, 1, job.dv, job.dv.at(batch, work.head, work.start, column0), rows, job.head_dim_v - column0);
   }
 };
 

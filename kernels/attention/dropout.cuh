@@ -21,7 +21,9 @@ struct Dropout {
     __device__ u32 word(u32 query) const {
       return select(query & 8, select(query & 1, words[3], words[2]), select(query & 1, words[1], words[0]));
     }
-    __device__ bool keeps(u32 word, u32 key) const { return (word >> (key % 2 * 8 + (key & 8) * 2) & 255) >= threshold; }
+    __device__ bool keeps(u32 word, u32 key) const {
+      return (word >> (key % 2 * 8 + (key & 8) * 2) & 255) >= threshold;
+    }
   };
 
   __device__ Draw draw(u32 batch, u32 head, u32 query, u32 key) const {
@@ -45,20 +47,24 @@ struct Dropout {
   template <bool Paired>
   __device__ Vec<bool, 8> of_fragment(u32 batch, const int (&heads)[2], const int (&queries)[2], u32 key) const {
     key = key / 16 * 16 + threadIdx.x % 4 * 2;
-    Draw upper = draw(batch, heads[0], queries[0], key), lower = Paired ? upper : draw(batch, heads[1], queries[1], key);
-    u32 words[] = {upper.word(Paired ? queries[0] & 1 : queries[0]), lower.word(Paired ? queries[0] & 1 | 8 : queries[1])};
+    Draw upper = draw(batch, heads[0], queries[0], key),
+         lower = Paired ? upper : draw(batch, heads[1], queries[1], key);
+    u32 words[] = {upper.word(Paired ? queries[0] & 1 : queries[0]),
+                   lower.word(Paired ? queries[0] & 1 | 8 : queries[1])};
     Vec<bool, 8> kept;
 #pragma unroll
     for (int i = 0; i < 8; ++i) kept.at[i] = (i & 2 ? lower : upper).keeps(words[i / 2 % 2], i / 4 * 8 + i % 2);
     return kept;
   }
 
-  // The same for its upper key and the one 8 further, by 16 queries. Bits 0 to 3 are the upper key's, and 16 to 19 the other's.
+  // The same for its upper key and the one 8 further, by 16 queries. Bits 0 to 3 are the upper key's, and 16 to 19 the
+  // other's.
   __device__ u32 of_transposed_fragment(u32 batch, u32 head, u32 query, u32 key) const {
     Draw drawn = draw(batch, head, query / 16 * 16 + threadIdx.x % 4 * 2, key);
     u32 kept = 0, carries = (256 - drawn.threshold) * 0x10001;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) kept |= (__byte_perm(drawn.words[i], 0, 0x4240 + key % 2 * 0x101) + carries) >> (8 - i) & 0x10001 << i;
+    for (int i = 0; i < 4; ++i)
+      kept |= (__byte_perm(drawn.words[i], 0, 0x4240 + key % 2 * 0x101) + carries) >> (8 - i) & 0x10001 << i;
     return kept;
   }
 };

@@ -78,7 +78,8 @@ template <class Config> struct AttentionSchedule {
     __shared__ u32 sizes[classes], next_slot[classes];
     if (threadIdx.x < classes) sizes[threadIdx.x] = 0;
     __syncthreads();
-    for_each_sequence<ByKeys>(p, count, [&](const Sequence &, u32 tiles, u32, u32 rank) { atomicAdd(sizes + rank, tiles); });
+    for_each_sequence<ByKeys>(p, count,
+                              [&](const Sequence &, u32 tiles, u32, u32 rank) { atomicAdd(sizes + rank, tiles); });
     __syncthreads();
     if (threadIdx.x < classes) {
       u32 before = 0;

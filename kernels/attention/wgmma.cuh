@@ -372,7 +372,8 @@ template <class Config> struct AttentionWgmma : Config {
       bool rescaled = softmax.update(scores, log2_scale, rescales);
       if constexpr (Job::drops) {
         int head = work().head, i = upper_row();
-        p.job.template drop<!Job::ragged>(scores, work().batch, {head, head}, {i, i + 8}, key - work().visible.begin(0));
+        p.job.template drop<!Job::ragged>(scores, work().batch, {head, head}, {i, i + 8},
+                                          key - work().visible.begin(0));
       }
       fence_operand(scores);
       key += TileN;

@@ -131,7 +131,7 @@ def _will_go_backward(v: Any) -> bool:
 
 
 def _dropout(name: str, chance: Any, q: Any) -> tuple[Any, Any]:
-    """Return the chance and a seed. A tensor's is drawn on its device, so a captured graph draws again at each replay."""
+    """Return the chance and a seed. A tensor's is drawn on its device, so a graph draws again at each replay."""
     if isinstance(chance, bool) or not isinstance(chance, numbers.Real):
         raise TypeError(f"{name}: dropout is {chance!r}, but must be a number")
     if not 0 <= float(chance) <= 1:
@@ -141,7 +141,7 @@ def _dropout(name: str, chance: Any, q: Any) -> tuple[Any, Any]:
     torch: Any = loaded_torch()
     if torch and isinstance(q, torch.Tensor):
         return float(chance), torch.randint(2**62, (1,), device=q.device)
-    return float(chance), [int(np.random.randint(2**62, dtype=np.int64))]  # noqa: NPY002  # the one that users seed
+    return float(chance), [int(np.random.randint(2**62, dtype=np.int64))]  # the one that users seed
 
 
 def _settings(

@@ -84,7 +84,7 @@ func (p *backwardPlan) planWgmma() {
 	}, g, tiles.after(params).Int("paired_tiles", pairedTiles).Address("state", p.state).Address("sums", sums).Address("done", done).Address("turns", turns))
 
 	plain, rows := p.withoutScores(), p.denseTiles(p.statistics.Shape[2]/tileM, p.heads())
-	plain.launch("finish", "wgmma", "Finish", ops.Config{"Width": width}, ops.Grid(rows.count, 1, 256),
+	plain.launch("finish", "sums", "Finish", ops.Config{"Width": width}, ops.Grid(rows.count, 1, 256),
 		new(ops.Params).Struct("job", plain.params()).Struct("list", rows.list).Address("sums", sums).Address("done", done).
 			Bool("early", staged && p.ragged == nil && b.Switch("early_finish", true)))
 }
