@@ -98,6 +98,7 @@ GIVEN = {
     "decoder": lambda device, folder: {"folder": patching(device, folder)["name"]},
     "fft": lambda device, folder: tensors(device, x=(2, 100), response=1025),
     "indexing": lambda device, folder: {},
+    "loss": lambda device, folder: {},
     "modules": modules,
     "operations": operations,
     "patching": patching,

@@ -24,7 +24,10 @@ def test_every_operation_in_one_graph(backend, gradients):
         assert_same(differentiate(function, tensors), differentiate(eager, tensors))
     else:
         assert_same(function(*tensors), eager(*tensors))
-    assert operators_in(function.graphs[-1]) == [call.name.partition("-")[0] for call in EACH]
+    names = [call.name.partition("-")[0] for call in EACH]
+    if gradients:  # this loss then makes them in its forward pass
+        names = [f"{name}_with_gradients" if name == "linear_cross_entropy" else name for name in names]
+    assert operators_in(function.graphs[-1]) == names
 
 
 @pytest.mark.slow_build
