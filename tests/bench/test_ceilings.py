@@ -10,7 +10,6 @@ import pytest
 import gokern as gk
 from gokern import bench
 from gokern.bench import _arithmetic, _machine
-from support.harness import each
 from support.standin import isolated
 
 UNITS = [_arithmetic.FLOAT32, *_arithmetic._INSTRUCTIONS]
@@ -64,7 +63,7 @@ def test_every_point_is_under_the_roofline(simulated, monkeypatch):
     assert tops == pytest.approx(wanted, rel=0.01)
 
 
-@each("arch", [75, 80, 90, 120])
+@pytest.mark.parametrize("arch", [75, 80, 90, 120])
 @isolated
 def test_the_kernels_compile_and_launch_and_do_the_work_that_is_counted(driver, arch):
     driver.nvrtc_candidates = driver.real_nvrtc_candidates()

@@ -1,18 +1,17 @@
 """Writes outside a call's arrays are reported, and reach nothing of the caller's."""
 
 import ctypes
+import importlib
 import struct
 
 import numpy as np
 import pytest
-import torch
 from numpy.lib.stride_tricks import as_strided
 
 import gokern as gk
 from gokern import bench
 from gokern.bench import _machine
 from gokern.bench._arrays import region_of
-from support.harness import each
 from support.standin import isolated, on_both
 
 pytestmark = pytest.mark.usefixtures("hardly_any_timing")
@@ -26,7 +25,7 @@ __global__ void add(const float *a, const float *b, float *out, int limit) {
 
 def window(x, start, stop):
     """Return elements of the memory round a vector, as a kernel would see them."""
-    if torch.is_tensor(x):
+    if not isinstance(x, np.ndarray):
         return x.as_strided((stop - start,), (1,), x.storage_offset() + start)
     memory = (ctypes.c_char * ((stop - start) * x.itemsize)).from_address(x.ctypes.data + start * x.itemsize)
     return np.frombuffer(memory, x.dtype)
@@ -51,12 +50,17 @@ def complaints(fns, *args, **keywords):
     return [row.flags.get("wrong") for row in rows]
 
 
-@each("dtype", ["float32", "float16", "float64", "complex64", "int32", torch.bfloat16, torch.float32, torch.int64])
+@pytest.mark.parametrize(
+    "module, dtype",
+    [("numpy", name) for name in ("float32", "float16", "float64", "complex64", "int32")]
+    + [("torch", name) for name in ("bfloat16", "float32", "int64")],
+)
 @pytest.mark.parametrize(
     "formula", [added, lambda a, b, out: a, lambda a, b, out: b, lambda a, b, out: 0], ids=["add", "a", "b", "zero"]
 )
-def test_a_kernel_with_no_bounds_check(dtype, formula):
-    a, b, out = np.zeros((3, 1000), dtype) if isinstance(dtype, str) else torch.zeros(3, 1000, dtype=dtype)
+def test_a_kernel_with_no_bounds_check(module, dtype, formula):
+    module = importlib.import_module(module)  # at the top, torch would slow the start of each isolated test
+    a, b, out = module.zeros((3, 1000), dtype=getattr(module, dtype))
     right, long, early = over(0, 1000, formula), over(0, 1024, formula), over(-1, 1000, formula)
     past = "wrote 24 elements past the end of out"
     assert complaints([right, long, early], a, b, out=out) == [None, past, "wrote 1 element before the start of out"]
@@ -64,7 +68,7 @@ def test_a_kernel_with_no_bounds_check(dtype, formula):
     assert complaints([long], a, b, out=out) == [past]
 
 
-@each("dtype", [np.uint8, np.int8, bool])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, bool])
 def test_a_copy_of_bytes(dtype):
     a, b, out = np.zeros((3, 1000), dtype)
     copy = over(0, 1024, lambda a, b, out: a)
@@ -91,7 +95,7 @@ def test_both_faults_are_told_and_shown():
     assert str(report).count("WRONG") == 2
 
 
-@each("order", [1, -1])
+@pytest.mark.parametrize("order", [1, -1])
 def test_the_gaps_of_views(order):
     def copy(width):
         def kernel(x, out):
@@ -119,7 +123,7 @@ def test_a_tile_of_rows_past_the_end():
     assert complaints([kernel], out=np.zeros((3, 1000), "f4")) == ["wrote 125,000 elements past the end of out"]
 
 
-@each("check", [True, False])
+@pytest.mark.parametrize("check", [True, False])
 def test_every_copy_has_slack(monkeypatch, check):
     monkeypatch.setattr(_machine, "cold_bytes", lambda device: 1 << 16)
     room = set()

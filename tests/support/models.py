@@ -70,6 +70,15 @@ def assert_same_logits(model, reference, inputs=None):
     torch.testing.assert_close(logits(model, inputs), logits(reference, inputs), rtol=1e-4, atol=1e-4)
 
 
+def assert_same_gradients(model, reference):
+    inputs, gradients = prompts(padded=False), []
+    for one in model, reference:
+        one(**inputs, labels=inputs["input_ids"]).loss.backward()
+        gradients.append({name: p.grad for name, p in one.named_parameters() if p.requires_grad})
+    assert gradients[0]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
 def generated(model, inputs, tokens=8, **options):
     """Return the tokens of transformers' own loop, which runs the model's `forward` whenever a cache is named."""
     if "past_key_values" not in options:

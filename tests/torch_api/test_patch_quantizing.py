@@ -9,7 +9,7 @@ from torch import nn
 import gokern as gk
 from gokern.torch import QuantizedLinear, patch
 from support.harness import each
-from support.models import assert_same_logits, logits, make, prompts, transformers
+from support.models import assert_same_gradients, assert_same_logits, logits, make, transformers
 
 peft = pytest.importorskip("peft")
 
@@ -38,13 +38,7 @@ def test_the_base_is_quantised_and_the_adapters_train(family, quantize_first, tm
         dense, rounded = reference.get_submodule(name), gk.dequantize(layer.weight)
         dense.weight = nn.Parameter(rounded if isinstance(dense, nn.Linear) else rounded.T, requires_grad=False)
     assert_same_logits(model, reference)
-
-    inputs, gradients = prompts(padded=False), []
-    for one in model, reference:
-        one(**inputs, labels=inputs["input_ids"]).loss.backward()
-        gradients.append({name: p.grad for name, p in one.named_parameters() if p.requires_grad})
-    assert gradients[0]
-    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+    assert_same_gradients(model, reference)
 
     model.save_pretrained(tmp_path)
     base = make(family)

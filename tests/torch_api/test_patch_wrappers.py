@@ -5,7 +5,7 @@ import torch
 
 from gokern.torch import patch, unpatch
 from support.harness import each
-from support.models import LAYERS, assert_same_logits, logits, make, operations, prompts, twins
+from support.models import LAYERS, assert_same_gradients, assert_same_logits, logits, make, operations, prompts, twins
 
 accelerate, peft = pytest.importorskip("accelerate"), pytest.importorskip("peft")
 
@@ -37,13 +37,7 @@ def test_adapters_apply_train_switch_off_and_merge(family, patch_first, dora):
     with operations() as ran:
         logits(model)
     assert ran["attention"] == LAYERS
-
-    inputs, gradients = prompts(padded=False), []
-    for one in model, reference:
-        one(**inputs, labels=inputs["input_ids"]).loss.backward()
-        gradients.append({name: p.grad for name, p in one.named_parameters() if p.requires_grad})
-    assert gradients[0]
-    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+    assert_same_gradients(model, reference)
 
     with model.disable_adapter():
         assert_same_logits(model, make(family))
