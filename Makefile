@@ -6,6 +6,8 @@ GO_VENV ?= .venv-go
 DEMO_VENV ?= .venv-demo
 PYTEST_ARGS ?=
 FAMILIES ?=
+# uv installs torch sooner, but reads none of pip's settings.
+USE_UV ?=
 SANITIZERS ?= memcheck racecheck synccheck initcheck
 GOLANGCI_LINT_VERSION := 2.12.2
 
@@ -30,6 +32,8 @@ C_SOURCES = $(shell find $(SOURCE_FOLDERS) \( -name '*.[ch]' -o -name '*.cu' -o 
 
 # The assignment stands apart from the eval so that a failure stops the recipe.
 CGO := cgo=$$("$(GO_BIN)/python" gobuild.py env); eval "$$cgo";
+# With these, Go finds in its cache every package that was compiled for the library.
+AS_LIBRARY := GOFLAGS="$$(go env GOFLAGS) -buildmode=pie -trimpath -tags=netgo"
 IN_TREE := PYTHONPATH="$(CURDIR)/python"
 PYTEST := $(IN_TREE) "$(BIN)/python" -m pytest --timeout=600
 # Millions of terms are slow under the race detector, which sees the same code in other tests. lint-go runs vet.
@@ -87,10 +91,10 @@ library: $(GO_TOOLS)
 
 test: test-go test-python
 
-test-go: $(GO_TOOLS)
+test-go: library
 	$(CGO) nvrtc=$$($(IN_TREE) "$(GO_BIN)/python" -c 'import gokern; print(gokern._runtime._devices.nvrtc_candidates()[0])'); \
-	GOKERN_TEST_NVRTC=$$nvrtc go test -race -vet=off -skip $(LONG_SUMS) ./...; \
-	go test -vet=off -run $(LONG_SUMS) $$(grep -rl "func $(LONG_SUMS)" ./gokern | xargs dirname)
+	GOKERN_TEST_NVRTC=$$nvrtc GOGC=400 go test -race -vet=off -skip $(LONG_SUMS) ./...; \
+	$(AS_LIBRARY) go test -vet=off -run $(LONG_SUMS) $$(grep -rl "func $(LONG_SUMS)" ./gokern | xargs dirname)
 
 test-python: library $(DEV_TOOLS)
 	$(PYTEST) -n auto --dist worksteal $(PYTEST_ARGS)
@@ -120,9 +124,9 @@ lint-python: $(DEV_TOOLS)
 lint-c: $(DEV_TOOLS)
 	@"$(BIN)/clang-format" --dry-run --Werror $(C_SOURCES)
 
-lint-go: $(GO_TOOLS) $(GO_LINTER)
+lint-go: library $(GO_LINTER)
 	changes=$$(gofmt -d $(SOURCE_FOLDERS)) && [[ ! $$changes ]] || { echo "$$changes"; exit 1; }
-	$(CGO) GOGC=400 "$(GO_LINTER)" run
+	$(CGO) GOGC=400 $(AS_LIBRARY) "$(GO_LINTER)" run
 
 format: $(DEV_TOOLS)
 	"$(BIN)/ruff" check --fix-only --select I
@@ -145,7 +149,8 @@ $(DEV_TOOLS) $(GPU_TOOLS): | $(VENV)/pyvenv.cfg
 $(GO_TOOLS): | $(GO_VENV)/pyvenv.cfg
 $(DEV_TOOLS) $(GPU_TOOLS) $(GO_TOOLS): pyproject.toml
 	"$(@D)/bin/python" -c "$$REQUIREMENTS" $(EXTRAS) > $@.txt
-	"$(@D)/bin/python" -m pip install --no-compile --requirement $@.txt
+	$(if $(USE_UV),"$(@D)/bin/python" -m pip install --quiet uv==0.14.*)
+	"$(@D)/bin/python" -m $(if $(USE_UV),uv pip install --no-cache,pip install --no-compile) --requirement $@.txt
 	touch $@
 
 # Building it takes minutes, so conda-forge's build is used where micromamba is at hand.

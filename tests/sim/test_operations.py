@@ -1,10 +1,10 @@
-"""Each record's kernels run on each simulated GPU with no fault, and match float64."""
+"""Each record's kernels run with no fault and match float64: on simulated Hopper, and a design's on the others too."""
 
 import gokern as gk
 from gokern.bench._ops.blur import BLUR1D
 from gokern.bench._ops.rows import RMS_NORM, SOFTMAX
 from gokern.bench._record.values import random
-from sim.simulated import ARCHS, SM_90
+from sim.simulated import ARCHS, SM_75, SM_90
 from support.draws import drawn
 from support.harness import Case, each
 from support.layouts import holding
@@ -19,10 +19,11 @@ def serving(case, sample, **options):
     return [case.but(variant=name) for name in names if name != "cublas"]
 
 
-@each("sim", ARCHS)
-@each("op", OURS)
+@each("op, sim", [(op, sim) for op in OURS for sim in ([SM_90] if op.like else ARCHS)])
 def test_each_variant_at_ragged_sizes(sim, op):
-    calls = [("float16", (5, 48), "dense"), ("float32", (7, 37), "offset")]
+    calls = [("float16", (5, 48), "dense")]
+    if sim in (SM_75, SM_90):  # one copies to shared memory through registers, and the other as all the rest do
+        calls += [("float32", (7, 37), "offset")]
     if sim is SM_90 and not op.like:
         calls += [("bfloat16", (7, 37), "transposed"), (op.dtypes[-1], (3,), "dense")]
     for dtype, shape, layout in calls:

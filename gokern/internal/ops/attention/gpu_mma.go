@@ -37,7 +37,7 @@ func (j job) chooseWarps(gpu *driver.Properties, variant ops.Variant) warpTiling
 			t.keysPerWarp *= 2 // to keep as many bytes in flight
 		}
 	}
-	if headDimV > 128 || (present(j.mask) && headDim > 64) {
+	if headDimV > 128 || ((present(j.mask) || j.drops()) && headDim > 64) {
 		t.keysPerWarp = min(t.keysPerWarp, 32)
 	}
 	if j.warpSharedBytes(t) > gpu.SharedPerBlock {
