@@ -107,6 +107,38 @@ def test_a_users_loss_function_and_a_hook_on_the_head_get_plain_logits():
     assert_trains_alike(model, reference, lambda one: one(**batch()).loss)
 
 
+class _Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, values: values.clone())
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+class _Watching(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.head, self.how = nn.Linear(8, 5), how
+        self.loss_function = pytest.importorskip("transformers.loss.loss_utils").ForCausalLMLoss
+
+    def forward(self, x, labels):
+        values = self.head(x)
+        if self.how == "function":
+            values = _Reversed.apply(values)
+        if self.how == "hook":
+            values.register_hook(torch.neg)
+        values = values * 2.0
+        return self.loss_function(values, labels, 5)
+
+
+@each("how", [None, "function", "hook"])
+def test_the_loss_is_fused_past_no_hook_or_autograd_function_of_the_models_own(how):
+    torch.manual_seed(0)
+    reference, x, labels = _Watching(how), torch.randn(2, 3, 8), torch.randint(5, (2, 3))
+    model = copy.deepcopy(reference)
+    patch(model, force=True)
+    with operations() as ran:
+        assert_trains_alike(model, reference, lambda one: one(x, labels))
+    assert ran[FUSED] == (how is None)
+
+
 def _written(values):
     values[:, 0] = 0
     return values.mul_(2).tanh().mean()

@@ -36,6 +36,7 @@ class Head:
 
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self.operands: Any = x, weight, bias  # with their graph, until the loss takes them
+        self.is_watched = False  # whether someone has asked for the result's gradient
         self._x, self._weight, self._bias = x.detach(), weight.detach(), None if bias is None else bias.detach().clone()
         self._version, self._checksums = x._version, _checksums(self._weight)
 
@@ -104,14 +105,26 @@ class Logits(Tensor):
         """Return how the values follow from the layer's operands, if a loss may use those in their place."""
         values = self._shared
         fits = self.requires_grad and not (self._detached or values.are_read or values.head.operands is None)
-        return (values.head, values.steps) if fits else None
+        return (values.head, values.steps) if fits and self._has_only_its_steps() else None
+
+    def _has_only_its_steps(self) -> bool:
+        """Return whether no hook, and no autograd function of the model's own, waits for the logits' gradient."""
+        node: Any = self.grad_fn
+        while node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction):
+            node = node.next_functions[0][0] if node.next_functions else None
+        return getattr(node, "_forward_cls", None) is _Deferred and not self._shared.head.is_watched
 
     def retain_grad(self) -> None:
         if self._shared.head.operands is None:
             raise RuntimeError(
                 'logits: the loss was computed without them, so it gives them no gradient. Patch with skip="lm_head".'
             )
+        self._shared.head.is_watched = True
         super().retain_grad()
+
+    def register_hook(self, hook: Any) -> Any:
+        self._shared.head.is_watched = True
+        return super().register_hook(hook)  # type: ignore[no-untyped-call]
 
     @opaque
     def _gokern_plain(self) -> Any:
