@@ -26,15 +26,20 @@ PyObject *gk_find_recorder(PyObject *name) {
   return transformed == Py_False ? Py_NewRef(recorder) : NULL;
 }
 
+// What gk_record has for gk_forward. As one more argument of `apply`, it would cost a twentieth of the call.
+typedef struct {
+  PyObject *recorder, *result;
+} made_call;
+static _Thread_local const made_call *made;
+
 PyObject *gk_record(PyObject *recorder, PyObject *result, PyObject *const *args, int count) {
-  PyObject *inputs = PyTuple_New(count + 1), *made = inputs ? PyTuple_Pack(2, result, recorder) : NULL;
-  if (!made) {
-    Py_XDECREF(inputs);
-    return NULL;
-  }
+  PyObject *inputs = PyTuple_New(count);
+  if (!inputs) return NULL;
   for (int i = 0; i < count; ++i) PyTuple_SetItem(inputs, i, Py_NewRef(args[i]));
-  PyTuple_SetItem(inputs, count, made);
+  const made_call call = {recorder, result}, *outer = made;  // a finaliser or a hook may make a call within this one
+  made = &call;
   PyObject *recorded = PyObject_Call(PyTuple_GetItem(recorder, APPLY), inputs, NULL);
+  made = outer;
   Py_DECREF(inputs);
   return recorded;
 }
@@ -74,13 +79,12 @@ static int save(PyObject *ctx, PyObject *recorder, PyObject *needs, PyObject *re
 }
 
 PyObject *gk_forward(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-  PyObject *made = count < 2 ? Py_None : args[count - 1];
-  if (!recorders || !PyTuple_Check(made) || PyTuple_Size(made) != 2)
-    return PyErr_Format(PyExc_TypeError, "forward needs a context, the arguments and a result with its recorder");
-  PyObject *ctx = args[0], *result = PyTuple_GetItem(made, 0), *recorder = PyTuple_GetItem(made, 1);
-  PyObject *constant = PyTuple_GetItem(recorder, CONSTANT),
-           *needs = constant ? PyObject_GetAttr(ctx, needs_input_grad) : NULL;
-  int failed = !needs || save(ctx, recorder, needs, result, args + 1, count - 2) < 0 ||
+  if (!made || count < 1) return PyErr_Format(PyExc_TypeError, "forward is only for the call that is being recorded");
+  PyObject *ctx = args[0], *result = made->result, *recorder = made->recorder;
+  PyObject *constant = PyTuple_GetItem(recorder, CONSTANT);
+  int keeps = PyTuple_GetItem(recorder, KEEP) != Py_None;
+  PyObject *needs = keeps || constant != Py_None ? PyObject_GetAttr(ctx, needs_input_grad) : Py_NewRef(Py_None);
+  int failed = !needs || (keeps && save(ctx, recorder, needs, result, args + 1, count - 1) < 0) ||
                PyObject_SetAttr(ctx, materialize_grads, Py_False) < 0 ||
                (constant != Py_None &&
                 set(ctx, non_differentiable, PyObject_CallFunctionObjArgs(constant, needs, result, NULL)) < 0);

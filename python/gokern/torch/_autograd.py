@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._runtime import _library
 from .._runtime._dynamo import hidden
-from ._gradients import About, Gradient
+from ._gradients import About, Gradient, keep_nothing
 from ._operation import Operation
 
 
@@ -19,7 +19,7 @@ def _refusal(operation: Operation) -> Gradient:
     def backward(*_: Any) -> tuple[Any, ...]:
         raise RuntimeError(f"{operation.name}: gokern does not differentiate this, so {so}")
 
-    return Gradient(lambda *_: (), backward, About("none"))
+    return Gradient(keep_nothing, backward, About("none"))
 
 
 def recorder(operation: Operation) -> tuple[Callable[..., Any], Callable[[], None]]:
@@ -70,9 +70,8 @@ def recorder(operation: Operation) -> tuple[Callable[..., Any], Callable[[], Non
     def open_fast_path() -> None:
         if (core := _library.core()) not in bound:  # a forked child has a library of its own
             bound.add(core)
-            core.bind_recorder(
-                name, (apply_of(core.forward), hidden(keep), constant and hidden(constant), Tensor, is_transformed)
-            )
+            steps = None if keep is keep_nothing else hidden(keep), constant and hidden(constant)
+            core.bind_recorder(name, (apply_of(core.forward), *steps, Tensor, is_transformed))
 
     @hidden
     def record(*inputs: Any) -> Any:

@@ -50,6 +50,10 @@ def cast(grad: Tensor, dtype: torch.dtype) -> Any:
     return grad if grad.dtype == dtype else run("astype", grad, type_name(dtype))
 
 
+def keep_nothing(*_: Any) -> Values:
+    return ()
+
+
 def keep_factors(needs: Needs, result: Tensor, a: Any, b: Any, *_: Any) -> Values:
     return a if needs[1] else None, b if needs[0] else None
 

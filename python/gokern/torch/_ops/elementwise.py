@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._gradients import MUL, About, Gradient, Needs, Values, cast, keep_factors, run, through_factors
+from .._gradients import MUL, About, Gradient, Needs, Values, cast, keep_factors, keep_nothing, run, through_factors
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
@@ -56,7 +56,7 @@ _ROTARY = About(
 )
 
 GRADIENTS = {
-    "add": Gradient(lambda *_: (), lambda needs, grad: (grad, grad), About("the incoming gradient", second="yes")),
+    "add": Gradient(keep_nothing, lambda needs, grad: (grad, grad), About("the incoming gradient", second="yes")),
     "mul": MUL,
     "saxpy": Gradient(
         keep_factors, lambda needs, grad, alpha, x: (*through_factors(needs, grad, alpha, x), grad), MUL.about
