@@ -63,6 +63,16 @@ def check_operations(mesh):
             )
 
 
+def check_dropout(mesh):
+    """Ranks that hold the same heads drop the same entries, and other heads others, however the ranks are seeded."""
+    q, v = torch.zeros(1, 2, 8, 8), torch.eye(8).repeat(1, 2, 1, 1)
+    for placement, seed in (R, mesh.get_rank()), (1, 0):
+        torch.manual_seed(seed)
+        local = gk.attention(*(_spread(x, mesh, placement) for x in (q, q, v)), dropout=0.5).to_local()
+        first, second = DTensor.from_local(local, mesh, [Shard(0)]).full_tensor()
+        assert torch.equal(first, second) == (placement is R), placement
+
+
 def _under_tensor_parallelism(model, mesh):
     plan = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"} | {"self_attn.o_proj": RowwiseParallel()}
     plan |= {f"mlp.{name}_proj": ColwiseParallel(input_layouts=Shard(1)) for name in ("gate", "up")}

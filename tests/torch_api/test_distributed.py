@@ -42,6 +42,7 @@ def run_rank(rank, folder):
         torch.save((losses, state), folder / f"{wrap.__name__}-{rank}")
     mesh = distributed.device_mesh.init_device_mesh("cpu", (RANKS,))
     sharded.check_operations(mesh)
+    sharded.check_dropout(mesh)
     if importlib.util.find_spec("transformers"):
         sharded.check_a_patched_model(mesh)
     distributed.barrier()

@@ -109,6 +109,15 @@ def _is_shared(name: str, x: Tensor) -> bool:
     return name == "seed" or not (x.dim() or x.requires_grad)
 
 
+def _own_seed(seed: Tensor, cuts: Sequence[Any], mesh: Any) -> Tensor:
+    """Return dropout's seed: one for the ranks that hold the same part, and another for each other part."""
+    firsts = DTensor.from_local(seed, mesh, [Replicate()] * mesh.ndim, run_check=True)  # the check is a broadcast
+    part = 0
+    for along, cut in enumerate(cuts):
+        part = part * mesh.size(along) + (mesh.get_local_rank(along) if cut else 0)
+    return torch.add(firsts.to_local(), part)
+
+
 def call(operation: Operation, device: Any, variant: Any, args: Sequence[Any]) -> Any:
     mesh = next(arg.device_mesh for arg in args if isinstance(arg, DTensor))
     for param, arg in zip(operation.declared.params, args, strict=True):
@@ -122,6 +131,8 @@ def call(operation: Operation, device: Any, variant: Any, args: Sequence[Any]) -
         for place in map(operation.names.index, ("bias", "residual")):
             addends, values[place] = [*addends, values[place]], None
     values = [_local(x, axes.get(i, ()), cuts) if isinstance(x, DTensor) else x for i, x in enumerate(values)]
+    if "seed" in operation.names and values[place := operation.names.index("seed")] is not None:
+        values[place] = _own_seed(values[place], cuts, mesh)
     found = _entry.call(operation.name, None, device, variant, *values)
     results = [
         _whole(local, _named(outputs[i], local.dim()) if outputs else (), cuts, mesh)
