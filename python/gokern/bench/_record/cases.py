@@ -76,8 +76,8 @@ def backward_of(case: Case, least_bytes: int, *, atol: float | None = None) -> C
 
 
 def both_passes_of(case: Case, least_bytes: int, flops: int, *, atol: float | None = None) -> Case:
-    changes: dict[str, Any] = {"title": f"both passes of {case.title}", "work": (least_bytes, flops)}
-    return backward_of(case, least_bytes, atol=atol)._replace(forward_too=True, **changes)
+    title, work = f"both passes of {case.title}", (least_bytes, flops)
+    return backward_of(case, least_bytes, atol=atol)._replace(title=title, forward_too=True, work=work)
 
 
 class Setup(NamedTuple):

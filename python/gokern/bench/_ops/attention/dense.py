@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._record.cases import Case, Random, Setup, any_size
+from ..._record.cases import Case, Random, Setup, any_size, both_passes_of
 from ..._record.dice import Dice
 from ..._record.record import Record
 from ..._record.samples import New, Sample, call
@@ -132,8 +132,7 @@ def _both_passes(batch: int, heads: tuple[int, int], length: int, dim: int, **op
     case = _prefill(batch, heads, length, dim, **options)
     least_bytes, slack = 12 * batch * sum(heads) * length * dim, 3 * (heads[0] / heads[1]) ** 0.5
     flops = 7 * batch * heads[0] * length * dim * (length + 1 if options.get("causal") else 2 * length)
-    title, atol = f"both passes of {case.title}", slack * (case.atol or 0)
-    return case._replace(title=title, backward=least_bytes, forward_too=True, atol=atol, work=(least_bytes, flops))
+    return both_passes_of(case, least_bytes, flops, atol=slack * (case.atol or 0))._replace(rtol=case.rtol)
 
 
 def _training_cases(setup: Setup) -> Iterable[Case]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._record.cases import Case, Given, Random, Setup
+from ..._record.cases import Case, Given, Random, Setup, both_passes_of
 from ..._record.dice import Dice
 from ..._record.ragged import by_sequence, expected_by_sequence, offsets, shuffled_table, split_packed, split_paged
 from ..._record.record import Record
@@ -146,8 +146,7 @@ def _training_cases(setup: Setup) -> Iterable[Case]:
     """The first packed case. Its backward pass has five products for the forward pass's two."""
     case, *_ = _packed_cases(setup)
     moved, flops = case.work or (0, 0)
-    title, work, atol = f"both passes of {case.title}", (3 * moved, 7 * flops // 2), 3 * (case.atol or 0)
-    return [case._replace(title=title, backward=work[0], forward_too=True, work=work, atol=atol)]
+    return [both_passes_of(case, 3 * moved, 7 * flops // 2, atol=3 * (case.atol or 0))._replace(rtol=case.rtol)]
 
 
 def _paged_cases(setup: Setup) -> Iterable[Case]:
