@@ -14,6 +14,7 @@ from gokern.bench._record.rounding import parts
 from gokern.bench._record.samples import New, floats, shaped
 from gokern.bench._record.values import is_float
 from gokern.bench._records import RECORDS
+from gokern.torch._gradients import run
 from support.backends import TORCH, TORCH_CPU
 from support.operations import EVERY
 
@@ -129,6 +130,14 @@ TRACED_APART = {name for name, op in RECORDS.items() if "tracing" in op.skips}
 
 #: One call of each other operation. They share shapes, so that a GPU compiles few kernels for them.
 EACH = tuple(usual(op, ROWS) for op in RECORDS.values() if op.name not in TRACED_APART)
+
+#: Those, and calls that reach the other operators. Only a patched model calls `gate_backward`.
+EACH_OPERATOR = (
+    *EACH,
+    call_of(RECORDS["linear_cross_entropy"], RECORDS["linear_cross_entropy"].edge_cases[0]),  # not reduced
+    plain("conv1d", (2, 3, 8), (3, 1, 3), (3,), groups=3),
+    Call("gate_backward", lambda _, *args: run("gate_backward", *args, "silu"), ((5, 8),) * 3, derivatives=0),
+)
 
 #: What the derivatives and the shape rules tell apart: the records' other calls, and some of several operations.
 UNUSUAL = (

@@ -13,7 +13,7 @@ from gokern._runtime import _library
 from gokern.bench._records import RECORDS
 from gokern.torch._calls import OPERATORS
 from support.backends import TORCH, TORCH_CPU
-from support.derivatives import EACH, TRACED_APART, call_of, leaf, plain
+from support.derivatives import EACH, EACH_OPERATOR, TRACED_APART, leaf
 from support.harness import each
 from support.tracing import assert_all_passed, operator_calls
 from tools import schemas
@@ -51,15 +51,13 @@ def test_saved_programs_still_fit_the_schemas():
 def samples(backend):
     """Return a call of each operator, by name."""
     found = {}
-    losses = call_of(RECORDS["linear_cross_entropy"], RECORDS["linear_cross_entropy"].edge_cases[0])  # not reduced
-    for call in *EACH, losses, plain("conv1d", (2, 3, 8), (3, 1, 3), (3,), groups=3):
+    for call in EACH_OPERATOR:
         for operator, args in operator_calls(call, call.tensors(backend)):
             found.setdefault(str(operator).split(".")[1], (operator, args))
     q = gk.quantize(weight := leaf((5, 8), backend).detach(), group_size=4)
     packed, operators = (q._packed, None, q._text), torch.ops.gokern
     return found | {
         "quantize": (operators.quantize.default, (weight, 4, 4, 0)),
-        "gate_backward": (operators.gate_backward.default, (weight, weight + 1, 2 * weight, "silu")),
         "dequantize": (operators.dequantize.default, packed),
         "quantized_linear": (operators.quantized_linear.default, (weight, *packed, leaf((5,), backend), None)),
     }

@@ -12,7 +12,7 @@ from gokern._call import _entry
 from gokern.bench._record.values import DTYPES
 from gokern.torch._calls import OPERATORS
 from support.backends import TORCH_CPU
-from support.derivatives import EACH, TRACED_APART, UNUSUAL, leaves, results_of
+from support.derivatives import EACH_OPERATOR, TRACED_APART, UNUSUAL, leaves, results_of
 from support.harness import each
 from support.shape_rules import assert_rule_holds, copies, views
 
@@ -33,7 +33,7 @@ def go_calls(call, monkeypatch):
 @each("calls", ["each", "unusual"])
 def test_both_passes_with_each_operand_in_each_layout(calls, monkeypatch):
     checked = set()
-    for call in EACH if calls == "each" else UNUSUAL:
+    for call in EACH_OPERATOR if calls == "each" else UNUSUAL:
         for name, args in go_calls(call, monkeypatch):
             checked.add(name)
             with torch.no_grad():
