@@ -80,7 +80,12 @@ def test_opcheck(name):
 def test_opcheck_of_what_depends_on_the_device(backend):
     checks = "test_schema", "test_autograd_registration", "test_faketensor"
     for name in TABLE:
-        assert_all_passed(torch.library.opcheck(*sample(name, backend), test_utils=checks))
+        if name in samples(backend):
+            operator, args = sample(name, backend)
+        else:  # in float64, a GPU leaves that gradient to torch
+            operator, args = sample(name, TORCH_CPU)
+            args = [arg.to(backend.device, torch.float32) if torch.is_tensor(arg) else arg for arg in args]
+        assert_all_passed(torch.library.opcheck(operator, args, test_utils=checks))
 
 
 def test_an_operator_takes_numbers_after_the_tensors():

@@ -251,6 +251,7 @@ def test_autocast_keeps_the_fusions_and_is_as_near_to_float32_as_torchs(family, 
     model, reference = patched_twins(family, device, dtype, **quiet)
     exact, inputs, outputs = copy.deepcopy(reference).float(), batch(device, padded=True), []
     exact(**inputs).loss.backward()
+    model(**inputs)  # which probes its attention function
     with operations() as ran:
         for one in model, reference:
             with torch.autocast(torch.device(device).type, torch.bfloat16):

@@ -58,7 +58,7 @@ class Passes:
             self.backend.put(holding(x, guard=0) if isinstance(x, np.ndarray) and x.base is None else x) for x in args
         ]
         found = _entry.call(name, None, self.backend.options.get("device"), gk.variant(variant, **knobs), *args)
-        return [self.backend.to_numpy(x) for x in found]
+        return [np.array(self.backend.to_numpy(x)) for x in found]
 
     def run(
         self,

@@ -4,6 +4,7 @@ import dataclasses
 
 from gokern.bench._ops.projections import GATED_LINEAR, MULTI_LINEAR
 from gokern.bench._ops.quantized import weight
+from gokern.bench._record.rounding import Expected
 from gokern.bench._record.samples import call
 from gokern.bench._record.values import whole
 from ops.matmul.tilings import wgmma
@@ -45,8 +46,9 @@ class Layers(Case):
         return self.layers(self.array(m, k), [self.weight(n, k, 1 + i) for i, n in enumerate(outputs)], biased)
 
     def check_exactly(self, sample):
-        """For a route that rounds once."""
-        self.check(sample, out="dense", guard=0, expected=self.expected(sample, exact=True))
+        """For a route that works in float32 to the end. The sums are exact, but a gate's product may not be."""
+        wanted = self.expected(sample, exact=False).wide.astype("float32").astype(self.dtype)
+        self.check(sample, out="dense", guard=0, expected=Expected(wanted))
 
 
 def both(backend, dtype="bfloat16", variant="default", bits=0):

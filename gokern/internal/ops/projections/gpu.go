@@ -6,8 +6,10 @@ import (
 
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/ops/elementwise"
 	"gokern/gokern/internal/ops/matmul"
 	"gokern/gokern/internal/ops/quantized"
+	"gokern/gokern/internal/tensor"
 )
 
 func (c call) planGPU(b *ops.Builder, out ops.View) error {
@@ -17,11 +19,23 @@ func (c call) planGPU(b *ops.Builder, out ops.View) error {
 			return plan(b)
 		}
 		if b.Variant == wgmma {
-			return b.Refuse("%s", why)
+			return c.planThroughScratch(b, out)
 		}
 	}
 	c.planComposed(b, out)
 	return nil
+}
+
+// planThroughScratch serves a result whose layout alone is in the way.
+func (c call) planThroughScratch(b *ops.Builder, out ops.View) error {
+	dense := b.Scratch(tensor.Dense(out.Type, out.Shape, nil))
+	plan, why := c.inOneLaunch(b.GPU, dense)
+	if why != "" {
+		return b.Refuse("%s", why)
+	}
+	err := plan(b)
+	elementwise.Copy(b, out, dense)
+	return err
 }
 
 // inOneLaunch returns the planner of Hopper's kernel for the weights' kind, or why that cannot serve the call.
