@@ -61,6 +61,7 @@ func contextOf(ordinal Arg) (driver.Context, error) {
 
 // gpuServices take a GPU's ordinal first, and run in its context.
 var gpuServices = map[string]func(gpu *device.GPU, args []Arg) (any, error){
+	"tensor_map": encodeTensorMap,
 	"open_cublas": func(gpu *device.GPU, args []Arg) (any, error) { // paths to try, the first call's stream
 		return nil, cublas.Open(gpu, items(args[0]), stream(args[1]))
 	},

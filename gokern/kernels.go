@@ -1,6 +1,7 @@
 package gokern
 
 import (
+	"encoding/json"
 	"slices"
 	"strings"
 	"sync"
@@ -12,6 +13,7 @@ import (
 	"gokern/gokern/internal/fault"
 	"gokern/gokern/internal/jit"
 	"gokern/gokern/internal/run"
+	"gokern/gokern/internal/sim"
 	"gokern/gokern/internal/user"
 )
 
@@ -79,7 +81,9 @@ func compileKernels(args []Arg) (any, error) {
 		if err != nil {
 			return nil, err
 		}
-		kernels[k.Name] = map[string]any{"signature": k.Signature(), "writes": k.Writes(), "number": register(onGPU), "registers": onGPU.Registers}
+		kernels[k.Name] = map[string]any{
+			"signature": k.Signature(), "symbol": k.Symbol(), "writes": k.Writes(), "number": register(onGPU), "registers": onGPU.Registers,
+		}
 	}
 	return map[string]any{"ptx": program.PTX, "log": program.Log, "kernels": kernels}, nil
 }
@@ -102,4 +106,51 @@ func kernelOccupancy(args []Arg) (any, error) {
 	}
 	block := [3]int64{args[1].Int, args[2].Int, args[3].Int}
 	return k.Occupancy(driver.Geometry{Grid: [3]int64{1, 1, 1}, Block: block, Shared: args[4].Int})
+}
+
+// kernelInClusters takes a kernel's number and a cluster's three sizes, and answers the number to launch in its place.
+func kernelInClusters(args []Arg) (any, error) {
+	k, err := Kernel(args[0].Int)
+	if err == nil {
+		k, err = k.InClusters([3]int64{args[1].Int, args[2].Int, args[3].Int})
+	}
+	if err != nil {
+		return nil, err
+	}
+	return int64(register(k)), nil
+}
+
+func kernelCubin(args []Arg) (any, error) {
+	k, err := Kernel(args[0].Int)
+	if err != nil {
+		return nil, err
+	}
+	return k.Cubin(), nil
+}
+
+func kernelVariables(args []Arg) (any, error) { return user.Variables(args[0].Text), nil }
+
+// kernelVariable takes a kernel's number, and a variable's name and symbol, after the request.
+func kernelVariable(args []Arg) (any, error) {
+	_, unit, err := request(args)
+	if err != nil {
+		return nil, err
+	}
+	k, err := Kernel(args[5].Int)
+	if err != nil {
+		return nil, err
+	}
+	return k.Variable(unit, args[6].Text, args[7].Text)
+}
+
+// encodeTensorMap takes the map's fields in JSON.
+func encodeTensorMap(gpu *device.GPU, args []Arg) (any, error) {
+	if gpu.Arch < 90 {
+		return nil, fault.New(fault.Value, "a tensor map needs sm_90 or later, and the GPU is sm_%d", gpu.Arch)
+	}
+	var m sim.TensorMap
+	if err := json.Unmarshal([]byte(args[0].Text), &m); err != nil {
+		return nil, err
+	}
+	return driver.EncodeTiled(m)
 }

@@ -21,6 +21,8 @@ enum {
   GK_UINT64,
   GK_COMPLEX64,
   GK_COMPLEX128,
+  GK_FLOAT8_E4M3FN,
+  GK_FLOAT8_E5M2,
   GK_DTYPES
 };
 
@@ -41,6 +43,8 @@ static const int gk_itemsize[GK_DTYPES] = {
     [GK_UINT64] = 8,
     [GK_COMPLEX64] = 8,
     [GK_COMPLEX128] = 16,
+    [GK_FLOAT8_E4M3FN] = 1,
+    [GK_FLOAT8_E5M2] = 1,
 };
 
 static const unsigned char gk_dlpack_code[GK_DTYPES] = {
@@ -60,10 +64,12 @@ static const unsigned char gk_dlpack_code[GK_DTYPES] = {
     [GK_UINT64] = 1,
     [GK_COMPLEX64] = 5,
     [GK_COMPLEX128] = 5,
+    [GK_FLOAT8_E4M3FN] = 10,
+    [GK_FLOAT8_E5M2] = 12,
 };
 
 // By DLPack's code and the bytes.
-enum { GK_DLPACK_CODES = 7 };
+enum { GK_DLPACK_CODES = 13 };
 static const unsigned char gk_dtype_of[GK_DLPACK_CODES][256 / 8] = {
     [1][1] = GK_UINT8,
     [0][4] = GK_INT32,
@@ -80,4 +86,6 @@ static const unsigned char gk_dtype_of[GK_DLPACK_CODES][256 / 8] = {
     [1][8] = GK_UINT64,
     [5][8] = GK_COMPLEX64,
     [5][16] = GK_COMPLEX128,
+    [10][1] = GK_FLOAT8_E4M3FN,
+    [12][1] = GK_FLOAT8_E5M2,
 };

@@ -34,8 +34,8 @@ typedef unsigned int uint;
 #define NULL nullptr
 #endif
 
-// Those headers would define the limits again, so they go first where they are installed.
-#if __has_include(<cuda/std/climits>)
+// Those headers would define the limits again, so they go first where they can be had.
+#if __cplusplus >= 201703L && __has_include(<cuda/std/climits>)
 #include <cuda/std/cfloat>
 #include <cuda/std/climits>
 #include <cuda/std/cstdint>
@@ -103,7 +103,11 @@ template <class gk_T> constexpr const gk_T &max(const gk_T &gk_a, const gk_T &gk
 template <class gk_T> constexpr const gk_T &clamp(const gk_T &gk_x, const gk_T &gk_low, const gk_T &gk_high) {
   return std::min(std::max(gk_x, gk_low), gk_high);
 }
-template <class gk_T> constexpr void swap(gk_T &gk_a, gk_T &gk_b) {
+template <class gk_T>
+#if __cplusplus >= 201402L
+constexpr
+#endif
+    void swap(gk_T &gk_a, gk_T &gk_b) {
   gk_T gk_first = gk_a;
   gk_a = gk_b;
   gk_b = gk_first;

@@ -20,6 +20,7 @@ from ._runtime._streams import Event, Stream, synchronize
 from ._user._expression import Elementwise, elementwise
 from ._user._findings import Findings
 from ._user._kernel import Kernel
+from ._user._tensor_map import TensorMap, tensor_map
 
 # isort: split
 # generated: operations
@@ -65,6 +66,7 @@ __all__ = [
     "Plan",
     "QuantizedWeight",
     "Stream",
+    "TensorMap",
     "Variant",
     "add",
     "add_layer_norm",
@@ -125,6 +127,7 @@ __all__ = [
     "sort",
     "sum",
     "synchronize",
+    "tensor_map",
     "topk",
     "variant",
     "variants",

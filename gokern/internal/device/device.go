@@ -127,15 +127,23 @@ func (g *GPU) Kernel(source jit.Source) (driver.Function, error) {
 // Function returns a kernel of a cubin. A cubin is loaded once, so its kernels share their global variables.
 // source is for [driver.Load].
 func (g *GPU) Function(cubin []byte, symbol, source string) (function driver.Function, err error) {
-	slot, _ := g.modules.LoadOrStore(sha256.Sum256(cubin), new(retried[driver.Module]))
-	err = g.Do(func() error {
-		module, err := slot.(*retried[driver.Module]).get(func() (driver.Module, error) { return driver.Load(cubin, source) })
-		if err == nil {
-			function, err = module.Function(symbol, g.SharedPerBlock)
-		}
+	err = g.InModule(cubin, source, func(module driver.Module) (err error) {
+		function, err = module.Function(symbol, g.SharedPerBlock)
 		return err
 	})
 	return function, err
+}
+
+// InModule runs work on a cubin's module, in the GPU's context.
+func (g *GPU) InModule(cubin []byte, source string, work func(driver.Module) error) error {
+	slot, _ := g.modules.LoadOrStore(sha256.Sum256(cubin), new(retried[driver.Module]))
+	return g.Do(func() error {
+		module, err := slot.(*retried[driver.Module]).get(func() (driver.Module, error) { return driver.Load(cubin, source) })
+		if err != nil {
+			return err
+		}
+		return work(module)
+	})
 }
 
 // Occupancy returns the share of a multiprocessor's warps that blocks of the given geometry can fill.

@@ -65,6 +65,16 @@ func (m Module) Function(symbol string, sharedLimit int64) (Function, error) {
 	return Function{cu: function, Usage: usage}, check("loading a kernel", status)
 }
 
+// Variable returns where a __device__ or __constant__ variable is.
+func (m Module) Variable(symbol string) (Address, error) {
+	if m.sim != nil {
+		address, err := m.sim.Variable(symbol)
+		return Address(address), err
+	}
+	address, _, err := m.cu.Global(symbol)
+	return Address(address), wrap("finding a variable", err)
+}
+
 // Resident returns how many blocks of a shape one multiprocessor holds at once.
 func (f Function) Resident(threads, shared int64) (int64, error) {
 	if g := simulating(); g != nil {

@@ -40,8 +40,9 @@ static CUresult launch(gk_launch *l) {
     attributes[config.numAttrs++] = (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                                         .value.programmaticStreamSerializationAllowed = 1};
   if (l->cluster > 1)
-    attributes[config.numAttrs++] =
-        (CUlaunchAttribute){.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value.clusterDim = {l->cluster, 1, 1}};
+    attributes[config.numAttrs++] = (CUlaunchAttribute){
+        .id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+        .value.clusterDim = {l->cluster & 255, 1 + (l->cluster >> 8 & 255), 1 + (l->cluster >> 16)}};
 
   // One packed buffer will not do: the GPU puts a parameter aligned beyond 16 bytes at another offset than C would.
   // The driver reads as many pointers as the kernel has parameters. The two after them tell a stand-in the size.

@@ -19,6 +19,7 @@ type Geometry struct {
 	Dependent bool `json:"dependent"`
 
 	// Cluster is how many consecutive blocks can reach each other's shared memory (sm_90 and later). Zero means one.
+	// [ClusterOf] gives the value for more axes than the first.
 	Cluster int64 `json:"cluster"`
 
 	// TensorMaps is how many descriptions of tensors lead the parameters. Launch encodes them in place.
@@ -27,6 +28,9 @@ type Geometry struct {
 	// Cooperative makes all blocks resident together, so that they can wait for each other.
 	Cooperative bool `json:"-"`
 }
+
+// ClusterOf returns the Cluster of a [Geometry] for three sizes. Its second and third bytes count the further rows and layers.
+func ClusterOf(sizes [3]int64) int64 { return sizes[0] | (sizes[1]-1)<<8 | (sizes[2]-1)<<16 }
 
 // Threads returns the size of a block.
 func (g *Geometry) Threads() int64 { return g.Block[0] * g.Block[1] * g.Block[2] }

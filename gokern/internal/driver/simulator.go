@@ -86,7 +86,7 @@ func (f Function) Simulate(g *Geometry, params []byte, starts []uint16, options 
 	}
 	l := sim.Launch{Grid: g.Grid, Block: g.Block, Shared: g.Shared, Cooperative: g.Cooperative, Options: options}
 	if l.Registers = f.Registers; g.Cluster > 1 {
-		l.Cluster = [3]int64{g.Cluster, 1, 1}
+		l.Cluster = [3]int64{g.Cluster & 255, 1 + g.Cluster>>8&255, 1 + g.Cluster>>16}
 	}
 	for i, end := range starts[1:] {
 		l.Params = append(l.Params, params[starts[i]:end])

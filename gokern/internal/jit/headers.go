@@ -89,7 +89,7 @@ func (c *Compiler) onDisk(j job) job {
 	return j
 }
 
-var includeLine = regexp.MustCompile(`(?m)^[ \t]*#[ \t]*include(?:_next)?[ \t]*(?:[<"]([^>"\n]+)[>"]|(\w))`)
+var includeLine = regexp.MustCompile(`(?m)^\x{FEFF}?[ \t]*#[ \t]*include(?:_next)?[ \t]*(?:[<"]([^>"\n]+)[>"]|(\w))`)
 
 // includedFiles returns a digest of each file on disk that text could include, directly or not, whatever the
 // conditions round the directives. It reports false if a macro names one, since that cannot be followed.

@@ -122,6 +122,16 @@ func (m *Module) initialise(v *ptx.Variable, data []byte) error {
 	return nil
 }
 
+// Variable returns where a global or constant variable is.
+func (m *Module) Variable(name string) (uint64, error) {
+	for v, address := range m.addresses {
+		if v.Name == name {
+			return address, nil
+		}
+	}
+	return 0, fault.New(fault.CUDA, "the PTX has no variable %s", name)
+}
+
 func (m *Module) functionAddress(f *ptx.Function) uint64 {
 	return codeWindow + 16*uint64(slices.Index(m.syntax.Functions, f))
 }

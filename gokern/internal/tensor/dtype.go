@@ -30,6 +30,8 @@ const (
 	Uint64
 	Complex64
 	Complex128
+	Float8E4M3
+	Float8E5M2
 )
 
 // Category is a kind of type, by NumPy's letter for it.
@@ -77,6 +79,8 @@ var traits = [...]Traits{
 	Uint64:     {Name: "uint64", Size: 8, Category: Unsigned, DLPack: 1},
 	Complex64:  {Name: "complex64", Size: 8, Category: Complex, DLPack: 5, part: Float32},
 	Complex128: {Name: "complex128", Size: 16, Category: Complex, DLPack: 5, part: Float64},
+	Float8E4M3: {Name: "float8_e4m3fn", Size: 1, Category: Floating, DLPack: 10},
+	Float8E5M2: {Name: "float8_e5m2", Size: 1, Category: Floating, DLPack: 12},
 }
 
 // Table returns the traits of every type, by its number.

@@ -10,6 +10,7 @@ import (
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/fault"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/sim"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -32,6 +33,9 @@ func (v *Value) String() string {
 	case ops.Text:
 		if len(v.Text) == 8 {
 			return "8 raw bytes or an int of 2**63 or more"
+		}
+		if len(v.Text) == sim.TensorMapBytes {
+			return "a tensor map or 128 raw bytes"
 		}
 		return fmt.Sprint(len(v.Text), " raw bytes")
 	}

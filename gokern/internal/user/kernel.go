@@ -24,6 +24,7 @@ type Kernel struct {
 	names       []string // of the parameters, or nil
 	starts      []uint16 // of each parameter, and then the end of the last
 	cooperative bool
+	ownCluster  [3]int64 // its __cluster_dims__, or zeros
 }
 
 // Signature spells the kernel's name and parameters.
@@ -34,6 +35,12 @@ func (k *Kernel) Signature() string {
 	}
 	return k.Name + "(" + strings.Join(words, ", ") + ")"
 }
+
+// Symbol returns the kernel's name in its cubin.
+func (k *Kernel) Symbol() string { return k.symbol }
+
+// Cubin returns the machine code of the kernel's whole module.
+func (k *Kernel) Cubin() []byte { return k.cubin }
 
 // Writes reports, for each parameter, whether the kernel may write through it.
 func (k *Kernel) Writes() []bool {
@@ -50,11 +57,13 @@ type Loaded struct {
 	driver.Function
 	gpu     *device.GPU
 	refusal error // the simulator's, which waits for a launch, since the kernel must still compile
+	cluster int64 // as a [driver.Geometry] has it
 }
 
 // Same reports whether one can stand for the other.
 func (k *Loaded) Same(other *Loaded) bool {
-	return k.Function == other.Function && k.refusal == nil && k.Signature() == other.Signature() && slices.Equal(k.names, other.names)
+	return k.Function == other.Function && k.refusal == nil && k.cluster == other.cluster &&
+		k.Signature() == other.Signature() && slices.Equal(k.names, other.names)
 }
 
 // Load puts the kernel on a GPU of the architecture that it was compiled for.
@@ -63,7 +72,7 @@ func (k *Kernel) Load(gpu *device.GPU) (*Loaded, error) {
 		return k.loadSimulated(gpu), nil
 	}
 	function, err := gpu.Function(k.cubin, k.symbol, "")
-	return &Loaded{k, function, gpu, nil}, err
+	return &Loaded{Kernel: k, Function: function, gpu: gpu}, err
 }
 
 // Occupancy returns the share of a multiprocessor's warps that blocks of the given geometry can fill.
@@ -143,7 +152,7 @@ func (l *Launch) Run(g *driver.Geometry) (written uint64, left bool, err error) 
 	if err := cmp.Or(l.err, k.check(g)); err != nil {
 		return 0, false, err
 	}
-	g.Cooperative = k.cooperative
+	g.Cooperative, g.Cluster = k.cooperative, k.cluster
 	err = k.gpu.Between(l.stream, l.others, func(context driver.Context) error {
 		l.space.Set(context, k.Function, g, l.stream, k.starts...)
 		if left = len(l.others) == 0; left {

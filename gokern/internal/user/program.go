@@ -19,10 +19,12 @@ type Program struct {
 	Kernels []*Kernel
 }
 
+// probe comes last, so that the user's lines keep their numbers and nothing of ours precedes them.
+const probe = "\n#include \"user/signature.cuh\"\n"
+
 // Compile builds a unit and finds the named kernels: "saxpy", "ns::saxpy" or "saxpy<float>".
 func Compile(c *jit.Compiler, u jit.Unit, names []string) (*Program, error) {
-	// The probe comes last, so that the user's lines keep their numbers and nothing of ours precedes them.
-	u.Text += "\n#include \"user/signature.cuh\"\n"
+	u.Text += probe
 	expressions := slices.Clone(names)
 	for _, name := range names {
 		expressions = append(expressions, fmt.Sprintf("gk_signature::gk_probe<decltype(gk_signature::gk_of(%s))>", name))
@@ -41,7 +43,7 @@ func Compile(c *jit.Compiler, u jit.Unit, names []string) (*Program, error) {
 		if c.Simulated {
 			k.ptx, k.file, k.names = binary.PTX, u.File(), parameterNames(u.Text, name)
 		}
-		k.cooperative = waitsForGrid(binary.PTX, k.symbol)
+		k.cooperative, k.ownCluster = waitsForGrid(binary.PTX, k.symbol), clusterOf(binary.PTX, k.symbol)
 		if k.Params, k.starts, err = parseSignature(binary.Symbols[len(names)+i]); err != nil {
 			return nil, fmt.Errorf("%s: %w", name, err)
 		}

@@ -21,6 +21,9 @@ type Param struct {
 	indirect bool // points to pointers
 }
 
+// character is the number of plain char, which is no [tensor.DType].
+const character = 255
+
 var codes = regexp.MustCompile(`Ly(\d+)E`)
 
 // parseSignature reads the probe's symbol, whose numbers kernels/user/signature.cuh defines. It also returns
@@ -28,14 +31,7 @@ var codes = regexp.MustCompile(`Ly(\d+)E`)
 func parseSignature(symbol string) (params []Param, starts []uint16, err error) {
 	var size int64
 	for _, match := range codes.FindAllStringSubmatch(symbol, -1) {
-		code, _ := strconv.ParseUint(match[1], 10, 64)
-		p := Param{
-			Type: tensor.DType(code), Align: int64(code >> 16 & 0xffff), Size: int64(code >> 32),
-			Pointer: code>>8&1 != 0, Const: code>>9&1 != 0, indirect: code>>10&1 != 0,
-		}
-		if p.Type > tensor.Complex128 {
-			p.Type, p.anySign = tensor.Int8, true
-		}
+		p := paramOf(match[1])
 		bytes, align := p.Size, max(p.Align, 1)
 		if p.Pointer {
 			bytes, align = 8, 8
@@ -49,9 +45,21 @@ func parseSignature(symbol string) (params []Param, starts []uint16, err error) 
 	return params, append(starts, uint16(size)), err
 }
 
-// isNumber reports whether the parameter is one number, rather than a pointer, a vector or a struct.
+func paramOf(digits string) Param {
+	code, _ := strconv.ParseUint(digits, 10, 64)
+	p := Param{
+		Type: tensor.DType(code), Align: int64(code >> 16 & 0xffff), Size: int64(code >> 32),
+		Pointer: code>>8&1 != 0, Const: code>>9&1 != 0, indirect: code>>10&1 != 0,
+	}
+	if p.Type == character {
+		p.Type, p.anySign = tensor.Int8, true
+	}
+	return p
+}
+
+// isNumber reports whether the parameter takes a number, as a pointer, a vector, a struct and FP8 do not.
 func (p Param) isNumber() bool {
-	return !p.Pointer && p.Type != tensor.Invalid && p.Size == p.Type.Size()
+	return !p.Pointer && p.Type != tensor.Invalid && p.Size == p.Type.Size() && !isFloat8(p.Type)
 }
 
 // String spells the parameter with the element types' names, such as "const float32x4*".
@@ -76,6 +84,8 @@ func (p Param) String() string {
 	return name
 }
 
+func isFloat8(t tensor.DType) bool { return t == tensor.Float8E4M3 || t == tensor.Float8E5M2 }
+
 // holds reports whether an array of the given type is what a pointer points to.
 func (p Param) holds(t tensor.DType) bool {
 	switch {
@@ -83,6 +93,10 @@ func (p Param) holds(t tensor.DType) bool {
 		return t == tensor.Int64 || t == tensor.Uint64
 	case p.Type == tensor.Invalid || p.Type == t:
 		return true
+	case isFloat8(p.Type): // integers are taken for its codes
+		return !t.IsFloat() && !t.IsComplex()
+	case isFloat8(t): // __nv_fp8_storage_t is unsigned char
+		return p.anySign || p.Type == tensor.Uint8
 	case p.anySign:
 		return t == tensor.Uint8
 	case p.Type == tensor.Float32:

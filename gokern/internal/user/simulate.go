@@ -34,7 +34,7 @@ func (k *Kernel) loadSimulated(gpu *device.GPU) *Loaded {
 	for function.MaxThreads > 32 && driver.Simulated(gpu.Ordinal).Resident(function.MaxThreads, 0, function.Registers) == 0 {
 		function.MaxThreads = (function.MaxThreads - 1) &^ 31
 	}
-	return &Loaded{k, function, gpu, err}
+	return &Loaded{Kernel: k, Function: function, gpu: gpu, refusal: err}
 }
 
 // registersOf reads a kernel's EIATTR_REGCOUNT, or returns zero.
@@ -99,7 +99,7 @@ func (l *Launch) Simulation(g driver.Geometry, request string, check func()) (fu
 	if err := cmp.Or(l.err, k.refusal, k.check(&g), json.Unmarshal([]byte(request), &r)); err != nil {
 		return nil, err
 	}
-	g.Cooperative = k.cooperative
+	g.Cooperative, g.Cluster = k.cooperative, k.cluster
 	options := sim.Options{Arrays: l.arrays, Limit: r.Limit, Check: check, Counts: r.Counts, Blocks: r.Blocks}
 	options.Indirect = slices.ContainsFunc(k.Params, func(p Param) bool { return p.indirect || p.Type == tensor.Invalid && p.Size >= 8 })
 	params := slices.Clone(l.space.Params())

@@ -19,4 +19,6 @@ TYPES: tuple[tuple[str, int, str, int], ...] = (
     ("uint64", 8, "u", 0),
     ("complex64", 8, "c", 0),
     ("complex128", 16, "c", 0),
+    ("float8_e4m3fn", 1, "f", 0),
+    ("float8_e5m2", 1, "f", 0),
 )

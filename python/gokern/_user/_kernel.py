@@ -1,5 +1,6 @@
 """Users' own kernels."""
 
+import base64
 import numbers
 import os
 import weakref
@@ -13,12 +14,14 @@ from .._runtime import _dtypes, _library, _streams
 from .._runtime._dynamo import opaque
 from .._runtime._errors import CompileError, NoDeviceError
 from .._runtime._operand import CPU, Operand, device_name, is_simulated
-from . import _launch, _simulation, _staging
+from . import _launch, _sass, _simulation, _staging
 from ._counts import Counts, lines_of
 from ._faults import faults_of
 from ._findings import Findings
+from ._globals import Globals
 from ._launch import Launch
 from ._programs import Program
+from ._whole.extraction import Skipped, read_source
 
 _alive: "set[weakref.ref[Kernel]]" = set()  # a WeakSet would run Python as a Kernel is collected, and lose Ctrl-C
 
@@ -26,7 +29,7 @@ _C_TYPES = {
     "uint8": "unsigned char", "int32": "int", "int64": "long long", "float16": "__half", "bfloat16": "__nv_bfloat16",
     "float32": "float", "float64": "double", "bool": "bool", "int8": "signed char", "int16": "short",
     "uint16": "unsigned short", "uint32": "unsigned int", "uint64": "unsigned long long", "complex64": "float2",
-    "complex128": "double2",
+    "complex128": "double2", "float8_e4m3fn": "__nv_fp8_e4m3", "float8_e5m2": "__nv_fp8_e5m2",
 }  # fmt: skip
 
 
@@ -35,12 +38,13 @@ class Kernel:
 
     `name` may be left out if the source has one kernel. It needs no `extern "C"`. An instance of a template is named
     as in C++, "scale<float>", or taken from the template's Kernel as `scale["float"]`; a template that is called as
-    it is gets the first array's element type. `options` are NVRTC's.
+    it is gets the first array's element type. `options` are NVRTC's. The source may be a whole program or
+    torch extension: its host code is left out, and `skipped` lists it.
 
     A launch is queued on its arrays' stream. `grid` and `block` are one to three sizes. Each argument is checked
     against the kernel's signature. A number is converted to its parameter's type. An array must be contiguous,
     aligned, of the pointer's type, and writable unless that is const. None is a null pointer. A struct is given as
-    bytes, or as a NumPy scalar of its size.
+    bytes, or as a NumPy scalar of its size, and a CUtensorMap by `tensor_map`. `cluster=` has a cluster's sizes in blocks.
 
     Host arrays are copied to the GPU, and back if their parameter is not const. `device=` says which GPU, if no array
     does. "sim" is the simulator, which raises KernelFault for a fault, and is where a kernel runs if there is no GPU.
@@ -50,9 +54,21 @@ class Kernel:
 
     @opaque
     def __init__(self, source: str, name: str | None = None, options: Sequence[str] = ()) -> None:
+        self._choose(Program(source, options, "kernel"), name)
+
+    @classmethod
+    @opaque
+    def from_file(cls, path: str | os.PathLike[str], name: str | None = None, options: Sequence[str] = ()) -> "Kernel":
+        """Return a kernel of a `.cu` file. Includes are looked for beside it first, and messages give its name."""
+        folder, file = os.path.split(os.path.abspath(path))
+        beside = (f"-I{folder}", *options) if isinstance(options, list | tuple) else options
+        kernel = object.__new__(cls)
+        kernel._choose(Program(read_source(path), beside, file.removesuffix(".cu")), name)
+        return kernel
+
+    def _choose(self, program: Program, name: str | None) -> None:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"Kernel: name is {name!r}, but must be a string")
-        program = Program(source, options, "kernel")
         if name is None:
             found = program.kernels() + program.templates
             if len(found) != 1:
@@ -62,6 +78,9 @@ class Kernel:
             self._define(program, name, [name])
         except CompileError:
             found = program.kernels() + program.templates  # raises if the source itself is wrong
+            if name in program.templates:  # of an included file
+                self._define(program, name, [name])
+                return
             if name.partition("<")[0].strip() in found:
                 raise
             raise ValueError(f"Kernel: name is {name!r}, but the source has the kernels {found}") from None
@@ -119,6 +138,28 @@ class Kernel:
         return str(self._facts()["ptx"])
 
     @property
+    def cubin(self) -> bytes:
+        """The whole source as machine code, for the same GPU as `ptx`."""
+        return base64.b64decode(self._core.ask("kernel_cubin", self._loaded()["number"]))
+
+    @property
+    def sass(self) -> str:
+        """The kernel's machine instructions, under the lines of source that they come from. It needs nvdisasm."""
+        program = self._program
+        lined = define(Program(program.source, (*program.options, "-lineinfo"), program.label), self.name, self._module)
+        return _sass.listing(lined.cubin, lined._built["symbol"], f"{program.label}.cu", program.source)
+
+    @property
+    def globals(self) -> Globals:
+        """The `__device__` and `__constant__` variables, as Arrays by name. `gokern.copy` sets one."""
+        return Globals(self._program, self._loaded, self._program.home)
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The host code and the includes that were left out, each with its `kind`, `name`, `file` and `line`."""
+        return self._program.skipped()
+
+    @property
     def registers(self) -> int:
         """The registers that each thread takes."""
         return int(self._loaded()["registers"])
@@ -135,11 +176,11 @@ class Kernel:
     if TYPE_CHECKING:
 
         def __call__(
-            self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0, *, device: Any = None
+            self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0, *, cluster: Any = None, device: Any = None
         ) -> None: ...
 
     def _instance_for(self, launch: Launch) -> "Kernel":
-        first = next(iter(launch.arrays.values()), None)
+        first = next((array for i, array in launch.arrays.items() if i not in launch.maps), None)
         return self if self._instances is None or first is None else self[_C_TYPES[_dtypes.NAMES[first.dtype]]]
 
     def _outputs(self, launch: Launch, facts: dict[str, Any]) -> list[int]:
@@ -151,23 +192,15 @@ class Kernel:
                 raise ValueError(
                     f"{self.name}: args[{i}] {why}, but its parameter is not const, so it must be writable"
                 )
-        return outputs
-
-    def _submit(
-        self, launch: Launch, facts: dict[str, Any], stream: int, copies: dict[int, Operand], *more: str
-    ) -> Any:
-        values = tuple(copies.get(i, value) for i, value in enumerate(launch.values))
-        return self._core.launch_operands(
-            self.name, facts["number"], stream, launch.grid, launch.block, values, launch.shared, *more
-        )
+        return outputs + [i for i in launch.maps if not launch.arrays[i].unwritable]  # TMA may store through any
 
     @opaque
     def _launch_generally(
-        self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0, *, device: Any = None
+        self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0, *, cluster: Any = None, device: Any = None
     ) -> None:
-        launch = _launch.read(self.name, grid, block, args, shared_mem)
+        launch = _launch.read(self.name, grid, block, args, shared_mem, cluster)
         if (kernel := self._instance_for(launch)) is not self:
-            kernel(grid, block, args, shared_mem, device=device)
+            kernel(grid, block, args, shared_mem, cluster=cluster, device=device)
             return
         gpu = _launch.common_gpu(launch.arrays, device, self.name)
         facts = self._loaded(gpu)
@@ -184,10 +217,10 @@ class Kernel:
         def finish() -> None:
             hold(operands, gpu, stream)
             for i in outputs:
-                launch.arrays[i].framework.written(args[i])
+                launch.arrays[i].framework.written(args[i].array if i in launch.maps else args[i])
 
         try:
-            answer = self._submit(launch, facts, stream, copies, *request)
+            answer = _launch.submit(self.name, launch, facts["number"], stream, copies, *request)
             finish()
         except KeyboardInterrupt:  # the kernel may be queued
             finish()
@@ -199,22 +232,24 @@ class Kernel:
 
     @opaque
     def check(
-        self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0, *, blocks: Any = None, device: Any = None
+        self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0, *, cluster: Any = None, blocks: Any = None, device: Any = None
     ) -> Findings:
         """Simulate a launch, and return its faults and what it counted at each line. No array is changed.
 
         The arrays may be anywhere. `blocks` limits it to a sample of the grid: a number of blocks, spread from the
         first to the last, or a list of their indices. `device` is a simulated one, such as "sim:sm_80".
         """
-        launch = _launch.read(self.name, grid, block, args, shared_mem)
+        launch = _launch.read(self.name, grid, block, args, shared_mem, cluster)
         kernel, gpu = self._instance_for(launch), _launch.simulator(launch.arrays, device, self.name)
         facts = kernel._loaded(gpu)
         kernel._outputs(launch, facts)
+        if self._program.variables:
+            kernel.globals._mirror(gpu)
         request = _simulation.request(
             kernel.name, counts=True, blocks=_simulation.sample(blocks, launch.grid, self.name)
         )
         copies = _staging.bring({i: a for i, a in launch.arrays.items() if not is_simulated(a.device)}, gpu, self.name)
-        found, source = kernel._submit(launch, facts, 0, copies, request), self._program.source
+        found, source = _launch.submit(kernel.name, launch, facts["number"], 0, copies, request), self._program.source
         counts = (faults_of(found), Counts(**found["totals"]), lines_of(found, source), found["output"])
         return Findings(kernel.name, source, device_name(gpu), launch.grid, launch.block, found["blocks"], *counts)
 

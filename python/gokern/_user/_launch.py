@@ -11,9 +11,10 @@ from .._arrays import _views
 from .._arrays._array import Array
 from .._arrays._execute import placed
 from .._arrays._frameworks import describe
-from .._runtime import _devices
+from .._runtime import _devices, _library
 from .._runtime._operand import CPU, SIMULATOR, Operand, device_name, is_simulated
 from ._faults import Triple
+from ._tensor_map import TensorMap
 
 # What pybind/launch.c reads without Python, by the numbers that it uses.
 _OTHER, _CUPY_ARRAY, _OWN_ARRAY, _INTEGER, _REAL, _NUMPY_INT32, _NUMPY_FLOAT32 = range(7)
@@ -33,6 +34,8 @@ class Launch(NamedTuple):
     shared: int
     values: tuple[Any, ...]
     arrays: dict[int, Operand]  # among those, by place
+    maps: dict[int, TensorMap]  # whose memory is among the arrays
+    cluster: Triple | None
 
 
 def three(sizes: Any, what: str) -> Triple:
@@ -63,6 +66,8 @@ def _value(arg: Any, kernel: str, name: str) -> Any:
         return int(arg) if int(arg) < 2**63 else int(arg).to_bytes(8, sys.byteorder)
     if isinstance(arg, numbers.Real):
         return float(arg)
+    if isinstance(arg, TensorMap):
+        return arg._memory(kernel, name)
     operand = describe(arg, kernel, name)
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
     if torch is not None and type(arg) is torch.Tensor:
@@ -73,12 +78,38 @@ def _value(arg: Any, kernel: str, name: str) -> Any:
     return operand
 
 
-def read(name: str, grid: Any, block: Any, args: Sequence[Any], shared_mem: Any) -> Launch:
+def read(name: str, grid: Any, block: Any, args: Sequence[Any], shared_mem: Any, cluster: Any = None) -> Launch:
     if not isinstance(args, tuple | list):
         raise TypeError(f"{name}: args is of type {type(args).__name__}, but must be a tuple")
     sizes = three(grid, f"{name}: grid"), three(block, f"{name}: block"), shared_bytes(shared_mem, name)
     values = tuple(_value(arg, name, f"args[{i}]") for i, arg in enumerate(args))
-    return Launch(*sizes, values, {i: value for i, value in enumerate(values) if isinstance(value, Operand)})
+    arrays = {i: value for i, value in enumerate(values) if isinstance(value, Operand)}
+    maps = {i: args[i] for i in arrays if isinstance(args[i], TensorMap)}
+    return Launch(*sizes, values, arrays, maps, None if cluster is None else three(cluster, f"{name}: cluster"))
+
+
+def submit(name: str, launch: Launch, number: int, stream: int, copies: dict[int, Operand], *request: str) -> Any:
+    """Hand a launch of a loaded kernel to Go. `copies` stand for the arrays in their places."""
+    if launch.cluster is not None:
+        try:
+            number = _library.ask("kernel_clustered", number, *launch.cluster)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+        if any(blocks % size for blocks, size in zip(launch.grid, launch.cluster, strict=True)):
+            raise ValueError(f"{name}: grid is {launch.grid}, but must be whole clusters of {launch.cluster}")
+    values = [copies.get(i, value) for i, value in enumerate(launch.values)]
+    elsewhere = {(values[i].device, values[i].stream) for i in launch.maps if values[i].stream != stream}
+    for i, described in launch.maps.items():
+        values[i] = described._encoded(values[i].address, values[i].device, f"{name}: args[{i}]")
+    for gpu, other in elsewhere:  # as Go does for the arrays that it sees
+        _library.ask("order", gpu, stream, other)
+    try:
+        return _library.core().launch_operands(
+            name, number, stream, launch.grid, launch.block, tuple(values), launch.shared, *request
+        )
+    finally:
+        for gpu, other in elsewhere:
+            _library.ask("order", gpu, other, stream)
 
 
 def common_gpu(arrays: dict[int, Operand], device: Any, kernel: str) -> int:

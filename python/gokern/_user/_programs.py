@@ -7,11 +7,12 @@ from typing import Any
 
 from .._runtime import _devices, _library
 from .._runtime._errors import CompileError
+from ._whole.causes import causes
+from ._whole.extraction import Extraction, Skipped, extract
 
-_HEADERS_HINT = (
-    'The CUDA headers come with pip install "cuda-toolkit[cccl,crt,cudart]==13.*", or '
-    '"cuda-toolkit[cccl,cudart,nvcc]==12.*" for CUDA 12; give other folders as options=["-I..."].'
-)
+
+def system_toolkit() -> str:
+    return os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
 
 
 def _include_folders(nvrtc: str) -> list[str]:
@@ -19,7 +20,7 @@ def _include_folders(nvrtc: str) -> list[str]:
     root = glob.escape(os.path.dirname(os.path.dirname(nvrtc)))
     # CUDA 12 has a wheel for each part, side by side; CUDA 13's wheels share one folder.
     parts = ("cuda_runtime", "cuda_cccl", "cuda_nvcc") if root.endswith("cuda_nvrtc") else ()
-    system = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
+    system = system_toolkit()
     roots = [root, *(os.path.join(os.path.dirname(root), part) for part in parts), glob.escape(system)]
     return [found for r in roots for tail in ("include", "include/cccl") for found in glob.glob(os.path.join(r, tail))]
 
@@ -34,20 +35,48 @@ class Program:
             raise TypeError(f"Kernel: options is {options!r}, but must be a tuple of strings")
         if any("\0" in text for text in (source, *options)):
             raise ValueError("Kernel: the source and options must not hold a NUL character")
-        self.source, self.options, self.label = source, tuple(options), label
+        self.source, self.options, self.label = source.removeprefix("\ufeff"), tuple(options), label
         self._built: dict[tuple[int, str], dict[str, Any]] = {}
+        self._extraction: Extraction | None = None
+        #: The Arrays over each module's variables, by its device and PTX.
+        self.variables: dict[tuple[int, str], dict[str, Any]] = {}
         self.templates: list[str] = _library.ask("kernel_templates", source)
         #: Where it is compiled first.
         self.home = _devices.for_kernels(None, "Kernel")
 
-    def _ask(self, service: str, device: int, *more: str) -> Any:
-        includes = _library.joined(_include_folders(_devices.open_gpu(device)["path"]))
-        unit = (self.label, self.source, _library.joined(self.options), includes)
+    def _ask(self, service: str, device: int, *more: Any) -> Any:
+        """Compile the source as it is or, if that fails, its device code alone, which serves from then on."""
+        toolkit = _include_folders(_devices.open_gpu(device)["path"])
+        extraction = self._extraction
+
+        def attempt() -> Any:
+            unit = (self.label, extraction.text if extraction else self.source, _library.joined(self.options))
+            return _library.ask(service, device, *unit, _library.joined(toolkit), *more)
+
         try:
-            return _library.ask(service, device, *unit, *more)
+            return attempt()
         except CompileError as error:
-            hint = f"\n{_HEADERS_HINT}" if "open source file" in str(error) else ""
-            raise CompileError(f"{error}{hint}") from None
+            failure = str(error)
+        if extraction is None and (extraction := extract(self.source, f"{self.label}.cu", self.options, toolkit)):
+            try:
+                answer = attempt()
+            except CompileError as error:
+                failure = str(error)
+            else:
+                self._extraction, self.templates = extraction, _library.ask("kernel_templates", extraction.text)
+                return answer
+        raise CompileError("\n".join([failure, *causes(failure, extraction)]))
+
+    def skipped(self) -> list[Skipped]:
+        """Return what is left out of the source."""
+        if not self._built:
+            self.kernels()
+        return list(self._extraction.skipped) if self._extraction else []
+
+    def variable(self, kernel: int, name: str, symbol: str, device: int) -> dict[str, Any]:
+        """Return the address, type and shape of a variable in a kernel's module, and whether it is const."""
+        found: dict[str, Any] = self._ask("kernel_variable", device, kernel, name, symbol)
+        return found
 
     def kernels(self) -> list[str]:
         """Return the names of the kernels that are not templates."""

@@ -1,0 +1,208 @@
+"""One text with the device code of a source and of the files that it includes, each line under its own number."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..._runtime._errors import CompileError
+from . import headers, tokens
+from .declarations import Declaration, Reader
+from .reach import device_code
+from .tokens import Directive, Macro
+
+FOLDER_ADVICE = 'Give a header\'s folder as options=["-I..."]; Kernel.from_file also looks beside the file.'
+
+_INCLUDED = re.compile(r'#\s*include\s*([<"])([^>"\n]+)')
+_FIXED_WIDTH = re.compile(r"u?int(?:\d+|ptr)_t")
+
+
+class Skipped(NamedTuple):
+    """Something that was left out of a source. `kind` is "include", "function", "variable" or "type"."""
+
+    kind: str
+    name: str
+    file: str
+    line: int
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name} at {self.file}:{self.line}>"
+
+
+class Extraction(NamedTuple):
+    text: str
+    skipped: list[Skipped]
+    missing: list[str]  # the skipped includes that were not found, other than well-known ones
+
+
+def read_source(path: str | os.PathLike[str]) -> str:
+    """Return a file's text. Bytes that are not UTF-8 are mostly in comments, and the compiler refuses any others."""
+    return Path(path).read_text(encoding="utf-8-sig", errors="replace")
+
+
+@dataclasses.dataclass(eq=False)
+class _File:
+    name: str
+    text: str
+    code: list[tokens.Token]
+    directives: list[Directive]
+    includes: dict[int, "_File | str"] = dataclasses.field(default_factory=dict)  # by where each directive starts
+    declarations: list[Declaration] = dataclasses.field(default_factory=list)
+
+    def line(self, place: int) -> int:
+        return 1 + self.text.count("\n", 0, place)
+
+    def guard(self) -> Directive | None:
+        """Return the conditional that keeps the file from being read twice."""
+        first = [d for d in self.directives if d.kind != "pragma"][:2]
+        guarded = len(first) == 2 and first[1].kind == "define" and {*first[1].words[:1]} & {*first[0].words}
+        return first[0] if guarded and (first[0].kind == "ifndef" or "!" in first[0].words) else None
+
+    def conditions(self, directive: Directive) -> list[Directive]:
+        guard = self.guard()
+        return [condition for condition in directive.within if condition is not guard]
+
+
+def _folders(options: Sequence[str]) -> list[str]:
+    found = re.findall(r"\0(?:-I|--include-path)[= \0]*([^\0]+)", "\0".join(["", *options]))
+    return [*found, "."]
+
+
+class _Extractor:
+    def __init__(self, source: str, name: str, options: Sequence[str], toolkit: Sequence[str]) -> None:
+        self._folders = [folder for folder in _folders(options) if not os.path.isfile(f"{folder}/cuda_runtime.h")]
+        self._toolkit, self._options = [*toolkit, *_folders(options)], options
+        self._files: dict[str, _File] = {}
+        self._macros: dict[str, list[Macro]] = {}
+        self._skipped: dict[Skipped, None] = {}
+        self._done: set[_File] = set()  # that are sure to have been included by now
+        self._main = self._load(name, "", source.replace("\r\n", "\n"))
+        namespaces: set[str] = set()
+        for file in self._files.values():
+            reader = Reader(file.code, self._macros)
+            file.declarations = list(reader.declarations())
+            namespaces |= reader.namespaces
+        self._all = [d for file in self._files.values() for d in file.declarations]
+        self._kept = device_code(self._all, namespaces)
+        self._words = {word for d in self._kept for word in d.words}
+
+    def _load(self, name: str, path: str, text: str) -> _File:
+        file = self._files[path] = _File(name, text, *tokens.read(text))
+        for directive in file.directives:
+            if directive.kind == "define" and directive.words:
+                known = self._macros.setdefault(directive.words[0], [])
+                if (macro := tokens.macro_of(directive)) not in known:
+                    known.append(macro)
+            elif match := _INCLUDED.match(directive.token.text):
+                file.includes[directive.token.start] = self._find(match[2], path if match[1] == '"' else "")
+        return file
+
+    def _find(self, header: str, beside: str) -> _File | str:
+        for folder in [] if headers.UNREAD.fullmatch(header) else [os.path.dirname(beside)] * bool(beside) + self._folders:
+            if os.path.isfile(name := os.path.join(folder, header)):
+                path = os.path.realpath(name)
+                return self._files.get(path) or self._load(os.path.normpath(name), path, read_source(path))
+        return header
+
+    def _skip(self, kind: str, name: str, file: _File, place: int) -> None:
+        self._skipped[Skipped(kind, name, file.name, file.line(place))] = None
+
+    def _cuts(self, file: _File) -> list[tuple[int, int]]:
+        cuts = []
+        for whole in file.declarations:
+            for d in whole.methods if whole in self._kept else [whole]:
+                if d not in self._kept:
+                    cuts.append((d.start, d.end))
+                    if d.names and d.kind != "using":
+                        self._skip(d.kind, "::".join(filter(None, (d.owner, d.names[0]))), file, d.start)
+        return cuts
+
+    def _render(self, file: _File, open_files: tuple[_File, ...], certain: bool) -> str:
+        """Return a file with its host code blanked, and the user's includes in their places."""
+        once = any(d.kind == "pragma" and d.words == ["once"] for d in file.directives)
+        if file in open_files or file in self._done:
+            return ""
+        if certain and (once or file.guard()):
+            self._done.add(file)
+        cuts, letters = self._cuts(file), list(file.text)
+        for start, end in cuts:
+            letters[start:end] = [letter if letter == "\n" else "" for letter in file.text[start:end]]
+        name = file.name.replace("\\", "\\\\").replace('"', '\\"')
+        for directive in file.directives:
+            text, start, end = directive.token
+            in_cut = any(first < start < last for first, last in cuts)
+            target, lines = file.includes.get(start), []
+            if directive.kind == "pragma" and (in_cut or directive.words == ["once"]):
+                text = "\n" * text.count("\n")
+            elif target is not None:
+                if isinstance(target, _File) and not in_cut:
+                    sure = certain and not file.conditions(directive)
+                    lines = [self._render(target, (*open_files, file), sure)]
+                elif isinstance(target, str) and not in_cut and headers.is_needed(target, self._words):
+                    lines = headers.include(target, self._words)
+                else:
+                    self._skip("include", target if isinstance(target, str) else target.name, file, start)
+                text = "\n".join([*lines, f'#line {file.line(end) + 1} "{name}"'])
+            elif directive.kind.startswith(("el", "endif")) and self._holds_include(file, directive):
+                text += f'\n#line {file.line(end) + 1} "{name}"'  # one in a branch that is not taken has no effect
+            letters[start:end] = [text] + [""] * (end - start - 1)
+        body = f'#line 1 "{name}"\n{"".join(letters)}\n'
+        mark = f"GK_ONCE_{list(self._files.values()).index(file)}"
+        return f"#ifndef {mark}\n#define {mark}\n{body}#endif" if once else body
+
+    @staticmethod
+    def _holds_include(file: _File, branch: Directive) -> bool:
+        since = branch.within[-1].token.start if branch.within else 0
+        first = next((d.token.start for d in reversed(branch.within) if d.kind.startswith("if")), since)
+        return any(first < start < branch.token.start for start in file.includes)
+
+    def _undecided(self) -> list[str]:
+        """Return the macros that choose among device code, and that only a missing header could define."""
+        deciding: list[Directive] = []
+        for file in self._files.values():
+            spans = [(d.start, d.end) for d in file.declarations if d in self._kept]
+            used = {token.text for token in file.code if any(a <= token.start < b for a, b in spans)}
+            for d in file.directives:
+                if d.kind == "define" and {*d.words[:1]} & used:
+                    deciding += file.conditions(d)
+                elif d.kind == "endif" and (conditions := file.conditions(d)):
+                    first = next((c for c in reversed(conditions) if c.kind.startswith("if")), d).token.start
+                    if d.within[-1] is not file.guard() and any(a < d.token.start and first < b for a, b in spans):
+                        deciding += conditions
+        certain = {
+            word for file in self._files.values() for d in file.directives
+            if d.kind in ("define", "undef") and not any({*d.words[:1]} & {*c.words} for c in file.conditions(d))
+            for word in d.words[:1]
+        }  # fmt: skip
+        certain |= {"defined", *re.findall(r"\0(?:-[DU]|--(?:un)?define-macro)[= \0]*(\w+)", "\0".join(["", *self._options]))}
+        return sorted({w for d in deciding for w in d.words if w.isidentifier() and w[0] != "_"} - certain)
+
+    def extraction(self) -> Extraction | None:
+        undeclared = self._words - {name for d in self._kept for name in d.names if d.kind != "using"}
+        prelude = headers.implied(undeclared)
+        # The C library has its own spelling of these, which the source's would contradict.
+        if any("libc" in line for line in prelude):
+            self._kept -= {d for d in self._all if d.kind == "type" and any(map(_FIXED_WIDTH.fullmatch, d.names))}
+        text = "\n".join([*prelude, self._render(self._main, (), True)])
+        skipped = sorted(self._skipped, key=lambda s: (s.file != self._main.name, s.file, s.line))
+        missing = [
+            s.name for s in skipped if s.kind == "include" and not headers.WELL_KNOWN.fullmatch(s.name)
+            and not any(os.path.isfile(os.path.join(folder, s.name)) for folder in self._toolkit)
+        ]  # fmt: skip
+        if not (prelude or skipped or len(self._files) > 1):
+            return None
+        if missing and all(s.kind == "include" for s in skipped):  # there is no host code that they could be for
+            raise CompileError(f"Kernel: cannot find {', '.join(missing)}. {FOLDER_ADVICE}")
+        if missing and (macros := self._undecided()):
+            raise CompileError(
+                f"Kernel: cannot find {', '.join(missing)}, which may define {', '.join(macros)}, on which the kernels "
+                f"depend. {FOLDER_ADVICE} Or settle each macro with -D or -U."
+            )
+        return Extraction(text, skipped, missing)
+
+
+def extract(source: str, name: str, options: Sequence[str], toolkit: Sequence[str]) -> Extraction | None:
+    """Return a source's device code, or None if that is the source. `toolkit` has the folders of CUDA's headers."""
+    return _Extractor(source, name, options, toolkit).extraction()
