@@ -46,6 +46,7 @@ TYPES = {
     "bool": "bool",
     "torch_bool": "bool",
     "torch_int8": "int8",
+    "torch_float8": "float8_e4m3fn",
     "complex": "complex64",
     "torch_complex": "complex64",
 }

@@ -39,9 +39,11 @@ def test_the_toolkit_s_headers(headers):
     assert_compiles_quietly(headers, TOOLKIT[headers])
 
 
-def test_a_missing_header_names_the_cure():
-    with pytest.raises(gk.CompileError, match=r"(?s)absent\.h.*pip install .cuda-toolkit"):
-        gk.Kernel("#include <absent.h>\n__global__ void k() {}")
+@pytest.mark.parametrize(("header", "cure"), [("absent.h", "-I"), ("cuda_fp16.h", "pip install .cuda-toolkit")])
+def test_a_missing_header_names_the_cure(header, cure, monkeypatch):
+    monkeypatch.setattr(_programs, "_include_folders", lambda nvrtc: [])
+    with pytest.raises(gk.CompileError, match=f"(?s){header}.*{cure}"):
+        gk.Kernel(f"#include <{header}>\n__global__ void k() {{}}")
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,11 @@ def test_a_cell_defines_its_kernels(shell, capsys):
     assert "(int32*)" in repr(shell.user_ns["generic"]["int"])
 
 
+def test_a_cell_may_be_a_whole_program(shell, capsys):
+    shell.run_cell("%%cuda\n#include <vector>\n__global__ void k() {}\nint main() { k<<<1, 1>>>(); }").raise_error()
+    assert capsys.readouterr().out.splitlines() == ["Left out: vector, main", "<gokern.Kernel k()>"]
+
+
 def test_an_error_shows_the_cell_s_line_and_no_python(shell, capsys):
     result = shell.run_cell("%%cuda\n__global__ void k() {\n  oops;\n}")
     assert isinstance(result.error_in_exec, gk.CompileError)

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,8 @@ def register(shell: Any, bench: Callable[[], Any]) -> None:
             raise ValueError("%%cuda: the cell defines no __global__ function")
         if names and (log := kernels[0]._built["log"]):
             print(log, file=sys.stderr)
+        if left := dict.fromkeys(skipped.name for skipped in program.skipped()):
+            print("Left out:", textwrap.shorten(", ".join(left), 400, placeholder=" and more"))
         for kernel in kernels:
             shell.user_ns[kernel.name.rpartition("::")[2]] = kernel
             print(kernel)

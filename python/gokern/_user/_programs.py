@@ -2,13 +2,14 @@
 
 import glob
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from .._runtime import _devices, _library
 from .._runtime._errors import CompileError
 from ._whole.causes import causes
-from ._whole.extraction import Extraction, Skipped, extract
+from ._whole.extraction import Extraction, Skipped, extract, is_program
 
 
 def system_toolkit() -> str:
@@ -38,6 +39,7 @@ class Program:
         self.source, self.options, self.label = source.removeprefix("\ufeff"), tuple(options), label
         self._built: dict[tuple[int, str], dict[str, Any]] = {}
         self._extraction: Extraction | None = None
+        self._wanted: frozenset[str] = frozenset()
         #: The Arrays over each module's variables, by its device and PTX.
         self.variables: dict[tuple[int, str], dict[str, Any]] = {}
         self.templates: list[str] = _library.ask("kernel_templates", source)
@@ -47,25 +49,30 @@ class Program:
     def _ask(self, service: str, device: int, *more: Any) -> Any:
         """Compile the source as it is or, if that fails, its device code alone, which serves from then on."""
         toolkit = _include_folders(_devices.open_gpu(device)["path"])
-        extraction = self._extraction
+        options, includes = _library.joined(self.options), _library.joined(toolkit)
 
-        def attempt() -> Any:
-            unit = (self.label, extraction.text if extraction else self.source, _library.joined(self.options))
-            return _library.ask(service, device, *unit, _library.joined(toolkit), *more)
+        def attempt(extraction: Extraction | None) -> Any:
+            text = extraction.text if extraction else self.source
+            return _library.ask(service, device, self.label, text, options, includes, *more)
 
-        try:
-            return attempt()
-        except CompileError as error:
-            failure = str(error)
-        if extraction is None and (extraction := extract(self.source, f"{self.label}.cu", self.options, toolkit)):
+        tried, failure = self._extraction, None
+        if tried or not is_program(self.source):
             try:
-                answer = attempt()
+                return attempt(tried)
             except CompileError as error:
-                failure = str(error)
+                failure = error
+        wanted = self._wanted.union(re.findall(r"\w+", " ".join(map(str, more))))
+        extraction = extract(self.source, f"{self.label}.cu", self.options, toolkit, wanted)
+        if failure is None or extraction != tried:
+            try:
+                answer = attempt(extraction)
+            except CompileError as error:
+                failure = error
             else:
-                self._extraction, self.templates = extraction, _library.ask("kernel_templates", extraction.text)
+                self._extraction, self._wanted = extraction, wanted
+                self.templates = _library.ask("kernel_templates", extraction.text if extraction else self.source)
                 return answer
-        raise CompileError("\n".join([failure, *causes(failure, extraction)]))
+        raise CompileError("\n".join([str(failure), *causes(str(failure), extraction)]))
 
     def skipped(self) -> list[Skipped]:
         """Return what is left out of the source."""

@@ -23,7 +23,7 @@ def causes(error: str, extraction: Extraction | None) -> list[str]:
     """Return a sentence for each cause that the error leaves unsaid."""
     if match := re.search(r'open source file "([^"]+)"', error):
         return [_of_header(match[1])]
-    if "separate compilation mode" in error:
+    if "device-side kernel launch" in error or "separate compilation mode" in error:
         return ["A kernel that launches kernels needs CUDA's device runtime, which gokern does not link."]
     if "Unresolved extern" in error:
         return ["It is defined in another file, or in CUDA's device runtime. gokern links nothing: #include that file."]
@@ -37,6 +37,6 @@ def causes(error: str, extraction: Extraction | None) -> list[str]:
     ]
     if library := re.search(r"error: .*\n.*\b(torch|at|c10|thrust)::", error):
         found.append(f"Device code uses {library[1]}::, whose headers need a host compiler. Use pointers and CUDA's types.")
-    if extraction.missing:
+    if extraction.missing and not found:
         found.append(f"The kernels may need {', '.join(extraction.missing)}, which cannot be found. {FOLDER_ADVICE}")
     return found

@@ -37,6 +37,16 @@ class Extraction(NamedTuple):
     missing: list[str]  # the skipped includes that were not found, other than well-known ones
 
 
+def is_program(source: str) -> bool:
+    """Return whether a source has a `main` and a launch whatever the macros are, and so cannot compile as it is."""
+    if "<<<" not in source or "main" not in source:
+        return False
+    code, directives = tokens.read(source)
+    spans = [(d.within[0].token.start, d.token.start) for d in directives if d.kind == "endif" and d.within]
+    marks = (token for token in code if token.text in ("<<<", "main"))
+    return len({token.text for token in marks if not any(a < token.start < b for a, b in spans)}) == 2
+
+
 def read_source(path: str | os.PathLike[str]) -> str:
     """Return a file's text. Bytes that are not UTF-8 are mostly in comments, and the compiler refuses any others."""
     return Path(path).read_text(encoding="utf-8-sig", errors="replace")
@@ -65,19 +75,25 @@ class _File:
         return [condition for condition in directive.within if condition is not guard]
 
 
+def _values(options: Sequence[str], flags: str) -> list[str]:
+    return re.findall(rf"\0(?:{flags})[= \0]*([^\0]+)", "\0".join(["", *options]))
+
+
 def _folders(options: Sequence[str]) -> list[str]:
-    found = re.findall(r"\0(?:-I|--include-path)[= \0]*([^\0]+)", "\0".join(["", *options]))
-    return [*found, "."]
+    return [*_values(options, "-I|--include-path"), "."]
 
 
 class _Extractor:
-    def __init__(self, source: str, name: str, options: Sequence[str], toolkit: Sequence[str]) -> None:
+    def __init__(self, source: str, name: str, options: Sequence[str], toolkit: Sequence[str], wanted: frozenset[str]) -> None:
         self._folders = [folder for folder in _folders(options) if not os.path.isfile(f"{folder}/cuda_runtime.h")]
-        self._toolkit, self._options = [*toolkit, *_folders(options)], options
+        self._toolkit = [*toolkit, *_folders(options)]
         self._files: dict[str, _File] = {}
         self._macros: dict[str, list[Macro]] = {}
         self._skipped: dict[Skipped, None] = {}
+        self._missing: dict[str, bool] = {}  # and whether each seems to be the user's own, not a library's
         self._done: set[_File] = set()  # that are sure to have been included by now
+        given = [value.replace("=", " ", 1) for value in _values(options, "-[DU]|--(?:un)?define-macro")]
+        self._load("", "options", "".join(f"#define {macro}\n" for macro in given))
         self._main = self._load(name, "", source.replace("\r\n", "\n"))
         namespaces: set[str] = set()
         for file in self._files.values():
@@ -85,8 +101,8 @@ class _Extractor:
             file.declarations = list(reader.declarations())
             namespaces |= reader.namespaces
         self._all = [d for file in self._files.values() for d in file.declarations]
-        self._kept = device_code(self._all, namespaces)
-        self._words = {word for d in self._kept for word in d.words}
+        self._kept = device_code(self._all, namespaces, wanted)
+        self._words = {word for d in self._kept for word in d.words} | wanted
 
     def _load(self, name: str, path: str, text: str) -> _File:
         file = self._files[path] = _File(name, text, *tokens.read(text))
@@ -108,6 +124,14 @@ class _Extractor:
 
     def _skip(self, kind: str, name: str, file: _File, place: int) -> None:
         self._skipped[Skipped(kind, name, file.name, file.line(place))] = None
+
+    def _skip_include(self, header: str, file: _File, directive: Directive) -> None:
+        self._skip("include", header, file, directive.token.start)
+        found = any(os.path.isfile(os.path.join(folder, header)) for folder in self._toolkit)
+        if not found and not headers.WELL_KNOWN.fullmatch(header):
+            own = directive.words[0] != "<" or "config" in header.lower()
+            if own or file is self._main or self._kept.intersection(file.declarations):
+                self._missing[header] = own
 
     def _cuts(self, file: _File) -> list[tuple[int, int]]:
         cuts = []
@@ -143,7 +167,7 @@ class _Extractor:
                 elif isinstance(target, str) and not in_cut and headers.is_needed(target, self._words):
                     lines = headers.include(target, self._words)
                 else:
-                    self._skip("include", target if isinstance(target, str) else target.name, file, start)
+                    self._skip_include(target if isinstance(target, str) else target.name, file, directive)
                 text = "\n".join([*lines, f'#line {file.line(end) + 1} "{name}"'])
             elif directive.kind.startswith(("el", "endif")) and self._holds_include(file, directive):
                 text += f'\n#line {file.line(end) + 1} "{name}"'  # one in a branch that is not taken has no effect
@@ -154,9 +178,7 @@ class _Extractor:
 
     @staticmethod
     def _holds_include(file: _File, branch: Directive) -> bool:
-        since = branch.within[-1].token.start if branch.within else 0
-        first = next((d.token.start for d in reversed(branch.within) if d.kind.startswith("if")), since)
-        return any(first < start < branch.token.start for start in file.includes)
+        return any(branch.opening() < start < branch.token.start for start in file.includes)
 
     def _undecided(self) -> list[str]:
         """Return the macros that choose among device code, and that only a missing header could define."""
@@ -168,41 +190,41 @@ class _Extractor:
                 if d.kind == "define" and {*d.words[:1]} & used:
                     deciding += file.conditions(d)
                 elif d.kind == "endif" and (conditions := file.conditions(d)):
-                    first = next((c for c in reversed(conditions) if c.kind.startswith("if")), d).token.start
-                    if d.within[-1] is not file.guard() and any(a < d.token.start and first < b for a, b in spans):
+                    if d.within[-1] is not file.guard() and any(a < d.token.start and d.opening() < b for a, b in spans):
                         deciding += conditions
         certain = {
             word for file in self._files.values() for d in file.directives
             if d.kind in ("define", "undef") and not any({*d.words[:1]} & {*c.words} for c in file.conditions(d))
             for word in d.words[:1]
         }  # fmt: skip
-        certain |= {"defined", *re.findall(r"\0(?:-[DU]|--(?:un)?define-macro)[= \0]*(\w+)", "\0".join(["", *self._options]))}
+        certain |= {"defined", "CUDA_VERSION", "CUDART_VERSION"}
         return sorted({w for d in deciding for w in d.words if w.isidentifier() and w[0] != "_"} - certain)
 
     def extraction(self) -> Extraction | None:
         undeclared = self._words - {name for d in self._kept for name in d.names if d.kind != "using"}
-        prelude = headers.implied(undeclared)
+        tests = (d for file in self._files.values() for d in file.directives if d.kind.startswith(("if", "el")))
+        prelude = headers.implied(undeclared | {w for d in tests for w in d.words if w.endswith("_VERSION")})
         # The C library has its own spelling of these, which the source's would contradict.
         if any("libc" in line for line in prelude):
             self._kept -= {d for d in self._all if d.kind == "type" and any(map(_FIXED_WIDTH.fullmatch, d.names))}
         text = "\n".join([*prelude, self._render(self._main, (), True)])
         skipped = sorted(self._skipped, key=lambda s: (s.file != self._main.name, s.file, s.line))
-        missing = [
-            s.name for s in skipped if s.kind == "include" and not headers.WELL_KNOWN.fullmatch(s.name)
-            and not any(os.path.isfile(os.path.join(folder, s.name)) for folder in self._toolkit)
-        ]  # fmt: skip
-        if not (prelude or skipped or len(self._files) > 1):
+        missing = [*self._missing]
+        if not (prelude or skipped or len(self._files) > 2):
             return None
         if missing and all(s.kind == "include" for s in skipped):  # there is no host code that they could be for
             raise CompileError(f"Kernel: cannot find {', '.join(missing)}. {FOLDER_ADVICE}")
-        if missing and (macros := self._undecided()):
+        if (own := [header for header in missing if self._missing[header]]) and (macros := self._undecided()):
             raise CompileError(
-                f"Kernel: cannot find {', '.join(missing)}, which may define {', '.join(macros)}, on which the kernels "
+                f"Kernel: cannot find {', '.join(own)}, which may define {', '.join(macros)}, on which the kernels "
                 f"depend. {FOLDER_ADVICE} Or settle each macro with -D or -U."
             )
         return Extraction(text, skipped, missing)
 
 
-def extract(source: str, name: str, options: Sequence[str], toolkit: Sequence[str]) -> Extraction | None:
-    """Return a source's device code, or None if that is the source. `toolkit` has the folders of CUDA's headers."""
-    return _Extractor(source, name, options, toolkit).extraction()
+def extract(source: str, name: str, options: Sequence[str], toolkit: Sequence[str], wanted: frozenset[str]) -> Extraction | None:
+    """Return a source's device code, or None if that is the source. 
+
+    `toolkit` has the folders of CUDA's headers, and `wanted` the words that name the kernels, such as a template's arguments.
+    """
+    return _Extractor(source, name, options, toolkit, wanted).extraction()

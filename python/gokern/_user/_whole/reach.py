@@ -8,13 +8,13 @@ from .declarations import Declaration
 
 _DEVICE = {"__global__", "__device__", "__constant__", "__managed__", "__shared__"}
 _DEVICE_NAMESPACES = {"cooperative_groups", "cub", "cuda", "cute", "cutlass", "gk", "nvcuda"}
-# What only the host can do. Of std, anything but what device code is known to use would be too wide a net.
+# Signs of the host's work, in words that are joined by spaces.
 _HOST = re.compile(
-    r"<<<|\b(?:(?:cuda|cu|cublas|cufft|cusparse|cusolver|nvrtc|npp|gl|glut|sdk)(?!C[a-z]+f?\b)[A-Z]\w* \("
+    r"<<<|\b(?:(?:cuda|cu(?!C[a-z]+\b)|cublas|cufft|cusparse|cusolver|nvrtc|npp|gl|glut|sdk)[A-Z]\w* \("
     r"|(?:torch|at|c10|py|pybind11|thrust) ::|cuda(?:Error|Stream|Event)_t|CUresult|FILE|stderr|stdout|cout|cerr|throw"
     r"|(?:exit|abort|rand|srand|drand48|calloc|fopen|time|getenv|gettimeofday|sn?printf|str(?:n?cmp|len|cpy)) \("
     r"|std :: (?:vector|string|map|set|unordered_\w+|\w*stream|chrono|function|\w+_ptr|mt19937|thread|sort)"
-    r"|PYBIND11_MODULE|TORCH_\w+)(?!\w\w)"
+    r"|PYBIND11_MODULE|TORCH_\w+|__host__)(?:(?<=[(:])|\b)"
 )
 
 
@@ -48,8 +48,8 @@ def _host_code(declarations: list[Declaration]) -> set[Declaration]:
         host |= more
 
 
-def device_code(declarations: list[Declaration], namespaces: set[str]) -> set[Declaration]:
-    """Return the kernels and the device's variables, and all that they reach, methods included.
+def device_code(declarations: list[Declaration], namespaces: set[str], wanted: frozenset[str]) -> set[Declaration]:
+    """Return the kernels, the device's variables and the `wanted` names, and all that they reach, methods included.
 
     Names are matched without regard to scope or overloading, so this errs towards keeping. Source with no host code is
     kept whole, since a function or a variable with no qualifier is then the device's.
@@ -63,7 +63,8 @@ def device_code(declarations: list[Declaration], namespaces: set[str]) -> set[De
         if d.kind != "using":
             for name in d.names:
                 by_name[name].append(d)
-    namespaces = namespaces | {name for d in declarations if "namespace" in d.head - {*d.names} for name in d.names if d.kind == "type"}
+    aliases = (d for d in declarations if d.kind == "type" and "namespace" in d.head)
+    namespaces = namespaces | {name for d in aliases for name in d.names}
     kept: set[Declaration] = set()
     words: set[str] = set()
 
@@ -81,7 +82,7 @@ def device_code(declarations: list[Declaration], namespaces: set[str]) -> set[De
             return not is_member(d) and (_is_device(d) or (called and d not in host))
         if d.kind == "variable":
             return _is_device(d) or (bool({"const", "constexpr"} & d.head) and d not in host)
-        return "template" not in d.words[:1] or d.words[1] == "<"  # and so is no explicit instantiation
+        return "template" not in d.words[:1] or "<" in d.words[1:2]  # and so is no explicit instantiation
 
     def is_member(d: Declaration) -> bool:
         return bool(d.owner) and d.owner not in namespaces
@@ -105,6 +106,7 @@ def device_code(declarations: list[Declaration], namespaces: set[str]) -> set[De
         return "operator" in d.names and (bool(types & words) or not types)
 
     keep(filter(is_root, declarations))
+    keep(d for name in wanted for d in by_name.get(name, ()) if is_meant(d, called=True))
     while more := [
         *(d for d in declarations if d not in kept and is_implied(d)),
         *(m for d in kept for m in d.methods if m not in kept and (_is_device(m) or is_implied(m))),

@@ -25,6 +25,10 @@ class Directive(NamedTuple):
     token: Token
     within: tuple["Directive", ...]  # the conditionals that decide whether it counts
 
+    def opening(self) -> int:
+        """Return where the innermost of those conditionals begins."""
+        return next((d for d in reversed(self.within) if d.kind.startswith("if")), self).token.start
+
 
 class Macro(NamedTuple):
     parameters: list[str] | None
