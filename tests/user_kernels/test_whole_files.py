@@ -129,7 +129,7 @@ def test_an_error_names_the_cause(source, words):
     [
         ("enum { A = 1 << 2, B }; enum Unused { C };", "B", "Unused"),
         ("typedef struct { int a; } P, *Q; typedef int (*F)(int); using G = int;", "Q(); F()", "G"),
-        ("const int a = 1 < 2, b[] = {a}; const char *text = R\"(}; {)\";", "b", "text"),
+        ('const int a = 1 < 2, b[] = {a}; const char *text = R"(}; {)";', "b", "text"),
         ("#define AL(n) __align__(n)\nstruct AL(16) V { int a; } const v{}; struct W {};", "v", "W"),
         ("#define MAKE(t) __device__ t of_##t() { return 0; }\nMAKE(int) MAKE(long)", "of_int()", "of_long"),
         ("#if A\n__device__ int f(int) {\n#else\n__device__ int f() {\n#endif\n}\nvoid g() {}", "f()", "g"),

@@ -176,7 +176,14 @@ class Kernel:
     if TYPE_CHECKING:
 
         def __call__(
-            self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0, *, cluster: Any = None, device: Any = None
+            self,
+            grid: Any,
+            block: Any,
+            args: Sequence[Any],
+            shared_mem: int = 0,
+            *,
+            cluster: Any = None,
+            device: Any = None,
         ) -> None: ...
 
     def _instance_for(self, launch: Launch) -> "Kernel":
@@ -196,7 +203,14 @@ class Kernel:
 
     @opaque
     def _launch_generally(
-        self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0, *, cluster: Any = None, device: Any = None
+        self,
+        grid: Any,
+        block: Any,
+        args: Sequence[Any],
+        shared_mem: int = 0,
+        *,
+        cluster: Any = None,
+        device: Any = None,
     ) -> None:
         launch = _launch.read(self.name, grid, block, args, shared_mem, cluster)
         if (kernel := self._instance_for(launch)) is not self:
@@ -232,7 +246,15 @@ class Kernel:
 
     @opaque
     def check(
-        self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0, *, cluster: Any = None, blocks: Any = None, device: Any = None
+        self,
+        grid: Any,
+        block: Any,
+        args: Sequence[Any],
+        shared_mem: int = 0,
+        *,
+        cluster: Any = None,
+        blocks: Any = None,
+        device: Any = None,
     ) -> Findings:
         """Simulate a launch, and return its faults and what it counted at each line. No array is changed.
 

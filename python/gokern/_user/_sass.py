@@ -48,6 +48,8 @@ def listing(cubin: bytes, symbol: str, file: str, source: str) -> str:
                 path = file if os.path.basename(path) == file else path
                 if path not in texts:
                     texts[path] = read_source(path).split("\n") if os.path.isfile(path) else []
-                lines.append(f"// {os.path.basename(path)}:{number}  {''.join(texts[path][number - 1 : number]).strip()}")
+                lines.append(
+                    f"// {os.path.basename(path)}:{number}  {''.join(texts[path][number - 1 : number]).strip()}"
+                )
             lines.append(f"    {match[1]}  {match[2]}")
     return "\n".join(lines)

@@ -36,7 +36,9 @@ def causes(error: str, extraction: Extraction | None) -> list[str]:
         if s.kind != "include" and s.name.rpartition("::")[2] in undefined
     ]
     if library := re.search(r"error: .*\n.*\b(torch|at|c10|thrust)::", error):
-        found.append(f"Device code uses {library[1]}::, whose headers need a host compiler. Use pointers and CUDA's types.")
+        found.append(
+            f"Device code uses {library[1]}::, whose headers need a host compiler. Use pointers and CUDA's types."
+        )
     if extraction.missing and not found:
         found.append(f"The kernels may need {', '.join(extraction.missing)}, which cannot be found. {FOLDER_ADVICE}")
     return found

@@ -84,7 +84,9 @@ def _folders(options: Sequence[str]) -> list[str]:
 
 
 class _Extractor:
-    def __init__(self, source: str, name: str, options: Sequence[str], toolkit: Sequence[str], wanted: frozenset[str]) -> None:
+    def __init__(
+        self, source: str, name: str, options: Sequence[str], toolkit: Sequence[str], wanted: frozenset[str]
+    ) -> None:
         self._folders = [folder for folder in _folders(options) if not os.path.isfile(f"{folder}/cuda_runtime.h")]
         self._toolkit = [*toolkit, *_folders(options)]
         self._files: dict[str, _File] = {}
@@ -116,7 +118,9 @@ class _Extractor:
         return file
 
     def _find(self, header: str, beside: str) -> _File | str:
-        for folder in [] if headers.UNREAD.fullmatch(header) else [os.path.dirname(beside)] * bool(beside) + self._folders:
+        for folder in (
+            [] if headers.UNREAD.fullmatch(header) else [os.path.dirname(beside)] * bool(beside) + self._folders
+        ):
             if os.path.isfile(name := os.path.join(folder, header)):
                 path = os.path.realpath(name)
                 return self._files.get(path) or self._load(os.path.normpath(name), path, read_source(path))
@@ -190,7 +194,9 @@ class _Extractor:
                 if d.kind == "define" and {*d.words[:1]} & used:
                     deciding += file.conditions(d)
                 elif d.kind == "endif" and (conditions := file.conditions(d)):
-                    if d.within[-1] is not file.guard() and any(a < d.token.start and d.opening() < b for a, b in spans):
+                    if d.within[-1] is not file.guard() and any(
+                        a < d.token.start and d.opening() < b for a, b in spans
+                    ):
                         deciding += conditions
         certain = {
             word for file in self._files.values() for d in file.directives
@@ -222,8 +228,10 @@ class _Extractor:
         return Extraction(text, skipped, missing)
 
 
-def extract(source: str, name: str, options: Sequence[str], toolkit: Sequence[str], wanted: frozenset[str]) -> Extraction | None:
-    """Return a source's device code, or None if that is the source. 
+def extract(
+    source: str, name: str, options: Sequence[str], toolkit: Sequence[str], wanted: frozenset[str]
+) -> Extraction | None:
+    """Return a source's device code, or None if that is the source.
 
     `toolkit` has the folders of CUDA's headers, and `wanted` the words that name the kernels, such as a template's arguments.
     """
