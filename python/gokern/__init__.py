@@ -17,6 +17,7 @@ from ._runtime._caches import clear_caches
 from ._runtime._devices import GPU, default_device, devices, is_available, set_default_device
 from ._runtime._errors import CompileError, CudaError, KernelFault, NoDeviceError, OutOfMemoryError
 from ._runtime._streams import Event, Stream, synchronize
+from ._user._autotune import autotune
 from ._user._expression import Elementwise, elementwise
 from ._user._findings import Findings
 from ._user._kernel import Kernel
@@ -77,6 +78,7 @@ __all__ = [
     "astype",
     "attention",
     "attention_varlen",
+    "autotune",
     "bench",
     "bias_gelu",
     "blur1d",

@@ -57,7 +57,7 @@ def test_calls_that_would_cut_the_gradient_are_refused():
     with pytest.raises(TypeError, match="rgb_to_gray: weights requires a gradient"):
         gk.rgb_to_gray(x.detach(), weights=x)
     with pytest.raises(TypeError, match="x requires a gradient, but this call gives none"):
-        gk.elementwise("2 * x")(x=x)
+        gk.elementwise("2 * x")(x=x, out=torch.empty(3))
     with pytest.raises(TypeError, match="add_rms_norm: residual requires a gradient, but a call with out"):
         gk.add_rms_norm(x.detach(), x, out=(torch.empty_like(x), torch.empty_like(x)))
 

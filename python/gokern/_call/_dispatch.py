@@ -39,7 +39,9 @@ def dispatch(operation: str, out: Any, device: Any, variant: Any, *args: Any) ->
                 with torch.no_grad():
                     return _run(operation, out, device, variant, args)
             if _torch_must_know()(args):
-                result = _torch_hook.divert()(operation, out, device, variant, args)
+                is_formula = operation.startswith("elementwise(")
+                divert = _torch_hook.user_formulas().divert if is_formula else _torch_hook.divert()
+                result = divert(operation, out, device, variant, args)
                 if result is not NotImplemented:
                     return result
             break

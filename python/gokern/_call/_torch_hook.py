@@ -1,4 +1,4 @@
-"""The one import that points up the layers. It is lazy, since only calls on tensors need `gokern.torch`."""
+"""The imports that point up to `gokern.torch`. They are lazy, since only calls on tensors need it."""
 
 import functools
 from collections.abc import Callable
@@ -17,3 +17,15 @@ def caller_under_dynamo() -> Callable[..., Any]:
     from ..torch._calls import under_dynamo
 
     return under_dynamo
+
+
+def user_kernels() -> Any:
+    from ..torch import _user_kernels
+
+    return _user_kernels
+
+
+def user_formulas() -> Any:
+    from ..torch import _user_formulas
+
+    return _user_formulas

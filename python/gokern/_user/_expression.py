@@ -1,13 +1,15 @@
 """Users' own elementwise formulas."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from .._arrays._array import Array
 from .._call import _entry
 from .._runtime import _devices
-from .._runtime._dynamo import opaque
+from .._runtime._dynamo import hidden, opaque
 from .._runtime._operand import device_name
+from . import _tracing
 
 # Numbers come first, so that the letters in 1e5f are not taken for a name.
 _TOKENS = re.compile(r"\.?\d(?:[eEpP][+-]|[\w.])*|(?:\w*::)+\w+|(?P<name>[A-Za-z_]\w*)\b(?!\s*(?:\(|::))|\w+", re.ASCII)
@@ -21,6 +23,18 @@ _MOST_OPERANDS = 32
 
 def _is_simulated(array: Any) -> bool:
     return isinstance(array, Array) and array.device.startswith("sim")
+
+
+def device_for(device: Any, arrays: Sequence[Any]) -> Any:
+    """Return a call's `device`, which is the simulator if there is no GPU and nothing else says where."""
+    if device is None and not _devices.has_gpu() and not any(map(_is_simulated, arrays)):
+        return device_name(_devices.for_kernels(None, "elementwise"))
+    return device
+
+
+def operation_of(expression: str, operands: Sequence[str]) -> str:
+    """Return the name by which Go knows a formula whose operands come in this order."""
+    return f"elementwise({', '.join(operands)} -> {expression})"
 
 
 class Elementwise:
@@ -41,7 +55,8 @@ class Elementwise:
             )
         self._operations: dict[tuple[str, ...], str] = {}  # by the order in which the operands come
 
-    @opaque
+    @_tracing.traced_as(_tracing.formula)
+    @hidden
     def __call__(self, /, *, out: Any = None, device: Any = None, variant: str | None = None, **operands: Any) -> Any:
         names = tuple(operands)
         operation = self._operations.get(names)
@@ -50,9 +65,9 @@ class Elementwise:
                 raise TypeError(
                     f"elementwise: {list(names)} were given, but {self.expression!r} has {list(self.operands)}"
                 )
-            operation = self._operations[names] = f"elementwise({', '.join(names)} -> {self.expression})"
-        if device is None and not _devices.has_gpu() and not any(_is_simulated(x) for x in (out, *operands.values())):
-            device = device_name(_devices.for_kernels(None, "elementwise"))
+            operation = self._operations[names] = operation_of(self.expression, names)
+        if device is None and not _devices.has_gpu():
+            device = device_for(device, (out, *operands.values()))
         return _entry.call(operation, out, device, variant, *operands.values())
 
     def __repr__(self) -> str:
@@ -65,6 +80,7 @@ def elementwise(expression: str) -> Elementwise:
 
     The result behaves as `add` does: operands broadcast and promote, any may be a number, 16-bit floats are computed
     in float32, and it takes `out` and `device`. CUDA's math functions and math.h's constants can be used. It is
-    compiled when it is first called, and runs on the simulator if there is no GPU.
+    compiled when it is first called, and runs on the simulator if there is no GPU. On tensors it differentiates,
+    with one fused backward kernel, and torch.compile takes it into its graph.
     """
     return Elementwise(expression)

@@ -1,5 +1,6 @@
 """Users' own kernels."""
 
+import hashlib
 import numbers
 import os
 import weakref
@@ -9,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._arrays._execute import hold, leader
+from .._call import _torch_hook
 from .._runtime import _dtypes, _library, _streams
-from .._runtime._dynamo import opaque
+from .._runtime._dynamo import hidden, opaque
 from .._runtime._errors import CompileError, NoDeviceError
 from .._runtime._operand import CPU, Operand, device_name, is_simulated
-from . import _launch, _simulation, _staging
+from . import _compiling, _launch, _macros, _simulation, _staging, _tracing
 from ._counts import Counts, lines_of
 from ._faults import faults_of
 from ._findings import Findings
@@ -21,6 +23,8 @@ from ._launch import Launch
 from ._programs import Program
 
 _alive: "set[weakref.ref[Kernel]]" = set()  # a WeakSet would run Python as a Kernel is collected, and lose Ctrl-C
+_recipes: dict[str, tuple[Program, str, list[str]]] = {}  # by key, which is how a graph names a kernel
+_named: "dict[str, Kernel]" = {}
 
 _C_TYPES = {
     "uint8": "unsigned char", "int32": "int", "int64": "long long", "float16": "__half", "bfloat16": "__nv_bfloat16",
@@ -46,7 +50,7 @@ class Kernel:
     does. "sim" is the simulator, which raises KernelFault for a fault, and is where a kernel runs if there is no GPU.
     """
 
-    __slots__ = ("__call__", "__dict__", "__weakref__")  # a C function in a slot spares each launch a Python frame
+    __slots__ = ("__dict__", "__weakref__", "_launch")
 
     @opaque
     def __init__(self, source: str, name: str | None = None, options: Sequence[str] = ()) -> None:
@@ -76,10 +80,33 @@ class Kernel:
         _alive.add(weakref.ref(self, _alive.discard))
         self._core = _library.core()
         self._core.bind_launch(_launch.KINDS, _launch.CODES, _streams.entered.get, _launch.CUPY_STREAM)
-        launch = self._core.launcher(name, self._numbers, self._launch_generally)
-        vars(Kernel)["__call__"].__set__(self, launch)  # assignment would miss the slot if a subclass overrides it
+        self._launch = self._core.launcher(name, self._numbers, self._launch_generally)
         if self._instances is None:
             self._built = self._build(program.home)
+        self._defined: dict[tuple[Any, ...], Kernel] = {}
+        code = self._built["ptx"] if self._instances is None else ""  # which covers the included files
+        self._key = hashlib.sha256(repr((program.source, program.options, name, module, code)).encode()).hexdigest()
+        _recipes[self._key] = program, name, module
+        _chosen(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the source, and any attributes that are the user's."""
+        recipe = self._program, self.name, self._module
+        ours = vars(define(*recipe))
+        return _unpickle, (type(self), *recipe), {name: value for name, value in vars(self).items() if name not in ours}
+
+    @_tracing.traced_as(_tracing.define)
+    @hidden
+    def define(self, /, **macros: Any) -> "Kernel":
+        """Return the kernel with these macros, which replace the source's own. It is compiled once for each setting."""
+        setting = (*macros, *macros.values(), *map(type, macros.values()))  # 1 and 1.0 are not the same C
+        try:
+            kernel = self._defined[setting]
+        except (KeyError, TypeError):
+            words = {name: _macros.spelled(name, value, _C_TYPES) for name, value in macros.items()}
+            program = self._program.with_macros(words) if words else self._program
+            kernel = self._defined[setting] = define(program, self.name, self._module)
+        return _chosen(kernel) if _compiling.current() else kernel
 
     def _build(self, device: int) -> dict[str, Any]:
         built = self._program.compile(self._module, device)
@@ -102,7 +129,8 @@ class Kernel:
             self._on_device[device] = self._build(device)
         return self._on_device[device]
 
-    @opaque
+    @_tracing.traced_as(_tracing.instance)
+    @hidden
     def __getitem__(self, arguments: Any) -> "Kernel":
         """Return the instance of a template for arguments such as "float", or `"float", 256`."""
         if self._instances is None:
@@ -111,7 +139,7 @@ class Kernel:
         name = f"{self.name}<{', '.join(_template_argument(word) for word in words)}>"
         if name not in self._instances:
             self._instances[name] = define(self._program, name, [name])
-        return self._instances[name]
+        return _chosen(self._instances[name])
 
     @property
     def ptx(self) -> str:
@@ -138,9 +166,15 @@ class Kernel:
             self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0, *, device: Any = None
         ) -> None: ...
 
+    else:
+        __call__ = _tracing.CallSlot()
+
     def _instance_for(self, launch: Launch) -> "Kernel":
         first = next(iter(launch.arrays.values()), None)
-        return self if self._instances is None or first is None else self[_C_TYPES[_dtypes.NAMES[first.dtype]]]
+        return self if first is None else self._instance_of(_dtypes.NAMES[first.dtype])
+
+    def _instance_of(self, dtype: str) -> "Kernel":
+        return self if self._instances is None else self[_C_TYPES[dtype]]
 
     def _outputs(self, launch: Launch, facts: dict[str, Any]) -> list[int]:
         """Return the places of the arrays that the kernel may write. Go refuses a wrong number of arguments."""
@@ -165,6 +199,10 @@ class Kernel:
     def _launch_generally(
         self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0, *, device: Any = None
     ) -> None:
+        if _tracing.is_traced(args) and _torch_hook.user_kernels().record(
+            self._key, grid, block, args, shared_mem, {"device": device}
+        ):
+            return
         launch = _launch.read(self.name, grid, block, args, shared_mem)
         if (kernel := self._instance_for(launch)) is not self:
             kernel(grid, block, args, shared_mem, device=device)
@@ -229,8 +267,32 @@ def define(program: Program, name: str, module: list[str]) -> Kernel:
     return kernel
 
 
+def _unpickle(kind: type[Kernel], program: Program, name: str, module: list[str]) -> Kernel:
+    kernel = object.__new__(kind)
+    kernel._define(program, name, module)
+    return kernel
+
+
+def by_key(key: str) -> Kernel:
+    """Return the kernel that a graph names."""
+    if key not in _named:
+        if key not in _recipes:
+            raise ValueError("launch: the graph's kernel is unknown here; first make a gokern.Kernel of the same source")
+        _named[key] = define(*_recipes[key])
+    return _named[key]
+
+
+def _chosen(kernel: Kernel) -> Kernel:
+    """Tell a tuner which code a setting runs."""
+    if batch := _compiling.current():
+        batch.used.add(kernel._key)
+    return kernel
+
+
 def _forget() -> None:
     """Keep a forked child's launches out of its parent's copy of the library, which would hang."""
+    _recipes.clear()
+    _named.clear()
     for reference in _alive.copy():
         if (kernel := reference()) is not None:
             kernel._numbers.clear()

@@ -2,11 +2,12 @@
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._runtime import _devices, _library
 from .._runtime._errors import CompileError
+from . import _compiling, _macros
 
 _HEADERS_HINT = (
     'The CUDA headers come with pip install "cuda-toolkit[cccl,crt,cudart]==13.*", or '
@@ -40,11 +41,17 @@ class Program:
         #: Where it is compiled first.
         self.home = _devices.for_kernels(None, "Kernel")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self.source, self.options, self.label)
+
+    def with_macros(self, macros: Mapping[str, str]) -> "Program":
+        return Program(*_macros.redefined(self.source, self.options, macros), self.label)
+
     def _ask(self, service: str, device: int, *more: str) -> Any:
         includes = _library.joined(_include_folders(_devices.open_gpu(device)["path"]))
         unit = (self.label, self.source, _library.joined(self.options), includes)
         try:
-            return _library.ask(service, device, *unit, *more)
+            return _compiling.ask(service, device, *unit, *more)
         except CompileError as error:
             hint = f"\n{_HEADERS_HINT}" if "open source file" in str(error) else ""
             raise CompileError(f"{error}{hint}") from None

@@ -5,5 +5,7 @@ from ._loop import run_benchmark
 from ._peers import against_torch
 from ._report import Report
 from ._rows import Row
+from ._tune import tune
+from ._tuning import Tuning
 
-__all__ = ["Report", "Row", "against_torch", "compare", "gpu_time", "run_benchmark", "sweep"]
+__all__ = ["Report", "Row", "Tuning", "against_torch", "compare", "gpu_time", "run_benchmark", "sweep", "tune"]

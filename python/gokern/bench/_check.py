@@ -9,15 +9,15 @@ import numpy as np
 from ._arrays import OTHER, arrays_in, is_array, is_number, kind_of, labelled, map_leaves, pure_outputs, type_of
 from ._clock import clock_for
 from ._contender import Arguments, Contender
-from ._copies import Copier, restoring
+from ._copies import Copier, Placed, restoring
 from ._differences import EXACT, UNWRITTEN, Difference, Tolerance, count_nans
 from ._guards import Guards
 from ._nudges import NUDGE, nudged
 
 # What `out` holds before a call. The first contender's differs from the others', so that an element which
 # both leave unwritten cannot agree.
-_FIRST_POISON = {"float": math.nan, "integer": 90, "bool": True}
-_POISON = {"float": UNWRITTEN, "integer": 37, "bool": False}
+FIRST_POISON = {"float": math.nan, "integer": 90, "bool": True}
+POISON = {"float": UNWRITTEN, "integer": 37, "bool": False}
 _MOST_NUDGES = 8
 
 _Results = dict[str, Any]  # leaves by their paths
@@ -28,74 +28,111 @@ class Finding(NamedTuple):
     flags: dict[str, str]
 
 
-class _Outcome(NamedTuple):
+class Outcome(NamedTuple):
     results: _Results  # what a call returned, or else its `out`
     arguments: _Results  # if it has no results: the arrays that it may have changed
 
 
-def check(
-    contenders: Sequence[Contender], shared: Arguments, stream: int | None, tolerance: Tolerance
-) -> list[Finding]:
-    copier, originals = Copier(shared), arrays_in((shared.args, shared.keywords))
-    # Every outcome stays alive, or the allocator would hand the next contender memory that holds the answer.
-    outcomes: list[_Outcome] = []
+class Trial(NamedTuple):
+    """A call on guarded copies."""
 
-    def guarded(contender: Contender, poison: dict[str, Any]) -> list[str]:
-        fresh, places = copier.placed()
+    arguments: Arguments
+    places: list[Placed]
+    outcome: Outcome
+    strays: list[str]
+
+
+class Judge:
+    """Holds what the first contender gives for some arguments."""
+
+    def __init__(self, first: Contender, shared: Arguments, stream: int | None, tolerance: Tolerance) -> None:
+        self.contender, self.shared, self._stream, self._tolerance = first, shared, stream, tolerance
+        self.copier, self._originals = Copier(shared), arrays_in((shared.args, shared.keywords))
+        self.own = self.trial(first, FIRST_POISON)
+        self._first: Outcome = Copier(self.own.outcome).copy()  # closures may all write to one array
+        clock_for(self._first, None, stream).settle()
+        self.wanted = self._first.results or _changed(self._first.arguments, self._originals)
+
+    def free(self) -> "Judge":
+        """Let go of the copies that the first ran on."""
+        self.own = self.own._replace(arguments=self.shared, places=[])
+        return self
+
+    def trial(self, contender: Contender, poison: dict[str, Any] = POISON) -> Trial:
+        fresh, places = self.copier.placed()
         guards = Guards(places, fresh.named())
-        outcomes.append(_run(contender, fresh, poison, stream))
-        return guards.strays()
+        return Trial(fresh, places, run(contender, fresh, poison, self._stream), guards.strays())
 
-    def again(seed: int) -> _Results:
-        outcome = _run(contenders[0], nudged(copier, seed), _FIRST_POISON, stream)
-        return outcome.results or outcome.arguments
+    def of_the_first(self, *, compared: bool) -> Finding:
+        nans = sum(count_nans(array) for array in self.wanted.values() if is_array(array))
+        flags = {"nan": f"{nans:,} of its elements are NaN, and the others must have NaN there too"} if nans else {}
+        return _finding(self.own.strays, flags, compared=bool(self.wanted) and compared)
 
-    strays = guarded(contenders[0], _FIRST_POISON)
-    first: _Outcome = Copier(outcomes[0]).copy()  # closures may all write to one array
-    clock_for(first, None, stream).settle()
-    wanted = first.results or _changed(first.arguments, originals)
-    nans = sum(count_nans(array) for array in wanted.values() if is_array(array))
-    flags = {"nan": f"{nans:,} of its elements are NaN, and the others must have NaN there too"} if nans else {}
-    findings = [_finding(strays, flags, compared=bool(wanted) and len(contenders) > 1)]
-    for contender in contenders[1:]:
-        strays, outcome = guarded(contender, _POISON), outcomes[-1]
-        found = outcome.results or _changed(outcome.arguments, originals)
+    def finding(self, outcome: Outcome, strays: Sequence[str] = ()) -> Finding:
+        first, wanted = self._first, self.wanted
+        found = outcome.results or _changed(outcome.arguments, self._originals)
         if not outcome.results and not first.results:
             pair = (outcome.arguments, first.arguments) if found or wanted else ({}, {})
         elif not (outcome.results and first.results) and len(found) == len(wanted):
             pair = dict(zip(wanted, found.values(), strict=True)), wanted  # arguments have no nesting to compare
         else:
             pair = found, wanted
-        flags = _compare(*pair, tolerance, again if originals else None)
-        findings.append(_finding(strays, flags, compared=bool(found or wanted)))
+        flags = _compare(*pair, self._tolerance, self._again if self._originals else None)
+        return _finding(strays, flags, compared=bool(found or wanted))
+
+    def _again(self, seed: int) -> _Results:
+        outcome = run(self.contender, nudged(self.copier, seed), FIRST_POISON, self._stream)
+        return outcome.results or outcome.arguments
+
+
+def check(
+    contenders: Sequence[Contender], shared: Arguments, stream: int | None, tolerance: Tolerance
+) -> list[Finding]:
+    judge = Judge(contenders[0], shared, stream, tolerance).free()
+    # Every outcome stays alive, or the allocator would hand the next contender memory that holds the answer.
+    findings, outcomes = [judge.of_the_first(compared=len(contenders) > 1)], []
+    for contender in contenders[1:]:
+        outcome, strays = judge.trial(contender)[2:]
+        outcomes.append(outcome)
+        findings.append(judge.finding(outcome, strays))
     return findings
 
 
-def _finding(strays: list[str], flags: dict[str, str], *, compared: bool) -> Finding:
+def _finding(strays: Sequence[str], flags: dict[str, str], *, compared: bool) -> Finding:
     if strays:
         flags = flags | {"wrong": "; ".join(filter(None, [*strays, flags.get("wrong")]))}
     return Finding(False if "wrong" in flags else compared or None, flags)
 
 
-def _run(contender: Contender, fresh: Arguments, poison: dict[str, Any], stream: int | None) -> _Outcome:
+def run(
+    contender: Contender,
+    fresh: Arguments,
+    poison: dict[str, Any],
+    stream: int | None,
+    behind: Callable[[], None] | None = None,
+) -> Outcome:
+    """Make one call, and wait for it. One that is queued `behind` other work is not waited for."""
     with restoring(fresh):
         for array in pure_outputs(fresh.out, (fresh.args, fresh.keywords)):
             kind_of(array).fill(array, poison[_sort_of(array)])
         args, keywords = call = contender.bind(fresh)
         clock_for(fresh, None, stream).settle()
+        if behind:
+            behind()
         result = contender.fn(*args, **keywords)
         returned, out = labelled(result), keywords.get("out")
-        clock_for(call, returned, stream).settle(returned)
+        if not behind:
+            clock_for(call, returned, stream).settle(returned)
         if arrays_in(returned):
-            outcome = _Outcome(returned, {})
+            outcome = Outcome(returned, {})
         elif any(map(is_number, returned.values())):  # which may be only a status
             written = not all(_is_poison(array, poison) for array in arrays_in(out))
-            outcome = _Outcome(returned | (labelled(out, "out") if written else {}), {})
+            outcome = Outcome(returned | (labelled(out, "out") if written else {}), {})
         elif arrays_in(out):
-            outcome = _Outcome(labelled(out), {})
+            outcome = Outcome(labelled(out), {})
         else:
-            outcome = _Outcome({}, {str(index): array for index, array in enumerate(arrays_in(call))})
-        return _Outcome(*map_leaves(_kept, outcome))
+            outcome = Outcome({}, {str(index): array for index, array in enumerate(arrays_in(call))})
+        return Outcome(*map_leaves(_kept, outcome))
 
 
 def _sort_of(array: Any) -> str:

@@ -10,14 +10,17 @@ from .._runtime._operand import CPU, is_simulated
 from .._runtime._progress import Progress
 from .._runtime._streams import handle_of
 from . import _check, _machine, _nvml, _timing
+from ._audit import Audit
 from ._clock import clock_for, watch_simulator
 from ._contender import Arguments, Contender
 from ._copies import Copier, restoring
 from ._differences import Tolerance
 from ._report import Report
-from ._rows import ASK_FOR_WORK, Workload, make_row, untimed_row
+from ._rows import ASK_FOR_WORK, Row, Workload, make_row, untimed_row
 from ._settings import keeping_random_state
 from ._tables import size_label
+
+_BRIEF_ROUNDS, _BRIEF_PACE = 3, 1 / 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Options:
     atol: float | None = None
     stream: Any = None
     tf32: bool = False  #: no keyword: float32 operands are known to be allowed TF32
+    audit: bool = False  #: no keyword: look for cheats too, as the suite need not
+    brief: bool = False  #: no keyword: few and short rounds, to sift many contenders
 
     def __post_init__(self) -> None:
         if self.cache not in ("cold", "warm"):
@@ -67,10 +72,11 @@ def compare(
     `bytes` and `flops` are what one call moves and computes; they give the rates and the verdict. `cache="cold"`
     rotates enough copies to keep the data out of L2, and "warm" reuses one. An element passes within
     `atol + rtol * abs(first's)`. The default `rtol` depends on the type, and the default `atol` is that times the
-    typical magnitude of the element's row and column. A write outside any argument is wrong too.
+    typical magnitude of the element's row and column. A write outside any argument is wrong too, and so is
+    a function that changes an input, replays an earlier result, is right only at first or leaves work to a thread.
     `stream` is as for `run_benchmark`.
     """
-    options = Options(bytes, flops, cache, check, rtol, atol, stream)
+    options = Options(bytes, flops, cache, check, rtol, atol, stream, audit=True)
     return race(_contenders(fns), Arguments(args, {}, out), options)
 
 
@@ -101,7 +107,7 @@ def sweep(
 
     def at(size: Any) -> Report:
         work = [amount(size) if callable(amount) else amount for amount in (bytes, flops)]
-        options = Options(work[0], work[1], cache, check, rtol, atol, stream)
+        options = Options(work[0], work[1], cache, check, rtol, atol, stream, audit=True)
         args = make_args(size)
         shared = Arguments(args if isinstance(args, tuple) else (args,), {}, out and out(size))
         return race(contenders, shared, options, quiet=True)
@@ -148,12 +154,38 @@ def race(
     stream = None if options.stream is None else handle_of(options.stream, "bench")
     clock_for(shared, None, stream).settle()  # the arguments are copied as bytes, behind no stream but their own
     findings = [_check.Finding(None, {})] * len(contenders)
-    simulated = watch_simulator()
-    if options.check:
+    simulated, tolerance = watch_simulator(), tolerance or Tolerance(options.rtol, options.atol)
+    audit = Audit(contenders[0], shared, stream, tolerance) if options.check and options.audit else None
+    if audit:
+        findings = [audit.judge.of_the_first(compared=len(contenders) > 1), *map(audit.finding, contenders[1:])]
+    elif options.check:
         checked = [contender for contender in contenders if contender.checked]
-        found = iter(_check.check(checked, shared, stream, tolerance or Tolerance(options.rtol, options.atol)))
+        found = iter(_check.check(checked, shared, stream, tolerance))
         findings = [next(found) if each.checked else none for each, none in zip(contenders, findings, strict=True)]
+    report = timed(contenders, findings, shared, options, title, simulated, quiet=quiet)
+    if audit:
+        others = zip(contenders[1:], report.rows[1:], strict=True)
+        report.rows[1:] = [with_finding(row, audit.later(contender)) for contender, row in others]
+    return report
 
+
+def with_finding(row: Row, finding: _check.Finding | None) -> Row:
+    return dataclasses.replace(row, correct=finding.correct, flags=finding.flags | row.flags) if finding else row
+
+
+def timed(
+    contenders: Sequence[Contender],
+    findings: Sequence[_check.Finding],
+    shared: Arguments,
+    options: Options,
+    title: str,
+    simulated: Callable[[], bool],
+    *,
+    quiet: bool,
+) -> Report:
+    """Time contenders that have been checked."""
+    stream = None if options.stream is None else handle_of(options.stream, "bench")
+    rounds, pace = (_BRIEF_ROUNDS, _BRIEF_PACE) if options.brief else (_timing.ROUNDS, 1)
     copier = Copier(shared)
     device = max(copier.devices, default=CPU)
     rows = [untimed_row(contender.name, finding) for contender, finding in zip(contenders, findings, strict=True)]
@@ -162,12 +194,15 @@ def race(
         return untimed
     target = _machine.cold_bytes(device) if options.cache == "cold" and copier.nbytes else 0
     rotation = _timing.Rotation(copier.enough_for(target), target)
-    with restoring(shared), Progress(_timing.ROUNDS) as progress:
-        runners = [_timing.Runner(contender, rotation, stream) for contender in contenders]
+    with restoring(shared), Progress(rounds) as progress:
+        runners = [
+            _timing.Runner(contender, rotation, stream, pace=pace, hidden="hidden" in finding.flags)
+            for contender, finding in zip(contenders, findings, strict=True)
+        ]
         if simulated():
             return untimed
         gpus, throttled = {runner.clock.device for runner in runners} - {CPU}, set[str]()
-        for done, _ in enumerate(_timing.rounds(runners), 1):
+        for done, _ in enumerate(_timing.rounds(runners, rounds), 1):
             throttled.update(*map(_nvml.throttled_by, gpus))
             if not quiet:
                 progress.show(done, "rounds")

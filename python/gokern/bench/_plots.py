@@ -1,6 +1,7 @@
 """A report's pictures."""
 
 import itertools
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,7 @@ _BLUE, _RED, _GRAY = "#2f6fb3", "#d1242f", "#57606a"
 _MARKERS = "osD^vP*"
 _DASHES = "--", ":", "-."
 _WIDE_RANGE = 30  # beyond this ratio, a linear axis hides the small values
+_MARKER_POINTS = 8
 
 
 def _axes(report: Results, ax: Any, height: float) -> Any:
@@ -143,12 +145,14 @@ def roofline(report: Results, ax: Any) -> Any:
         drawn += ax.plot([roof / slope, right], [roof, roof], color=_GRAY, linestyle=dashes, label=name)
     if not flats:
         drawn += ax.plot([], [], linestyle="none", label="arithmetic is not\nmeasured on a CPU")
+    markers = []
     for name, own, style in _series(report):
         if len(own) == 1 and own[0].share is not None:
             name += f", {own[0].share:.0%}"
         points = [intensity(row) for row in own], [row.tflop_per_s for row in own]
-        drawn += ax.plot(*points, linestyle="none", markersize=8, label=name, **style)
+        markers += ax.plot(*points, linestyle="none", markersize=_MARKER_POINTS, label=name, clip_on=False, **style)
     ax.set(xscale="log", yscale="log", xlim=(left, right), xlabel="FLOPs per byte", ylabel="TFLOP/s")
+    _set_apart(ax, markers)
     from matplotlib import ticker
 
     for axis in ax.xaxis, ax.yaxis:
@@ -156,5 +160,65 @@ def roofline(report: Results, ax: Any) -> Any:
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter(ticker.NullFormatter())
     ax.grid(alpha=0.3)
+    _legend(ax, drawn + markers)
+    return ax
+
+
+def _set_apart(ax: Any, series: list[Any]) -> None:
+    """Move markers that would hide earlier ones to the right, each with a line back to its true place."""
+    from matplotlib import transforms
+
+    ax.get_ylim()  # which applies any pending autoscaling
+    room, taken = 1.6 * _MARKER_POINTS, list[tuple[float, float]]()
+    for line in series:
+        # In points. The legend will take up to a third of the width.
+        places = ax.transData.transform(line.get_xydata()) * 72 / ax.figure.dpi * (2 / 3, 1)
+        shift = 0.0
+        while any(math.dist((x + shift, y), other) < 0.99 * room for x, y in places for other in taken):
+            shift += room
+        taken += [(x + shift, y) for x, y in places]
+        if shift:
+            line.set_transform(transforms.offset_copy(ax.transData, ax.figure, x=shift, units="points"))
+            line.set_in_layout(False)
+            leader = {"arrowstyle": "-", "color": line.get_color(), "linewidth": 0.6, "shrinkA": 5, "shrinkB": 0}
+            for place in line.get_xydata():
+                ax.annotate("", place, (shift, 0), textcoords="offset points", arrowprops=leader)
+
+
+def settings(report: Results, timed: Sequence[tuple[dict[str, Any], Row]], reference: Row | None, ax: Any) -> Any:
+    """Draw each setting's time once above each of its values. `timed` is in order, the best first."""
+    ax = _axes(report, ax, 4.2)
+    if not timed:
+        raise ValueError("plot: no setting is correct")
+    columns = [(name, word) for name in timed[0][0] for word in _in_order([each.get(name) for each, _ in timed])]
+    names = list(timed[0][0])
+    places = {column: place + 0.7 * names.index(column[0]) for place, column in enumerate(columns)}
+
+    def draw(some: Sequence[tuple[dict[str, Any], Row]], spread: float, **style: Any) -> Any:
+        xs = [places[n, str(each.get(n))] + spread * (i * 0.618 % 1 - 0.5) for i, (each, _) in enumerate(some) for n in names]
+        return ax.plot(xs, [row.device_us for _, row in some for _ in names], linestyle="none", **style)
+
+    drawn = draw(timed, 0.5, marker="o", markersize=4, alpha=0.5, color=_BLUE, label="a setting")
+    label = f"best, {figure(timed[0][1].device_us)} µs:\n" + _literal(timed[0][1].name).replace(", ", "\n")
+    drawn += draw(timed[:1], 0, marker="*", markersize=12, color="#e08a00", label=label)
+    if reference:
+        drawn.append(ax.axhline(reference.device_us, color=_GRAY, linestyle="--", linewidth=1, label="reference"))
+    ax.set_xticks(list(places.values()), [_literal(word) for _, word in columns])
+    for name in names:
+        own = [place for column, place in places.items() if column[0] == name]
+        where = {"xycoords": ("data", "axes fraction"), "textcoords": "offset points", "ha": "center"}
+        ax.annotate(_literal(name), (sum(own) / len(own), 0), (0, -32), **where)
+    times = [row.device_us for _, row in timed] + ([reference.device_us] if reference else [])
+    if max(times) > 10 * min(times):
+        ax.set_yscale("log")
+    else:
+        ax.set_ylim(0, 1.08 * max(times))
+    ax.set_ylabel("time, µs (less is better)")
+    ax.grid(axis="y", alpha=0.3)
     _legend(ax, drawn)
     return ax
+
+
+def _in_order(values: list[Any]) -> list[str]:
+    ordered = sorted(values) if all(isinstance(value, numbers.Real) for value in values) else sorted(values, key=str)
+    return list(dict.fromkeys(map(str, ordered)))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ._arithmetic import FLOAT32
 from ._rows import Results, Row
 
-_ALARMS = ("wrong", "impossible")
+_ALARMS = ("wrong", "impossible", "hidden")
 _RED = "color:#d1242f;font-weight:bold"
 _CELL = "padding:2px 8px;white-space:nowrap"
 _FAINT = "opacity:0.7"

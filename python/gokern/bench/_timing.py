@@ -48,8 +48,9 @@ class Rotation:
 class Runner:
     """Takes one contender's samples."""
 
-    def __init__(self, contender: Contender, rotation: Rotation, stream: int | None) -> None:
-        self._fn, self._rotation = contender.fn, rotation
+    def __init__(self, contender: Contender, rotation: Rotation, stream: int | None, *, pace: float = 1, hidden: bool = False) -> None:
+        """`pace` scales the length of the warm-up and the batches. `hidden` is for one known to use another stream."""
+        self._fn, self._rotation, self._pace = contender.fn, rotation, pace
         self._calls = [contender.bind(copy) for copy in rotation.copies]
         args, keywords = self._calls[0]
         clock_for(self._calls[0], None, stream).settle()
@@ -57,6 +58,7 @@ class Runner:
         self.clock = clock_for(self._calls[0], result, stream)
         self.clock.settle(result)
         self._why_wall = why_wall(self.clock, keywords.get("out") if result is None else result)
+        self._hidden = hidden
         inputs = arrays_in((args, [value for name, value in keywords.items() if name != "out"]))
         self._types = set(map(type_of, inputs or arrays_in((result, keywords))))
 
@@ -87,9 +89,9 @@ class Runner:
         while True:
             lap = self.clock.lap(self._batch(self._count))
             queueing.append(lap.queueing / self._count)
-            self._count = max(1, min(int(_BATCH_SECONDS / lap.wall * self._count), 8 * self._count, _MOST_CALLS))
+            self._count = max(1, min(int(self._pace * _BATCH_SECONDS / lap.wall * self._count), 8 * self._count, _MOST_CALLS))
             full = len(self._results) == self._results.maxlen and len(queueing) > 2
-            if time.perf_counter() - began > (_WARM_UP_SECONDS if full else _LONGEST_WARM_UP_SECONDS):
+            if time.perf_counter() - began > self._pace * (_WARM_UP_SECONDS if full else _LONGEST_WARM_UP_SECONDS):
                 break
         self._results = collections.deque(self._results, maxlen=len(self._results))
         self._queueing, self._held_count = min(queueing), min(self._count, _MOST_HELD_CALLS)
@@ -134,6 +136,8 @@ class Runner:
         why = self._why_wall
         if why in ("", _IDLE) and 2 * sum(lap.escaped for lap in self._laps) > len(self._laps):
             why = "the GPU was still busy after the last event, so some of its work is on another stream"
+        if self._hidden and not why:
+            why = "some of its work is on another stream"
         calls = [(lap.wall if why else lap.events) / self._count for lap in self._laps]
         samples = calls if why else self._held
         rotated = self._result_bytes * max(len(self._results), 1)
@@ -148,11 +152,11 @@ def spread(samples: Sequence[float]) -> float:
     return (high - low) / median
 
 
-def rounds(runners: Sequence[Runner]) -> Iterator[None]:
+def rounds(runners: Sequence[Runner], count: int) -> Iterator[None]:
     """Warm up and sample the runners, pausing after each round. The order alternates, so that drift cancels."""
     for runner in runners:
         runner.warm_up()
-    for round_ in range(ROUNDS):
+    for round_ in range(count):
         for runner in reversed(runners) if round_ % 2 else runners:
             runner.sample()
         yield

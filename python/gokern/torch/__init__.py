@@ -9,7 +9,7 @@ except ImportError as error:
     raise ImportError("gokern.torch needs PyTorch: pip install torch", name="torch") from error
 
 from .._runtime import _dynamo
-from . import _compile_cache, _flops, _released_operators  # noqa: F401
+from . import _compile_cache, _flops, _released_operators, _user_formulas, _user_kernels  # noqa: F401
 from ._modules import LayerNorm, Linear, RMSNorm
 from ._patching import PatchSummary, patch, unpatch
 from ._quantized_linear import QuantizedLinear

@@ -21,12 +21,13 @@ struct Expression {
 };`
 
 // Expression returns the operation that a name such as "elementwise(a, x -> a * tanhf(x))" describes, or nil
-// if it is not of that form. The name is the whole definition, so nothing needs registering.
+// if it is not of that form. The name is the whole definition, so nothing needs registering. It also knows the names of
+// [expressionBackward].
 func Expression(name string) *ops.Op {
 	definition, found := strings.CutPrefix(name, "elementwise(")
 	variables, expression, split := strings.Cut(strings.TrimSuffix(definition, ")"), " -> ")
 	if !found || !split {
-		return nil
+		return expressionBackward(name)
 	}
 	operands := strings.Split(variables, ", ")
 	prelude := fmt.Sprintf(expressionSource, "gk_T "+strings.Join(operands, ", gk_T "), expression)

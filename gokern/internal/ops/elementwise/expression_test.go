@@ -6,12 +6,12 @@ import (
 )
 
 func FuzzExpression(f *testing.F) {
-	for _, name := range []string{"add", "elementwise(", "elementwise( -> )", "elementwise(a, x -> a * tanhf(x) % 2)"} {
+	for _, name := range []string{"add", "elementwise(", "elementwise( -> )", "elementwise_backward(y; x -> x)", "elementwise(a, x -> a * tanhf(x) % 2)"} {
 		f.Add(name)
 	}
 	f.Fuzz(func(t *testing.T, name string) {
 		op := Expression(name)
-		if op == nil {
+		if op == nil || op.Internal { // a backward pass
 			return
 		}
 		var operands []string

@@ -1,4 +1,4 @@
-"""The tools for users' own kernels: launching, fused expressions, copies, streams, and the timer itself."""
+"""The tools for users' own kernels: launching, tuning, fused expressions, copies, streams, and the timer itself."""
 
 import functools
 import importlib
@@ -11,9 +11,11 @@ import gokern as gk
 
 from .. import _peers
 from .._arrays import as_torch
+from .._backward import as_leaves
 from .._compare import Options
 from .._contender import Arguments, Contender
 from .._record.cases import Random
+from . import tuning
 from .harness import Bench, Job, Section
 
 _SAXPY = """
@@ -33,8 +35,11 @@ def jobs(bench: Bench) -> list[Job]:
         "elementwise of three inputs, beside an add of as many bytes": _expression,
         f"copy in, add and copy out 2^{power} floats on two streams": _two_streams,
         "add beside itself": _itself,
+        "tuning 200 settings of a tiled matmul": tuning.many_settings,
+        "a tuned call beside a plain one": tuning.tuned_call,
     }
     if "torch" in bench.frameworks:
+        cases["elementwise's backward pass, beside an add of as many bytes"] = _expression_backward
         cases[f"pinned copy of 2^{power} floats to the GPU"] = functools.partial(_pinned, upward=True)
         cases[f"pinned copy of 2^{power} floats from the GPU"] = functools.partial(_pinned, upward=False)
     if "cupy" in bench.frameworks:
@@ -61,6 +66,22 @@ def _expression(bench: Bench, title: str, count: int) -> Section:
     peer = Contender("gokern add", functools.partial(gk.add, a, b, out=c))
     ours = Contender("gokern", functools.partial(formula, x=x, y=y, z=z, out=out))
     return bench.contest(title, [peer], [ours], _NO_ARGUMENTS, Options(24 * count, check=False))
+
+
+def _expression_backward(bench: Bench, title: str, count: int) -> Section:
+    """It reads the gradient and three operands, and writes three gradients. Both allocate their results."""
+    torch, count = importlib.import_module("torch"), count // 4
+    grad, *operands = bench.make((Random((3 * count,)),) * 4)
+    a, b = bench.make((Random((7 * count,)),) * 2)
+    x, y, z = inputs = as_leaves(operands)
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        result = gk.elementwise("x * y + tanhf(z)")(x=x, y=y, z=z)
+        backward = functools.partial(torch.autograd.grad, result, inputs, grad, retain_graph=True)
+        wanted = torch.autograd.grad(x * y + z.tanh(), inputs, grad)
+        correct = all(torch.allclose(got, want, 1e-5, 1e-5) for got, want in zip(backward(), wanted, strict=True))
+        peer, ours = Contender("gokern add", functools.partial(gk.add, a, b)), Contender("gokern", backward)
+        section = bench.contest(title, [peer], [ours], _NO_ARGUMENTS, Options(84 * count, check=False))
+    return section._replace(correct=correct)
 
 
 def _pinned(bench: Bench, title: str, count: int, upward: bool) -> Section:
