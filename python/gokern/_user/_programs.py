@@ -3,11 +3,12 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._runtime import _devices, _library
 from .._runtime._errors import CompileError
+from . import _compiling, _macros
 from ._whole.causes import causes
 from ._whole.extraction import Extraction, Skipped, extract, is_program
 
@@ -46,6 +47,12 @@ class Program:
         #: Where it is compiled first.
         self.home = _devices.for_kernels(None, "Kernel")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self.source, self.options, self.label)
+
+    def with_macros(self, macros: Mapping[str, str]) -> "Program":
+        return Program(*_macros.redefined(self.source, self.options, macros), self.label)
+
     def _ask(self, service: str, device: int, *more: Any) -> Any:
         """Compile the source as it is or, if that fails, its device code alone, which serves from then on."""
         toolkit = _include_folders(_devices.open_gpu(device)["path"])
@@ -53,7 +60,7 @@ class Program:
 
         def attempt(extraction: Extraction | None) -> Any:
             text = extraction.text if extraction else self.source
-            return _library.ask(service, device, self.label, text, options, includes, *more)
+            return _compiling.ask(service, device, self.label, text, options, includes, *more)
 
         tried, failure = self._extraction, None
         if tried or not is_program(self.source):

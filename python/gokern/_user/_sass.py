@@ -25,7 +25,7 @@ def _nvdisasm() -> str:
 
 
 def listing(cubin: bytes, symbol: str, file: str, source: str) -> str:
-    """Return a kernel's instructions, each run of them under its line. What is inlined goes under the outermost call."""
+    """Return a kernel's instructions, each run of them under its line. Inlined code goes under the outermost call."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as saved:
         saved.write(cubin)
         saved.flush()

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from .tokens import NESTING, Macro, Token, closing, expand
 
@@ -98,14 +99,14 @@ def _describe(found: Declaration, words: Sequence[str]) -> None:
     ):
         found.kind = "type"
     valued = False
-    for word, after in zip(outline, outline[1:], strict=False):
+    for word, after in pairwise(outline):
         if not valued and word.isidentifier() and after in (";", ",", "=", "[", "{", ":", "final", "("):
             found.names += [word] * (word not in _CLASSES)
         valued = word == "=" or (valued and word != ",")
     if "enum" in head and "{" in outline:
         first = places[outline.index("{")]
         body = words[first : closing(words, first)]
-        found.names += [word for before, word in zip(body, body[1:], strict=False) if before in ("{", ",")]
+        found.names += [word for before, word in pairwise(body) if before in ("{", ",")]
 
 
 class Reader:

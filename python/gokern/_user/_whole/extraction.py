@@ -193,11 +193,9 @@ class _Extractor:
             for d in file.directives:
                 if d.kind == "define" and {*d.words[:1]} & used:
                     deciding += file.conditions(d)
-                elif d.kind == "endif" and (conditions := file.conditions(d)):
-                    if d.within[-1] is not file.guard() and any(
-                        a < d.token.start and d.opening() < b for a, b in spans
-                    ):
-                        deciding += conditions
+                elif d.kind == "endif" and d.within and d.within[-1] is not file.guard():
+                    encloses = any(a < d.token.start and d.opening() < b for a, b in spans)
+                    deciding += file.conditions(d) * encloses
         certain = {
             word for file in self._files.values() for d in file.directives
             if d.kind in ("define", "undef") and not any({*d.words[:1]} & {*c.words} for c in file.conditions(d))
@@ -233,6 +231,6 @@ def extract(
 ) -> Extraction | None:
     """Return a source's device code, or None if that is the source.
 
-    `toolkit` has the folders of CUDA's headers, and `wanted` the words that name the kernels, such as a template's arguments.
+    `toolkit` has the folders of CUDA's headers, and `wanted` the words in the kernels' names, as of `k<Sum>`.
     """
     return _Extractor(source, name, options, toolkit, wanted).extraction()
