@@ -261,5 +261,5 @@ def test_clusters_and_tensor_maps_reach_the_driver(driver):
     with driver.recording() as calls:
         kernel((4, 2, 2), 1, (1, gk.tensor_map(x, (8, 32), swizzle=128)), cluster=(2, 1, 2))
         kernel(4, 1, (1, bytes(128)))
-    assert [call.attributes for call in calls.launches] == [CLUSTER, []]
+    assert [call.attributes for call in calls.launches] == [[CLUSTER], []]
     refused(driver, ValueError, "not aligned", kernel, (1, gk.tensor_map(x[:, 1:], (8, 32))))

@@ -116,6 +116,7 @@ def test_what_nvcc_implies_needs_no_include(options):
         ('#include "absent.h"\n#ifndef N\n#define N 1\n#endif\n__global__ void k(int x[N]) {}', "may define N"),
         ('#include "absent.h"\n__global__ void k() {\n#if FAST\n#endif\n}', "may define FAST"),
         ("__global__ void k() { k<<<1, 1>>>(); }", "launches kernels"),
+        ("__global__ void k(void *x) { cudaMemsetAsync(x, 0, 1); }", "calls CUDA's runtime"),
     ],
 )
 def test_an_error_names_the_cause(source, words):

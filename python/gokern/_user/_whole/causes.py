@@ -25,6 +25,8 @@ def causes(error: str, extraction: Extraction | None) -> list[str]:
         return [_of_header(match[1])]
     if "device-side kernel launch" in error or "separate compilation mode" in error:
         return ["A kernel that launches kernels needs CUDA's device runtime, which gokern does not link."]
+    if re.search(r'identifier "cuda[A-Z][a-z]\w*(?<!_t)" is undefined', error):
+        return ["Device code calls CUDA's runtime, which gokern does not link."]
     if "Unresolved extern" in error:
         return ["It is defined in another file, or in CUDA's device runtime. gokern links nothing: #include that file."]
     if extraction is None:
