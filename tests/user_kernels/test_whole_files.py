@@ -91,6 +91,14 @@ def test_options_and_the_toolkit_s_version_choose_code():
     assert "4321" in gk.Kernel(f"{source}\n#endif{MAIN}", "k", ["-DF=f"]).ptx
 
 
+def test_an_include_within_a_declaration_is_part_of_it(tmp_path):
+    program = 'constexpr int TWO = 2;\n__constant__ int table[3] = {\n#include "helpers.h"\n};\n__global__ void k() {}'
+    kernel = gk.Kernel.from_file(saved(tmp_path, program + MAIN, "1, TWO, 3"), "k")
+    assert gk.asnumpy(kernel.globals["table"]).tolist() == [1, 2, 3]
+    with pytest.raises(gk.CompileError, match=r"cannot open .*helpers\.h"):
+        gk.Kernel(program + MAIN, "k")
+
+
 def test_source_that_compiles_is_left_as_it_is():
     kernel = gk.Kernel("typedef long int64_t; float unused(float x) { return x; } __global__ void k(int64_t) {}", "k")
     assert kernel.skipped == []
@@ -138,6 +146,7 @@ def test_an_error_names_the_cause(source, words):
         ('extern "C" {\nint f() { return 1; }\nint g() { return f(); }\n}', "f()", "g"),
         ("struct S { int a; S() : a{1} {} void log(); }; void S::log() { puts(a); }", "S()", "S::log S::log"),
         ("struct S {}; __device__ S operator+(S, S); std::ostream &operator<<(std::ostream &, S);", "S()", "operator"),
+        ("struct S {}; namespace cub { template <class T> struct Traits<T *> {}; }", "", "S"),
         ("__constant__ int c[2]; void k(float); void k(float) { k<<<1, 1>>>(); }", "", "k"),
         ("template <class T = A<int>> struct B {}; template <> struct B<int> {}; struct C;", "B<int>()", "C"),
     ],

@@ -48,7 +48,7 @@ def is_program(source: str) -> bool:
 
 
 def read_source(path: str | os.PathLike[str]) -> str:
-    """Return a file's text. Bytes that are not UTF-8 are mostly in comments, and the compiler refuses any others."""
+    """Return a file's text. Bytes that are not UTF-8, as in a comment in another encoding, become U+FFFD."""
     return Path(path).read_text(encoding="utf-8-sig", errors="replace")
 
 
@@ -60,6 +60,7 @@ class _File:
     directives: list[Directive]
     includes: dict[int, "_File | str"] = dataclasses.field(default_factory=dict)  # by where each directive starts
     declarations: list[Declaration] = dataclasses.field(default_factory=list)
+    is_fragment: bool = False  # of another file's declaration
 
     def line(self, place: int) -> int:
         return 1 + self.text.count("\n", 0, place)
@@ -68,7 +69,15 @@ class _File:
         """Return the conditional that keeps the file from being read twice."""
         first = [d for d in self.directives if d.kind != "pragma"][:2]
         guarded = len(first) == 2 and first[1].kind == "define" and {*first[1].words[:1]} & {*first[0].words}
-        return first[0] if guarded and (first[0].kind == "ifndef" or "!" in first[0].words) else None
+        if not guarded or not (first[0].kind == "ifndef" or "!" in first[0].words):
+            return None
+        last = self.directives[-1]
+        whole = last.within[:1] == (first[0],) and all(token.end < last.token.start for token in self.code[-1:])
+        return first[0] if whole else None
+
+    def holder(self, place: int) -> Declaration | None:
+        """Return the declaration that a place is within."""
+        return next((d for d in self.declarations if d.start < place < d.end), None)
 
     def conditions(self, directive: Directive) -> list[Directive]:
         guard = self.guard()
@@ -102,6 +111,7 @@ class _Extractor:
             reader = Reader(file.code, self._macros)
             file.declarations = list(reader.declarations())
             namespaces |= reader.namespaces
+        self._merge_fragments()
         self._all = [d for file in self._files.values() for d in file.declarations]
         self._kept = device_code(self._all, namespaces, wanted)
         self._words = {word for d in self._kept for word in d.words} | wanted
@@ -117,10 +127,25 @@ class _Extractor:
                 file.includes[directive.token.start] = self._find(match[2], path if match[1] == '"' else "")
         return file
 
+    def _merge_fragments(self) -> None:
+        """Make a file that is included within a declaration, such as a table's numbers, a part of that one."""
+        for file in list(self._files.values()):
+            for place, target in file.includes.items():
+                if isinstance(target, _File) and (holder := file.holder(place)):
+                    self._merge(target, holder, set())
+
+    def _merge(self, fragment: _File, holder: Declaration, seen: set[_File]) -> None:
+        seen.add(fragment)
+        fragment.declarations, fragment.is_fragment = [], True
+        holder.words += tokens.expand([token.text for token in fragment.code], self._macros)
+        for target in fragment.includes.values():
+            if isinstance(target, _File) and target not in seen:
+                self._merge(target, holder, seen)
+
     def _find(self, header: str, beside: str) -> _File | str:
-        for folder in (
-            [] if headers.UNREAD.fullmatch(header) else [os.path.dirname(beside)] * bool(beside) + self._folders
-        ):
+        if headers.UNREAD.fullmatch(header):
+            return header
+        for folder in [os.path.dirname(beside), *self._folders] if beside else self._folders:
             if os.path.isfile(name := os.path.join(folder, header)):
                 path = os.path.realpath(name)
                 return self._files.get(path) or self._load(os.path.normpath(name), path, read_source(path))
@@ -168,6 +193,8 @@ class _Extractor:
                 if isinstance(target, _File) and not in_cut:
                     sure = certain and not file.conditions(directive)
                     lines = [self._render(target, (*open_files, file), sure)]
+                elif not in_cut and (file.is_fragment or file.holder(start)):
+                    lines = [text]  # for the compiler to find or to miss
                 elif isinstance(target, str) and not in_cut and headers.is_needed(target, self._words):
                     lines = headers.include(target, self._words)
                 else:

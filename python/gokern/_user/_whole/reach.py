@@ -1,6 +1,7 @@
 """Which declarations are the device's."""
 
 import collections
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -20,6 +21,11 @@ _HOST = re.compile(
 
 def _is_device(d: Declaration) -> bool:
     return bool(d.head & _DEVICE) or (d.kind == "function" and "constexpr" in d.head)
+
+
+def _is_specialisation(d: Declaration) -> bool:
+    pairs = itertools.pairwise(itertools.takewhile(lambda word: word not in ("{", ":", "="), d.words))
+    return d.words[:2] == ["template", "<"] and (d.names[0], "<") in pairs
 
 
 def _mentions(d: Declaration) -> Iterator[tuple[str, bool]]:
@@ -92,6 +98,10 @@ def device_code(declarations: list[Declaration], namespaces: set[str], wanted: f
             return d.names == ["std"] or bool({*d.names[:1]} & (namespaces | _DEVICE_NAMESPACES))
         if d.kind == "assertion":
             return d not in host
+        if (
+            d.kind == "type" and d.names and all(map(_is_specialisation, by_name[d.names[0]]))
+        ):  # of a library's template
+            return d not in host
         return "__global__" in d.head or (_is_device(d) and d.kind != "function")
 
     def is_implied(d: Declaration) -> bool:
@@ -103,7 +113,7 @@ def device_code(declarations: list[Declaration], namespaces: set[str], wanted: f
             return d.owner in words and (_is_device(d) or special or d.names[0] in words)
         signature = d.words[: d.words.index("{")] if "{" in d.words else d.words
         types = {word for word in signature if any(other.kind == "type" for other in by_name.get(word, ()))}
-        return "operator" in d.names and (bool(types & words) or not types)
+        return "operator" in d.names and (_is_device(d) or bool(types & words) or not types)
 
     keep(filter(is_root, declarations))
     keep(d for name in wanted for d in by_name.get(name, ()) if is_meant(d, called=True))
