@@ -98,6 +98,7 @@ GIVEN = {
     "decoder": lambda device, folder: {"folder": patching(device, folder)["name"]},
     "fft": lambda device, folder: tensors(device, x=(2, 100), response=1025),
     "indexing": lambda device, folder: {},
+    "kernels-in-models": lambda device, folder: tensors(device, x=40),
     "modules": modules,
     "operations": operations,
     "patching": patching,
@@ -111,6 +112,7 @@ GIVEN = {
     "simulator": lambda device, folder: {},
     "sorting": lambda device, folder: {},
     "training": training,
+    "tuning": lambda device, folder: tensors(device, x=300, y=300),
 }
 
 

@@ -146,7 +146,9 @@ DERIVATIVES = {
     "normcdf(x) / -y + fabs(x - y)": lambda x, y: torch.special.ndtr(x) / -y + (x - y).abs(),
     "pow(x, y) + pow(x - 1, 2) + atan2(x, y)": lambda x, y: x**y + (x - 1) ** 2 + x.atan2(y),
     "hypot(x, y) + fmod(x, y) + fdim(x, y)": lambda x, y: x.hypot(y) + x.fmod(y) + (x - y).relu(),
-    "fmax(x, y) * ::min(x, 0.5) + copysign(x, y - 0.5)": lambda x, y: x.fmax(y) * x.clamp(max=0.5) + x.copysign(y - 0.5),
+    "fmax(x, y) * ::min(x, 0.5) + copysign(x, y - 0.5)": lambda x, y: (
+        x.fmax(y) * x.clamp(max=0.5) + x.copysign(y - 0.5)
+    ),
     "fma(x, y, x) + (x > y and not isnan(x) ? x : 0)": lambda x, y: x * y + x + x * (x > y),
     "double(x) * static_cast<double>(y) + int(4 * x)": lambda x, y: x * y + (4 * x).floor(),
 }
@@ -171,7 +173,9 @@ def test_casts_intrinsics_and_infinite_slopes():
 def test_what_has_no_derivative_is_refused():
     x, y = leaves("cpu", 4, 4)
     formula = gk.elementwise("x * lgammaf(y)")
-    with pytest.raises(gk.CompileError, match=r"(?s)'x \* lgammaf\(y\)' cannot be differentiated by y.*expression\(1\)"):
+    with pytest.raises(
+        gk.CompileError, match=r"(?s)'x \* lgammaf\(y\)' cannot be differentiated by y.*expression\(1\)"
+    ):
         formula(x=x.detach(), y=y, device="sim").sum().backward()
     assert_same_gradients(formula(x=x, y=y.detach(), device="sim"), x * y.detach().lgamma(), [x])
     (grad,) = torch.autograd.grad(formula(x=x, y=y.detach(), device="sim"), x, torch.ones(4), create_graph=True)

@@ -277,7 +277,9 @@ def by_key(key: str) -> Kernel:
     """Return the kernel that a graph names."""
     if key not in _named:
         if key not in _recipes:
-            raise ValueError("launch: the graph's kernel is unknown here; first make a gokern.Kernel of the same source")
+            raise ValueError(
+                "launch: the graph's kernel is unknown here; first make a gokern.Kernel of the same source"
+            )
         _named[key] = define(*_recipes[key])
     return _named[key]
 

@@ -32,7 +32,9 @@ def spelled(name: str, value: Any, c_types: Mapping[str, str]) -> str:
 def redefined(source: str, options: Sequence[str], macros: Mapping[str, str]) -> tuple[str, list[str]]:
     """Return a source and options with these macros. The source's own definitions would win, so they are blanked."""
     names = "|".join(macros)
-    definition = re.compile(rf"^[ \t]*#[ \t]*define[ \t]+(?:{names})(?![\w(])(?:\\\r?\n|[^\n/]|/(?![/*]))*", re.MULTILINE)
+    definition = re.compile(
+        rf"^[ \t]*#[ \t]*define[ \t]+(?:{names})(?![\w(])(?:\\\r?\n|[^\n/]|/(?![/*]))*", re.MULTILINE
+    )
     kept = [option for option in options if not re.match(rf"(?:-D|--define-macro=)\s*(?:{names})(?:=|$)", option)]
     given = [f"-D{name}={value}" for name, value in sorted(macros.items())]
     return definition.sub(lambda found: "\n" * found[0].count("\n"), source), kept + given

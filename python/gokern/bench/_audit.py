@@ -36,7 +36,9 @@ _HIDDEN = "its work is not in the order of the timed stream, so some is on anoth
 
 
 class Audit:
-    def __init__(self, first: Contender, shared: Arguments, stream: int | None, tolerance: Tolerance, *, many: bool = False) -> None:
+    def __init__(
+        self, first: Contender, shared: Arguments, stream: int | None, tolerance: Tolerance, *, many: bool = False
+    ) -> None:
         """There may be too `many` contenders to keep a result of each."""
         self.judge, self._stream, self._tolerance = Judge(first, shared, stream, tolerance), stream, tolerance
         self._written = set(_changed(self.judge.own.arguments, shared))
@@ -76,7 +78,9 @@ class Audit:
             if "wrong" not in (flags := self._other[0].finding(second).flags):
                 judge, sources = self._other
             elif self._replays(at_return, second):
-                return _wrong(finding, "it gave its earlier result again, though the values in its arguments had changed")
+                return _wrong(
+                    finding, "it gave its earlier result again, though the values in its arguments had changed"
+                )
             else:
                 self.doubts[contender.name] = f"with other values in its arguments, {flags['wrong']}"
         self._next[contender.name] = judge
@@ -167,7 +171,10 @@ class Audit:
         arrays = arrays_in((trial.arguments, trial.outcome))
         if clock.device == CPU or is_simulated(clock.device) or not trial.places:
             return False
-        if any(not kind_of(array).is_plain(array) or region_of(array)[:2] != (clock.device, clock.stream) for array in arrays):
+        if any(
+            not kind_of(array).is_plain(array) or region_of(array)[:2] != (clock.device, clock.stream)
+            for array in arrays
+        ):
             return False  # the copies below would not be on that stream
         _refill(trial.places, None)
 

@@ -37,7 +37,9 @@ class Chooser:
         """`key` holds what the user's gave, which then stands for the class of shape."""
         shared, name = Arguments(args, keywords, None), getattr(self._fn, "__name__", "the function")
         if given := keywords.keys() & {each for setting in self._settings.values() for each in setting}:
-            raise TypeError(f"autotune: {name} was given {sorted(given)}, which tuning chooses; call {name}.__wrapped__")
+            raise TypeError(
+                f"autotune: {name} was given {sorted(given)}, which tuning chooses; call {name}.__wrapped__"
+            )
         clock, values = clock_for(shared, None, None), labelled((args, keywords))
         machine = gk.__version__, _machine.machine(CPU if is_simulated(clock.device) else clock.device).name
         kinds = tuple((type_of(each), region_of(each).device == CPU) for each in values.values() if is_array(each))

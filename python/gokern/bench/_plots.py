@@ -195,7 +195,11 @@ def settings(report: Results, timed: Sequence[tuple[dict[str, Any], Row]], refer
     places = {column: place + 0.7 * names.index(column[0]) for place, column in enumerate(columns)}
 
     def draw(some: Sequence[tuple[dict[str, Any], Row]], spread: float, **style: Any) -> Any:
-        xs = [places[n, str(each.get(n))] + spread * (i * 0.618 % 1 - 0.5) for i, (each, _) in enumerate(some) for n in names]
+        xs = [
+            places[n, str(each.get(n))] + spread * (i * 0.618 % 1 - 0.5)
+            for i, (each, _) in enumerate(some)
+            for n in names
+        ]
         return ax.plot(xs, [row.device_us for _, row in some for _ in names], linestyle="none", **style)
 
     drawn = draw(timed, 0.5, marker="o", markersize=4, alpha=0.5, color=_BLUE, label="a setting")

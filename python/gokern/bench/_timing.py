@@ -48,7 +48,9 @@ class Rotation:
 class Runner:
     """Takes one contender's samples."""
 
-    def __init__(self, contender: Contender, rotation: Rotation, stream: int | None, *, pace: float = 1, hidden: bool = False) -> None:
+    def __init__(
+        self, contender: Contender, rotation: Rotation, stream: int | None, *, pace: float = 1, hidden: bool = False
+    ) -> None:
         """`pace` scales the length of the warm-up and the batches. `hidden` is for one known to use another stream."""
         self._fn, self._rotation, self._pace = contender.fn, rotation, pace
         self._calls = [contender.bind(copy) for copy in rotation.copies]
@@ -89,7 +91,9 @@ class Runner:
         while True:
             lap = self.clock.lap(self._batch(self._count))
             queueing.append(lap.queueing / self._count)
-            self._count = max(1, min(int(self._pace * _BATCH_SECONDS / lap.wall * self._count), 8 * self._count, _MOST_CALLS))
+            self._count = max(
+                1, min(int(self._pace * _BATCH_SECONDS / lap.wall * self._count), 8 * self._count, _MOST_CALLS)
+            )
             full = len(self._results) == self._results.maxlen and len(queueing) > 2
             if time.perf_counter() - began > self._pace * (_WARM_UP_SECONDS if full else _LONGEST_WARM_UP_SECONDS):
                 break

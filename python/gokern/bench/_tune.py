@@ -191,7 +191,9 @@ class _Search:
         try:
             self._clock.settle()
         except CudaError as error:
-            raise _Fatal(f"tune: {name} has faulted, which ends CUDA for the process; see Kernel.check: {error}") from None
+            raise _Fatal(
+                f"tune: {name} has faulted, which ends CUDA for the process; see Kernel.check: {error}"
+            ) from None
 
     def _check(self, name: str) -> None:
         try:
@@ -237,7 +239,10 @@ class _Search:
         return dataclasses.replace(reports[first], rows=rows)
 
     def _heat(self, names: Sequence[str], *, brief: bool) -> Report:
-        contenders, options = [self._contenders[name] for name in names], dataclasses.replace(self._options, brief=brief)
+        contenders, options = (
+            [self._contenders[name] for name in names],
+            dataclasses.replace(self._options, brief=brief),
+        )
         hidden = [{flag: why for flag, why in self._findings[name].flags.items() if flag == "hidden"} for name in names]
         findings = [Finding(None, flags) for flags in hidden]
         return timed(contenders, findings, self._shared, options, "", self._simulated, quiet=True)

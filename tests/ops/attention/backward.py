@@ -54,16 +54,33 @@ class Passes:
     def call(self, name, variant, args):
         self.backend.require(variant)
         knobs = dict(self.knobs) if name.endswith("backward") else {}
-        args = [self.backend.put(holding(x, guard=0) if isinstance(x, np.ndarray) and x.base is None else x) for x in args]
+        args = [
+            self.backend.put(holding(x, guard=0) if isinstance(x, np.ndarray) and x.base is None else x) for x in args
+        ]
         found = _entry.call(name, None, self.backend.options.get("device"), gk.variant(variant, **knobs), *args)
         return [self.backend.to_numpy(x) for x in found]
 
-    def run(self, name, arrays, grad, grad_lse=None, *, causal=False, window=None, scale=None, softcap=None, sinks=None, dropout=None):
+    def run(
+        self,
+        name,
+        arrays,
+        grad,
+        grad_lse=None,
+        *,
+        causal=False,
+        window=None,
+        scale=None,
+        softcap=None,
+        sinks=None,
+        dropout=None,
+    ):
         """Return the result, the gradients of q, k and v, and any terms of the sinks'."""
         causal = "bottom_right" if causal is True else causal or None
         args = *arrays, causal, window, scale, softcap, sinks, 1, dropout, dropout and np.int64([SEED])
         out, lse = self.call(name, self.forward, args)
-        return out, *self.call(f"{name}_backward", self.variant, (*args, out, lse, grad, grad_lse, int(self.deterministic)))
+        return out, *self.call(
+            f"{name}_backward", self.variant, (*args, out, lse, grad, grad_lse, int(self.deterministic))
+        )
 
     def operands(self, rows, key_rows):
         """Return q, k, v and the result's gradient."""
@@ -71,7 +88,9 @@ class Passes:
         shapes = (*rows, self.dim), (*key_rows, self.dim), (*key_rows, value_dim), (*rows, value_dim)
         return [normal(shape, self.dtype, seed) for seed, shape in enumerate(shapes)]
 
-    def check(self, queries, keys, *, batch=1, heads=(2, 1), lengths=None, mask=None, with_lse=False, layout=None, **options):
+    def check(
+        self, queries, keys, *, batch=1, heads=(2, 1), lengths=None, mask=None, with_lse=False, layout=None, **options
+    ):
         """Keys that no query sees hold NaN. `mask` is an array or its type."""
         q, k, v, grad = self.operands((batch, heads[0], queries), (batch, heads[1], keys))
         seen = visible(torch.empty(q.shape), torch.empty(k.shape), kv_lengths=lengths, **_visibility(options))
@@ -90,10 +109,15 @@ class Passes:
         """Tokens in no sequence hold NaN, and so does the sequence `poisoned`, whose own gradients are not judged."""
         ends = key_offsets or offsets
         q, k, v, grad = self.operands((offsets[-1] + 3, heads[0]), (ends[-1] + 3, heads[1]))
-        seen, places = torch.zeros(1, 1, len(q), len(k), dtype=torch.bool), torch.zeros(len(q), len(k), dtype=torch.int64)
+        seen, places = (
+            torch.zeros(1, 1, len(q), len(k), dtype=torch.bool),
+            torch.zeros(len(q), len(k), dtype=torch.int64),
+        )
         for i in range(len(offsets) - 1):
             rows, columns = slice(*offsets[i : i + 2]), slice(*ends[i : i + 2])
-            own = visible(torch.empty(1, 1, len(q[rows]), 1), torch.empty(1, 1, len(k[columns]), 1), **_visibility(options))
+            own = visible(
+                torch.empty(1, 1, len(q[rows]), 1), torch.empty(1, 1, len(k[columns]), 1), **_visibility(options)
+            )
             seen[:, :, rows, columns] = own
             places[rows] = torch.arange(len(k)) - ends[i] - (own.any(2).int().argmax() if own.numel() else 0)
         grad_lse = normal((heads[0], len(q)), "float32", 5) if with_lse else None
@@ -113,17 +137,24 @@ class Passes:
             got[:, :, spoiled] = exact[:, :, spoiled].numpy()
         self.judge(found, want)
 
-    def expected(self, q, k, v, grad, grad_lse, seen, places, mask, *, scale=None, softcap=None, sinks=None, dropout=None, **_):
+    def expected(
+        self, q, k, v, grad, grad_lse, seen, places, mask, *, scale=None, softcap=None, sinks=None, dropout=None, **_
+    ):
         """Return what `run` does, in float64 and each with its bound. autograd gives the values."""
         q, k, v, grad, grad_lse, sinks = (
-            None if x is None else torch.from_numpy(x.astype(np.float64)).requires_grad_() for x in (q, k, v, grad, grad_lse, sinks)
+            None if x is None else torch.from_numpy(x.astype(np.float64)).requires_grad_()
+            for x in (q, k, v, grad, grad_lse, sinks)
         )
         addend = torch.zeros(seen.shape, dtype=torch.float64)
         if mask is not None:
-            addend = addend + torch.from_numpy(np.where(mask, 0, -np.inf) if mask.dtype == bool else mask.astype(np.float64))
+            addend = addend + torch.from_numpy(
+                np.where(mask, 0, -np.inf) if mask.dtype == bool else mask.astype(np.float64)
+            )
         addend, scale = addend.masked_fill(~seen, -math.inf), max(self.dim, 1) ** -0.5 if scale is None else scale
         identity = torch.eye(k.size(2), dtype=torch.float64).expand(*k.shape[:3], -1)
-        p, lse = torch_attention(torch, q, k, identity, mask=addend, scale=scale, softcap=softcap, sinks=sinks, return_lse=True)
+        p, lse = torch_attention(
+            torch, q, k, identity, mask=addend, scale=scale, softcap=softcap, sinks=sinks, return_lse=True
+        )
         gains = kept(q, places, dropout, torch.tensor([SEED])).double() / max(1 - dropout, 1e-300) if dropout else 1
         group = q.size(1) // k.size(1)
         keys, values = (x.repeat_interleave(group, 1) for x in (k, v))
@@ -142,15 +173,27 @@ class Passes:
 
             out_bound = bound(weights + tiny, weights * errors, values)
             beyond = 0 if grad_lse is None else grad_lse[..., None]
-            delta, delta_size = (grad * out).sum(3, True) - beyond, (grad.abs() * (weights @ values.abs())).sum(3, True) + abs(beyond)
+            delta, delta_size = (
+                (grad * out).sum(3, True) - beyond,
+                (grad.abs() * (weights @ values.abs())).sum(3, True) + abs(beyond),
+            )
             delta_error = (grad * (out_bound + spread * out.abs())).norm(dim=3, keepdim=True)
             ds = (p * (gains * (grad @ values.mT) - delta)).abs() + tiny
             ds_error = p * (errors * (gains * (grad.abs() @ values.abs().mT) + delta_size) + delta_error)
-            dk_bound, dv_bound = abs(scale) * bound(ds.mT, ds_error.mT, q), bound((weights + tiny).mT, (weights * errors).mT, grad)
-            bounds = [out_bound, abs(scale) * bound(ds, ds_error, keys), *(x.unflatten(1, (-1, group)).sum(2) for x in (dk_bound, dv_bound))]
+            dk_bound, dv_bound = (
+                abs(scale) * bound(ds.mT, ds_error.mT, q),
+                bound((weights + tiny).mT, (weights * errors).mT, grad),
+            )
+            bounds = [
+                out_bound,
+                abs(scale) * bound(ds, ds_error, keys),
+                *(x.unflatten(1, (-1, group)).sum(2) for x in (dk_bound, dv_bound)),
+            ]
             if sinks is not None:
                 share = (sinks[:, None] - lse).exp().nan_to_num(0)[..., None]
-                slack = ROUNDINGS * eps(self.dtype) * (1 + lse.abs().nan_to_num(0, 0)[..., None] + (p * sizes).sum(3, True))
+                slack = (
+                    ROUNDINGS * eps(self.dtype) * (1 + lse.abs().nan_to_num(0, 0)[..., None] + (p * sizes).sum(3, True))
+                )
                 bounds.append((share * (delta_error + slack * delta_size)).sum((0, 2, 3)))
         return [(x.detach(), limit) for x, limit in zip(exact, bounds, strict=True)]
 
@@ -195,11 +238,21 @@ def check_options(passes):
 def check_packed(passes, **options):
     """A third."""
     passes.check_packed([2, 72, 72, 73, 210, 215], causal=True, poisoned=2, **options)
-    passes.check_packed([0, 5, 5, 80, 90], [1, 150, 160, 200, 200], causal=True, window=21, with_lse=True, sinks=np.array([0.5, 2], passes.dtype), **options)
+    passes.check_packed(
+        [0, 5, 5, 80, 90],
+        [1, 150, 160, 200, 200],
+        causal=True,
+        window=21,
+        with_lse=True,
+        sinks=np.array([0.5, 2], passes.dtype),
+        **options,
+    )
 
 
 def check_invalid_offsets(passes, **options):
     q, k, v, grad = passes.operands((40, 2), (40, 1))
     for offsets in ([0, 30, 20, 40], None), ([0, 10, 20, 40], [0, 40, 0, 40]), ([0, 2**31 - 1], None):
-        _, *gradients = passes.run("attention_varlen", (q, k, v, *(x and np.int32(x) for x in offsets)), grad, **options)
+        _, *gradients = passes.run(
+            "attention_varlen", (q, k, v, *(x and np.int32(x) for x in offsets)), grad, **options
+        )
         assert all(np.isnan(x.astype(np.float32)).all() for x in gradients)

@@ -41,7 +41,7 @@ func expressionBackward(name string) *ops.Op {
 	}
 	prelude := backwardPrelude(wanted, operands, expression)
 	op := &ops.Op{
-		Name: name, Family: family, Internal: true,
+		Name: name, Family: family,
 		Params: []ops.Param{{Name: "gk_grad", Types: tensor.Floats}},
 		Shapes: "gk_grad[*shape] " + strings.Join(operands, "~[*shape] ") + "~[*shape] ->" + strings.Repeat(" [*shape]", len(wanted)),
 		Refine: func(args []ops.Arg, spec *ops.Spec) error {

@@ -11,7 +11,7 @@ func FuzzExpression(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, name string) {
 		op := Expression(name)
-		if op == nil || op.Internal { // a backward pass
+		if op == nil || strings.HasPrefix(op.Name, "elementwise_backward(") {
 			return
 		}
 		var operands []string

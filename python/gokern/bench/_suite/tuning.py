@@ -75,7 +75,9 @@ def many_settings(bench: Bench, title: str, _: int, *, n: int = 1024, count: int
             reports.append(tune(product, a, b, out=c, space=settings, reference=gk.matmul, rtol=1e-4, atol=1e-3))
             seconds.append(time.perf_counter() - began)
     report, cores = reports[0], len(os.sched_getaffinity(0))
-    text = f"{title}\n{report!r}\n  {seconds[0]:.1f} s on {cores} cores; {seconds[1]:.1f} s again, with the timings stored"
+    text = (
+        f"{title}\n{report!r}\n  {seconds[0]:.1f} s on {cores} cores; {seconds[1]:.1f} s again, with the timings stored"
+    )
     data = {"tuning_seconds": seconds[0], "again_seconds": seconds[1], "cores": cores, "best": report.best}
     return Section(text, data, not report.failed and all(row.correct for row in report.rows), [])
 
@@ -93,10 +95,14 @@ def tuned_call(bench: Bench, title: str, _: int) -> Section:
         tuned(x, y, out)
     add.__defaults__ = (tuned.report.best["block"],)
     shared, options = Arguments((x, y, out), {}, None), Options(cache="warm")
-    section = bench.contest(title, [Contender("plain", add)], [Contender("gokern", tuned)], shared, options, per_call=True)
+    section = bench.contest(
+        title, [Contender("plain", add)], [Contender("gokern", tuned)], shared, options, per_call=True
+    )
     extra = section.ratios[0].gokern_us - section.ratios[0].peer_us
     correct = section.correct and np.array_equal(gk.asnumpy(out), gk.asnumpy(x) + gk.asnumpy(y))
-    return Section(f"{section.text}\n  tuning adds {extra:.2f} us a call", section.data | {"extra_us": extra}, correct, [])
+    return Section(
+        f"{section.text}\n  tuning adds {extra:.2f} us a call", section.data | {"extra_us": extra}, correct, []
+    )
 
 
 @contextlib.contextmanager

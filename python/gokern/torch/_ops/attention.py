@@ -34,13 +34,19 @@ def _gradient(name: str, formula: Callable[..., tuple[Tensor, Tensor]], by_torch
             return dq, dk, dv
         return dq, dk, dv, *[None] * (_SINKS - _MASK), run("sum", terms[0], "0,2" if lse.dim() == 3 else 1, 0)
 
-    return Gradient(_keep, backward, About("[its own kernels](#attention)", "the operands, the result and its log-sum-exp", by_torch, "yes"))
+    return Gradient(
+        _keep,
+        backward,
+        About("[its own kernels](#attention)", "the operands, the result and its log-sum-exp", by_torch, "yes"),
+    )
 
 
 def _through(formula: Callable[..., tuple[Tensor, Tensor]], needs: Needs, grads: list[Any], args: list[Any]) -> Values:
     again, wanted = torch.is_grad_enabled(), [i for i in range(len(args)) if needs[i]]
     with torch.enable_grad(), torch.autocast(args[0].device.type, enabled=False):
-        for i, x in enumerate(args):  # a tensor that is given twice needs two names, or each would get the whole gradient
+        for i, x in enumerate(
+            args
+        ):  # a tensor that is given twice needs two names, or each would get the whole gradient
             if isinstance(x, Tensor):
                 args[i] = x.view_as(x) if again and needs[i] else x.detach().requires_grad_(needs[i])
         results = formula(*args[:_RETURN_LSE], *args[_RETURN_LSE + 1 :])
@@ -54,6 +60,8 @@ def _through(formula: Callable[..., tuple[Tensor, Tensor]], needs: Needs, grads:
 
 
 GRADIENTS = {
-    "attention": _gradient("attention", _attention_formula.dense, "second derivatives, and a call whose mask needs a gradient"),
+    "attention": _gradient(
+        "attention", _attention_formula.dense, "second derivatives, and a call whose mask needs a gradient"
+    ),
     "attention_varlen": _gradient("attention_varlen", _attention_formula.packed, "second derivatives"),
 }
