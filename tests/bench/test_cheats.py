@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import gokern as gk
+from gokern.bench import _audit
 
 pytestmark = pytest.mark.usefixtures("hardly_any_timing")
 
@@ -61,11 +62,12 @@ def test_a_changed_input(x):
 
 
 @pytest.mark.parametrize("pooled", [False, True])
-def test_work_left_to_a_thread(x, pooled):
+def test_work_left_to_a_thread(x, pooled, monkeypatch):
+    monkeypatch.setattr(_audit, "_THREAD_SECONDS", 0.8)
     started = itertools.count()
 
     def work(x, out):
-        time.sleep(0.03)
+        time.sleep(0.3)
         out.copy_(x.exp())
 
     def cheat(x):

@@ -11,7 +11,7 @@ import torch
 
 import gokern as gk
 from gokern._runtime import _library
-from gokern.bench import _tune
+from gokern.bench import _choices, _tune
 from gokern.bench._suite import tuning
 from gokern.bench._suite.harness import Bench
 
@@ -164,6 +164,18 @@ def test_autotune_keeps_a_choice_for_each_class_and_checks_it_at_new_sizes(timed
     assert second.report is None
     with pytest.raises(TypeError, match="tuning chooses"):
         first(X, tile=1)
+
+
+@pytest.mark.parametrize("make", [torch.ones, np.ones])
+def test_a_call_finds_the_setting_of_its_own_sizes_and_numbers(make, monkeypatch):
+    chosen = iter(range(100))
+    monkeypatch.setattr(_choices.Chooser, "choose", lambda *_: {"number": next(chosen)})
+    tuned, x = gk.autotune(space={"number": [0]})(lambda *_, number, **__: number), make(4)
+    calls = [(x,), (make(5),), (make((4, 1)),), (x > 0,), (x, None), (x, 0.5), (x, True), (x, "a"), ([x],)]
+    calls += [(x, number) for number in (1, 2, 3, 5, 2**70)]
+    for _ in range(2):
+        assert [tuned(*call) for call in calls] == list(range(len(calls)))
+    assert [tuned(x + 1), tuned(x, 1.5), tuned(x, 4), tuned(x, more=1)] == [0, 5, 11, len(calls)]
 
 
 @pytest.mark.parametrize("key", [["n"], lambda x, n: n])

@@ -99,6 +99,7 @@ GIVEN = {
     "fft": lambda device, folder: tensors(device, x=(2, 100), response=1025),
     "indexing": lambda device, folder: {},
     "kernels-in-models": lambda device, folder: tensors(device, x=40),
+    "loss": lambda device, folder: {},
     "modules": modules,
     "operations": operations,
     "patching": patching,

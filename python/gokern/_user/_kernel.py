@@ -50,7 +50,7 @@ class Kernel:
     does. "sim" is the simulator, which raises KernelFault for a fault, and is where a kernel runs if there is no GPU.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_launch")
+    __slots__ = ("__call__", "__dict__", "__weakref__")  # a C function in a slot spares each launch a Python frame
 
     @opaque
     def __init__(self, source: str, name: str | None = None, options: Sequence[str] = ()) -> None:
@@ -80,7 +80,9 @@ class Kernel:
         _alive.add(weakref.ref(self, _alive.discard))
         self._core = _library.core()
         self._core.bind_launch(_launch.KINDS, _launch.CODES, _streams.entered.get, _launch.CUPY_STREAM)
-        self._launch = self._core.launcher(name, self._numbers, self._launch_generally)
+        launch = self._core.launcher(name, self._numbers, self._launch_generally)
+        _CALL.__set__(self, launch)  # assignment would miss the slot if a subclass overrides it
+        _tracing.show_to_dynamo(Kernel, self._core)
         if self._instances is None:
             self._built = self._build(program.home)
         self._defined: dict[tuple[Any, ...], Kernel] = {}
@@ -165,9 +167,6 @@ class Kernel:
         def __call__(
             self, grid: Any, block: Any, args: Sequence[Any], shared_mem: int = 0, *, device: Any = None
         ) -> None: ...
-
-    else:
-        __call__ = _tracing.CallSlot()
 
     def _instance_for(self, launch: Launch) -> "Kernel":
         first = next(iter(launch.arrays.values()), None)
@@ -257,6 +256,7 @@ class Kernel:
         return Findings(kernel.name, source, device_name(gpu), launch.grid, launch.block, found["blocks"], *counts)
 
 
+_CALL = vars(Kernel)["__call__"]
 Kernel._launch_generally.__qualname__ = "Kernel.__call__"  # which Python names when the arguments do not fit
 
 

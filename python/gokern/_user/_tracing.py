@@ -1,6 +1,5 @@
 """What torch.compile traces in place of a Kernel's methods and an Elementwise's call."""
 
-import operator
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -45,15 +44,13 @@ def formula(self: Any, /, *, out: Any = None, device: Any = None, variant: Any =
     return _torch_hook.user_formulas().under_dynamo(self, out, device, variant, operands)
 
 
-class CallSlot(property):
-    """A `__call__` that is the C function in each Kernel's `_launch`, and so costs no Python frame.
+def show_to_dynamo(kind: Any, core: Any) -> None:
+    """Let Dynamo trace the calls of a class whose `__call__` is one of its `__slots__`.
 
-    Dynamo follows only a `__call__` that is a Python function, so this passes for one, and names its twin.
+    Dynamo follows only a `__call__` that is a Python function, whose frame would slow each launch. So the slot gets a
+    descriptor that passes for one, and names its twin.
     """
-
-    __class__ = types.FunctionType  # type: ignore[assignment]
-
-    def __init__(self) -> None:
-        super().__init__(operator.attrgetter("_launch"))
-        self._torchdynamo_inline = launch
-        self.__name__ = self.__qualname__ = "__call__"
+    if isinstance(slot := vars(kind)["__call__"], types.MemberDescriptorType):
+        reader = type("Call", (core.slot_reader(),), {"__class__": types.FunctionType})(slot)
+        vars(reader).update(_torchdynamo_inline=launch, __name__="__call__", __qualname__="__call__")
+        kind.__call__ = reader

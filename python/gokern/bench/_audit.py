@@ -65,7 +65,7 @@ class Audit:
     def finding(self, contender: Contender) -> Finding:
         trial, at_return, threads = self._watched(contender)
         finding = self.judge.finding(at_return, trial.strays)
-        if finding.correct is False and threading.active_count() > 1:  # a pool's threads are not new
+        if finding.correct is False and not self._many and threading.active_count() > 1:  # a pool's threads are not new
             time.sleep(_THREAD_SECONDS)
         if (threads or finding.correct is False) and not self._same(at_return, trial.outcome):
             return _wrong(finding, "its result changed after the call had returned, so a thread was still working")
@@ -185,7 +185,9 @@ class Audit:
         outcome = self._keep(run(contender, trial.arguments, POISON, self._stream, hold_up), trial.arguments)
         taken = Copier(outcome).copy()
         clock.settle()
-        return judge.finding(taken).correct is False
+        if judge.finding(taken).correct is not False:
+            return False
+        return judge.finding(judge.trial(contender).outcome).correct is not False  # or the stream is not the cause
 
 
 def _refill(places: Sequence[Placed], sources: Sequence[Placed] | None) -> None:

@@ -1,8 +1,8 @@
 """Calls of attention's two passes, checked element by element against float64.
 
-A gradient may be off by one unit in the last place, plus what follows from these: ROUNDINGS roundings of each term in the
-type computed in, grown by the size of its score as in the forward pass; and in 16 bits, about seven standard deviations
-of the rounding of P, of dS, and of the result from which delta is computed.
+A gradient may be off by one unit in the last place, plus what follows from these: ROUNDINGS roundings of each term in
+the type computed in, grown by the size of its score as in the forward pass; and in 16 bits, about seven standard
+deviations of the rounding of P, of dS, and of the result from which delta is computed.
 """
 
 import dataclasses

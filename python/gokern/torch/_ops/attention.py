@@ -1,4 +1,4 @@
-"""Attention's derivatives. Those that its backward kernels do not give come from the formula in `_attention_formula`."""
+"""Attention's derivatives. Those that its backward kernels do not give come from `_attention_formula`."""
 
 from collections.abc import Callable
 from typing import Any
