@@ -134,13 +134,11 @@ def test_one_gradient_of_a_transposed_half(device):
     assert_same_gradients(SMOOTH(a=2, x=x.T, y=y, **where(device)), want, [x])
 
 
+AS_IN_TORCH = """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh atanh
+erf erfc erfinv floor"""
 # Each is a function of x and y in (0.1, 0.9).
 DERIVATIVES = {
-    **{
-        f"{name}(x)": lambda x, y, name=name: getattr(torch, name)(x)
-        for name in """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh
-        atanh erf erfc erfinv floor""".split()
-    },
+    **{f"{name}(x)": lambda x, y, name=name: getattr(torch, name)(x) for name in AS_IN_TORCH.split()},
     "exp10(x) + cbrt(y) + rcbrt(x)": lambda x, y: 10**x + y ** (1 / 3) + x ** (-1 / 3),
     "sinpi(x) * cospi(y) + acosh(1 + x)": lambda x, y: (torch.pi * x).sin() * (torch.pi * y).cos() + (1 + x).acosh(),
     "normcdf(x) / -y + fabs(x - y)": lambda x, y: torch.special.ndtr(x) / -y + (x - y).abs(),
