@@ -112,6 +112,9 @@ PyObject *gk_call_torch(PyObject *name, PyObject *out, PyObject *variant, PyObje
 
 // launch.c
 
+PyObject *gk_slot_reader(PyObject *module, PyObject *unused);
+PyObject *gk_tuning_key(PyObject *module, PyObject *const *given, Py_ssize_t count);
+
 PyObject *gk_bind_launch(PyObject *module, PyObject *args);
 PyObject *gk_launcher(PyObject *module, PyObject *kernel);
 PyObject *gk_launch_operands(PyObject *module, PyObject *args);

@@ -21,7 +21,7 @@ from ._user._autotune import autotune
 from ._user._expression import Elementwise, elementwise
 from ._user._findings import Findings
 from ._user._kernel import Kernel
-from ._user._tensor_map import TensorMap, tensor_map
+from ._user._tensor_map import tensor_map
 
 # isort: split
 # generated: operations
@@ -67,7 +67,6 @@ __all__ = [
     "Plan",
     "QuantizedWeight",
     "Stream",
-    "TensorMap",
     "Variant",
     "add",
     "add_layer_norm",

@@ -1,5 +1,7 @@
 """Whole programs and torch extensions as a kernel's source."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -97,6 +99,11 @@ def test_an_include_within_a_declaration_is_part_of_it(tmp_path):
     assert gk.asnumpy(kernel.globals["table"]).tolist() == [1, 2, 3]
     with pytest.raises(gk.CompileError, match=r"cannot open .*helpers\.h"):
         gk.Kernel(program + MAIN, "k")
+
+
+def test_a_program_s_kernel_is_redefined_and_pickled():
+    kernel = gk.Kernel("#define N 1\n__global__ void k(int *x) { *x = N; }" + MAIN, "k").define(N=4321)
+    assert "4321" in pickle.loads(pickle.dumps(kernel)).ptx
 
 
 def test_source_that_compiles_is_left_as_it_is():

@@ -1,12 +1,15 @@
 """`@autotune`, and the lookup that each of its calls makes. gokern.bench does the choosing."""
 
+import contextlib
 import functools
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .._runtime._dynamo import constant, hidden, opaque
+from .._arrays._frameworks import describe
+from .._runtime import _library
+from .._runtime._dynamo import constant, hidden, loaded_torch, opaque
 from ._tracing import traced_as
 
 _MOST_SHAPES = 4096
@@ -33,13 +36,22 @@ def _describe(value: Any) -> Hashable:
 
 
 def _reading(place: str, value: Any, *, first: bool) -> str:
-    """Return code that tells apart all that `_describe` does, for values of this type. A loop would cost a microsecond."""
+    """Return code that tells apart all that `_describe` does, for values of this type. A loop is too slow."""
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         device = f", {place}.get_device()" if hasattr(value, "get_device") else f", str({place}.device)"
         return f"{place}.shape, {place}.dtype" + device * (first and hasattr(value, "device"))
     if type(value) is int:
         return f"({place} - 1).bit_length()"
     return f"type({place})" if isinstance(value, float) else f"describe({place})"
+
+
+def _is_read_in_c(args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    for arg in args:
+        if isinstance(arg, getattr(loaded_torch(), "Tensor", ())):
+            with contextlib.suppress(TypeError, ValueError):
+                describe(arg, "autotune", "a tensor")  # which teaches C to read them
+            break
+    return _library.core().tuning_key(args, keywords) is not None
 
 
 def _as_function(key: Key, fn: Callable[..., Any]) -> _Lookup | None:
@@ -75,6 +87,8 @@ class _Tuner:
 
     def _lookup_for(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[_Lookup, dict[Hashable, Any]]:
         """Return a function that gives the key of any call like this one, and the table of such calls."""
+        if self._key is None and _is_read_in_c(args, keywords):
+            return self._lookups.setdefault("C", (_library.core().tuning_key, {}))
         places = {f"a{i}": arg for i, arg in enumerate(args)} | {f"k[{name!r}]": arg for name, arg in keywords.items()}
         first = next((place for place, value in places.items() if hasattr(value, "device")), None)
         parts = [_reading(place, value, first=place == first) for place, value in places.items()]

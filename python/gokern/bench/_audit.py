@@ -36,7 +36,9 @@ _HIDDEN = "its work is not in the order of the timed stream, so some is on anoth
 
 
 class Audit:
-    def __init__(self, first: Contender, shared: Arguments, stream: int | None, tolerance: Tolerance, *, many: bool = False) -> None:
+    def __init__(
+        self, first: Contender, shared: Arguments, stream: int | None, tolerance: Tolerance, *, many: bool = False
+    ) -> None:
         """There may be too `many` contenders to keep a result of each."""
         self.judge, self._stream, self._tolerance = Judge(first, shared, stream, tolerance), stream, tolerance
         self._written = set(_changed(self.judge.own.arguments, shared))
@@ -63,7 +65,7 @@ class Audit:
     def finding(self, contender: Contender) -> Finding:
         trial, at_return, threads = self._watched(contender)
         finding = self.judge.finding(at_return, trial.strays)
-        if finding.correct is False and threading.active_count() > 1:  # a pool's threads are not new
+        if finding.correct is False and not self._many and threading.active_count() > 1:  # a pool's threads are not new
             time.sleep(_THREAD_SECONDS)
         if (threads or finding.correct is False) and not self._same(at_return, trial.outcome):
             return _wrong(finding, "its result changed after the call had returned, so a thread was still working")
@@ -76,7 +78,9 @@ class Audit:
             if "wrong" not in (flags := self._other[0].finding(second).flags):
                 judge, sources = self._other
             elif self._replays(at_return, second):
-                return _wrong(finding, "it gave its earlier result again, though the values in its arguments had changed")
+                return _wrong(
+                    finding, "it gave its earlier result again, though the values in its arguments had changed"
+                )
             else:
                 self.doubts[contender.name] = f"with other values in its arguments, {flags['wrong']}"
         self._next[contender.name] = judge
@@ -167,7 +171,10 @@ class Audit:
         arrays = arrays_in((trial.arguments, trial.outcome))
         if clock.device == CPU or is_simulated(clock.device) or not trial.places:
             return False
-        if any(not kind_of(array).is_plain(array) or region_of(array)[:2] != (clock.device, clock.stream) for array in arrays):
+        if any(
+            not kind_of(array).is_plain(array) or region_of(array)[:2] != (clock.device, clock.stream)
+            for array in arrays
+        ):
             return False  # the copies below would not be on that stream
         _refill(trial.places, None)
 
@@ -178,7 +185,9 @@ class Audit:
         outcome = self._keep(run(contender, trial.arguments, POISON, self._stream, hold_up), trial.arguments)
         taken = Copier(outcome).copy()
         clock.settle()
-        return judge.finding(taken).correct is False
+        if judge.finding(taken).correct is not False:
+            return False
+        return judge.finding(judge.trial(contender).outcome).correct is not False  # or the stream is not the cause
 
 
 def _refill(places: Sequence[Placed], sources: Sequence[Placed] | None) -> None:
