@@ -3,15 +3,17 @@
 import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from .._call import _torch_hook
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-def traced_as(twin: Callable[..., Any]) -> Callable[[Any], Any]:
+
+def traced_as(twin: Callable[..., Any]) -> Callable[[_Function], _Function]:
     """Mark a function that Dynamo is to replace."""
 
-    def mark(function: Any) -> Any:
+    def mark(function: _Function) -> _Function:
         vars(function)["_torchdynamo_inline"] = twin
         return function
 

@@ -46,7 +46,7 @@ class Chooser:
         if key is None:
             group, exact = (tuple((at, _class_of(v, size)) for at, v in values.items()) for size in (_rounded, int))
         else:
-            group = exact = (repr(key),)
+            group = exact = (("key", repr(key)),)
         file, entry = digest(self._code, machine, kinds, group), digest(exact)
         known = self._chosen.setdefault(file, {})
         if entry not in known:

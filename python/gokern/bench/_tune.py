@@ -157,8 +157,8 @@ class _Search:
                 elif name not in self._errors:
                     self._check(name)
         if self._audit is None:
-            name, error = next(iter(self._errors.items()), (None, None))
-            why = f"{name} gives {error!r}" if error else next(iter(self._findings.values())).flags["wrong"]
+            first, error = next(iter(self._errors.items()), (None, None))
+            why = f"{first} gives {error!r}" if error else next(iter(self._findings.values())).flags["wrong"]
             raise RuntimeError(f"tune: no setting works: {why}") from error
         # An output that already held the answer would pass a setting that skips part of it. But if all differ from the
         # reference on other values, those are not values that the function is meant for.
@@ -227,7 +227,7 @@ class _Search:
                     new = {keys[row.name]: vars(report) | {"rows": [vars(row)]} for row in report.rows}
                     stored.update(new)
                     _store.update(file, new)
-            return {name: report for name in some if (report := _restored(stored[keys[name]]))}
+            return {name: found for name in some if (found := _restored(stored[keys[name]]))}
 
         reports = measured(names, brief=True)
         ranked = sorted(set(names) - {_REFERENCE}, key=lambda name: reports[name].rows[0].device_us)
@@ -268,7 +268,7 @@ class _Search:
 
         head = times or Report([], "", "the simulator", self._options.cache, None, None)
         return Tuning(
-            **vars(head) | {"rows": sorted(rows.values(), key=place)},
+            **vars(dataclasses.replace(head, rows=sorted(rows.values(), key=place))),
             best=dict(self._settings[correct[0]]) if correct else None,
             settings=self._settings,
             failed={name: f"{type(error).__name__}: {error}" for name, error in self._errors.items()},

@@ -41,7 +41,9 @@ class Traced:
         return getattr(_kernel(self._key), name)
 
 
-_kernel = opaque(lambda key: by_key(key))
+@opaque
+def _kernel(key: str) -> Kernel:
+    return by_key(key)
 
 
 def _fixed(value: Any) -> Any:
