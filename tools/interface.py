@@ -39,6 +39,8 @@ def _members(cls: type) -> Iterator[tuple[str, str]]:
         members = dict.fromkeys(inspect.get_annotations(base)) | dict(vars(base))
         for name, found in members.items():
             member = found if isinstance(found, classmethod | staticmethod) else getattr(found, "__wrapped__", found)
+            if inspect.ismemberdescriptor(getattr(cls, name, None)):
+                member = None  # a slot, though Kernel's __call__ passes for a function
             special = name.startswith("__") and (inspect.isfunction(member) or isinstance(member, property))
             if (name.startswith("_") and not special) or _INCIDENTAL.fullmatch(name):
                 continue
