@@ -7,6 +7,7 @@
 //                                             layouts.
 //   explain(..., compile)                     the plan, given the same
 //   launcher, launch_operands                 a user's kernel: see launch.c
+//   slot_reader, tuning_key                   see user_calls.c
 //   bind_recorder, forward                    calls that need a gradient: see autograd.c
 //   ask(service, *args)                       one of gokern/services.go
 //   acquire, keep                             those that make or take a reference: see resources.c
@@ -105,6 +106,8 @@ static PyMethodDef methods[] = {{"call", (PyCFunction)(void (*)(void))call, METH
                                 {"bind_launch", gk_bind_launch, METH_VARARGS},
                                 {"launcher", gk_launcher, METH_VARARGS},
                                 {"launch_operands", gk_launch_operands, METH_VARARGS},
+                                {"slot_reader", gk_slot_reader, METH_NOARGS},
+                                {"tuning_key", (PyCFunction)(void (*)(void))gk_tuning_key, METH_FASTCALL},
                                 {"import_dlpack", gk_import_dlpack, METH_O},
                                 {"export_dlpack", gk_export_dlpack, METH_VARARGS},
                                 {NULL}};

@@ -11,6 +11,7 @@ import gokern as gk
 from support.standin import forked, isolated
 
 COOPERATIVE = [2, 1]  # the launch attribute, and its value
+CLUSTER = [4, 2]
 
 
 def kernel_of(driver, parameters, body="", before=""):
@@ -251,3 +252,14 @@ def test_a_forked_child_is_refused(driver):
         return str(raised.value)
 
     assert "fork" in forked(launch)
+
+
+@isolated
+def test_clusters_and_tensor_maps_reach_the_driver(driver):
+    kernel = kernel_of(driver, "int, const __grid_constant__ gk::TensorMap", before='#include "common/tma.cuh"')
+    x = gk.empty((8, 64))
+    with driver.recording() as calls:
+        kernel((4, 2, 2), 1, (1, gk.tensor_map(x, (8, 32), swizzle=128)), cluster=(2, 1, 2))
+        kernel(4, 1, (1, bytes(128)))
+    assert [call.attributes for call in calls.launches] == [[CLUSTER], []]
+    refused(driver, ValueError, "not aligned", kernel, (1, gk.tensor_map(x[:, 1:], (8, 32))))
