@@ -192,7 +192,7 @@ def test_without_force_each_call_goes_where_it_is_faster():
     model.bfloat16()
     hopper = torch.cuda.get_device_capability() == (9, 0)
     assert ("attention" in run(gradients=True)) == hopper
-    on_hopper = anywhere - {"silu_mul"} | {"linear", "multi_linear", "gated_linear", "attention"}
+    on_hopper = anywhere - {"silu_mul"} | {"linear", "residual", "multi_linear", "gated_linear", "attention"}
     assert run() == (on_hopper if hopper else anywhere)
     assert (counts(patch(model)) == LLAMA) == hopper
 
