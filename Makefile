@@ -36,8 +36,8 @@ CGO := cgo=$$("$(GO_BIN)/python" gobuild.py env); eval "$$cgo";
 AS_LIBRARY := GOFLAGS="$$(go env GOFLAGS) -buildmode=pie -trimpath -tags=netgo"
 IN_TREE := PYTHONPATH="$(CURDIR)/python"
 PYTEST := $(IN_TREE) "$(BIN)/python" -m pytest --timeout=600
-# Millions of terms are slow under the race detector, which sees the same code in other tests. lint-go runs vet.
-LONG_SUMS := TestCPULongSumsDoNotDrift
+# These are slow under the race detector, which sees the same code in other tests. lint-go runs vet.
+UNRACED := TestCPU(LongSums|NormsBackward|NormBackwardNeedsLittleMemory|LinearOfIntegers)
 # setuptools never removes what it has copied here, so a deleted module would stay in the wheel.
 FORGET_STAGED := rm -rf build/lib.* build/bdist.*
 
@@ -93,8 +93,8 @@ test: test-go test-python
 
 test-go: library
 	$(CGO) nvrtc=$$($(IN_TREE) "$(GO_BIN)/python" -c 'import gokern; print(gokern._runtime._devices.nvrtc_candidates()[0])'); \
-	GOKERN_TEST_NVRTC=$$nvrtc GOGC=400 go test -race -vet=off -skip $(LONG_SUMS) ./...; \
-	$(AS_LIBRARY) go test -vet=off -run $(LONG_SUMS) $$(grep -rl "func $(LONG_SUMS)" ./gokern | xargs dirname)
+	GOKERN_TEST_NVRTC=$$nvrtc GOGC=400 go test -race -vet=off -skip '$(UNRACED)' ./...; \
+	$(AS_LIBRARY) go test -vet=off -run '$(UNRACED)' $$(grep -rlE 'func $(UNRACED)' ./gokern | xargs dirname | sort -u)
 
 test-python: library $(DEV_TOOLS)
 	$(PYTEST) -n auto --dist worksteal $(PYTEST_ARGS)
