@@ -8,6 +8,8 @@ PYTEST_ARGS ?=
 FAMILIES ?=
 # uv installs torch sooner, but reads none of pip's settings.
 USE_UV ?=
+# Lets Go's linter reuse the library's packages. Their cgo files name the folder that first built them, which it reads.
+ONLY_CHECKOUT ?=
 SANITIZERS ?= memcheck racecheck synccheck initcheck
 GOLANGCI_LINT_VERSION := 2.12.2
 
@@ -36,8 +38,8 @@ CGO := cgo=$$("$(GO_BIN)/python" gobuild.py env); eval "$$cgo";
 AS_LIBRARY := GOFLAGS="$$(go env GOFLAGS) -buildmode=pie -trimpath -tags=netgo"
 IN_TREE := PYTHONPATH="$(CURDIR)/python"
 PYTEST := $(IN_TREE) "$(BIN)/python" -m pytest --timeout=600
-# Millions of terms are slow under the race detector, which sees the same code in other tests. lint-go runs vet.
-LONG_SUMS := TestCPULongSumsDoNotDrift
+# These are slow under the race detector, which sees the same code in other tests. lint-go runs vet.
+UNRACED := TestCPU(LongSums|NormsBackward|NormBackwardNeedsLittleMemory|LinearOfIntegers)
 # setuptools never removes what it has copied here, so a deleted module would stay in the wheel.
 FORGET_STAGED := rm -rf build/lib.* build/bdist.*
 
@@ -93,8 +95,8 @@ test: test-go test-python
 
 test-go: library
 	$(CGO) nvrtc=$$($(IN_TREE) "$(GO_BIN)/python" -c 'import gokern; print(gokern._runtime._devices.nvrtc_candidates()[0])'); \
-	GOKERN_TEST_NVRTC=$$nvrtc GOGC=400 go test -race -vet=off -skip $(LONG_SUMS) ./...; \
-	$(AS_LIBRARY) go test -vet=off -run $(LONG_SUMS) $$(grep -rl "func $(LONG_SUMS)" ./gokern | xargs dirname)
+	GOKERN_TEST_NVRTC=$$nvrtc GOGC=400 go test -race -vet=off -skip '$(UNRACED)' ./...; \
+	$(AS_LIBRARY) go test -vet=off -run '$(UNRACED)' $$(grep -rlE 'func $(UNRACED)' ./gokern | xargs dirname | sort -u)
 
 test-python: library $(DEV_TOOLS)
 	$(PYTEST) -n auto --dist worksteal $(PYTEST_ARGS)
@@ -124,9 +126,9 @@ lint-python: $(DEV_TOOLS)
 lint-c: $(DEV_TOOLS)
 	@"$(BIN)/clang-format" --dry-run --Werror $(C_SOURCES)
 
-lint-go: library $(GO_LINTER)
+lint-go: $(GO_TOOLS) $(GO_LINTER) $(if $(ONLY_CHECKOUT),library)
 	changes=$$(gofmt -d $(SOURCE_FOLDERS)) && [[ ! $$changes ]] || { echo "$$changes"; exit 1; }
-	$(CGO) GOGC=400 $(AS_LIBRARY) "$(GO_LINTER)" run
+	$(CGO) GOGC=400 $(if $(ONLY_CHECKOUT),$(AS_LIBRARY)) "$(GO_LINTER)" run
 
 format: $(DEV_TOOLS)
 	"$(BIN)/ruff" check --fix-only --select I
