@@ -231,6 +231,15 @@ def test_our_arrays_use_the_entered_stream():
     assert_holds(y, 2 * RAMP + 1)
 
 
+def test_a_named_stream_is_ordered_with_the_tensors_own():
+    saxpy, x, y = kernel("saxpy"), cuda(RAMP), cuda(RAMP)
+    for stream in gk.Stream(), torch.cuda.Stream():
+        torch.cuda._sleep(20_000_000)
+        y.fill_(1)  # would undo a launch that had not waited
+        saxpy(4, 256, (1000, 1.0, x, y), stream=stream)
+        assert_holds(y.clone(), RAMP + 1)
+
+
 def test_only_a_tensor_that_may_be_written_gets_a_new_version():
     x, y = cuda(RAMP), cuda(RAMP)
     for path in PATHS:

@@ -186,6 +186,18 @@ def test_a_launch_follows_its_arrays_gpu_and_stream(driver):
             assert launched(driver, kernel, [None]).stream == handle
     theirs = driver.stream(1)
     assert launched(driver, kernel, [driver.array([1], 1, theirs)]).stream == theirs
+    for args in (gk.empty(1),), (driver.array([1], 0, driver.stream(0)),):
+        with driver.recording() as calls:
+            kernel(1, 1, args, stream=stream)
+        before, launch, after = calls.named("cuStreamWaitEvent", "cuLaunchKernelEx")[-3:]
+        assert before.stream == launch.stream == stream.handle != after.stream
+    with driver.recording() as calls:
+        kernel(1, 1, (np.zeros(1, "float32"),), stream=theirs)
+    assert [(call.gpu, call.stream) for call in calls.launches] == [(1, theirs)]
+    with pytest.raises(ValueError, match="k: stream is on cuda:1, but the launch is on cuda:0"):
+        kernel(1, 1, (gk.empty(1),), stream=theirs)
+    with pytest.raises(TypeError, match="must be a CUDA stream"):
+        kernel(1, 1, (None,), stream="side")
 
 
 @isolated

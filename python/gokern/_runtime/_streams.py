@@ -42,7 +42,7 @@ def of_frameworks(device: int) -> dict[int, Any]:
     return streams
 
 
-def _gpu_of(stream: Any, handle: int, otherwise: int) -> int:
+def gpu_of(stream: Any, handle: int, otherwise: int) -> int:
     """Return a stream's GPU, opened. The default stream as a bare number is that of the GPU `otherwise`."""
     if isinstance(stream, Stream):
         return stream._device
@@ -125,7 +125,7 @@ class Stream:
             _library.ask("stream_wait", self._device, self.handle, other._recorded("wait").handle)
             return
         handle = handle_of(other, "wait")
-        gpu = _gpu_of(other, handle, self._device)
+        gpu = gpu_of(other, handle, self._device)
         if gpu == self._device:
             _library.ask("fork", gpu, self.handle, handle)
         else:  # an event can be recorded only on its own GPU's streams
@@ -160,7 +160,7 @@ class Event:
         event, gpu = self._event, self._event.device
         if stream is not None:
             handle = handle_of(stream, "record")
-            gpu = _gpu_of(stream, handle, gpu)
+            gpu = gpu_of(stream, handle, gpu)
         elif not (handle := current(gpu)) and not self._bound and entered.get():
             gpu, handle = entered.get()[-1]
         if gpu != event.device:

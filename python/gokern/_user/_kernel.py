@@ -45,10 +45,11 @@ class Kernel:
     it is gets the first array's element type. `options` are NVRTC's. The source may be a whole program or
     torch extension: its host code is left out, and `skipped` lists it.
 
-    A launch is queued on its arrays' stream. `grid` and `block` are one to three sizes. Each argument is checked
-    against the kernel's signature. A number is converted to its parameter's type. An array must be contiguous, aligned,
-    of the pointer's type, and writable unless that is const. None is a null pointer. A struct is given as bytes, or as
-    a NumPy scalar of its size, and a CUtensorMap by `tensor_map`. `cluster=` has a cluster's sizes in blocks.
+    A launch is queued on its arrays' stream, or on `stream=` in order with theirs. `grid` and `block` are one to three
+    sizes, and `cluster=` has a cluster's in blocks. Each argument is checked against the kernel's signature. A number
+    is converted to its parameter's type. An array must be contiguous, aligned, of the pointer's type, and writable
+    unless that is const. None is a null pointer. A struct is given as bytes, or as a NumPy scalar of its size, and a
+    CUtensorMap by `tensor_map`.
 
     Host arrays are copied to the GPU, and back if their parameter is not const. `device=` says which GPU, if no array
     does. "sim" is the simulator, which raises KernelFault for a fault, and is where a kernel runs if there is no GPU.
@@ -212,6 +213,7 @@ class Kernel:
             args: Sequence[Any],
             shared_mem: int = 0,
             *,
+            stream: Any = None,
             cluster: Any = None,
             device: Any = None,
         ) -> None: ...
@@ -242,18 +244,21 @@ class Kernel:
         args: Sequence[Any],
         shared_mem: int = 0,
         *,
+        stream: Any = None,
         cluster: Any = None,
         device: Any = None,
     ) -> None:
         if _tracing.is_traced(args) and _torch_hook.user_kernels().record(
-            self._key, grid, block, args, shared_mem, {"device": device, "cluster": cluster}
+            self._key, grid, block, args, shared_mem, {"stream": stream, "device": device, "cluster": cluster}
         ):
             return
         launch = _launch.read(self.name, grid, block, args, shared_mem, cluster)
         if (kernel := self._instance_for(launch)) is not self:
-            kernel(grid, block, args, shared_mem, cluster=cluster, device=device)
+            kernel(grid, block, args, shared_mem, stream=stream, cluster=cluster, device=device)
             return
         gpu = _launch.common_gpu(launch.arrays, device, self.name)
+        if stream is not None:
+            gpu, stream = _launch.on_stream(stream, launch.arrays, gpu, device, self.name)
         facts = self._loaded(gpu)
         outputs = self._outputs(launch, facts)
         request = [_simulation.request(self.name)] if is_simulated(gpu) else []
@@ -261,7 +266,8 @@ class Kernel:
         copies = _staging.bring(on_host, gpu, self.name) if on_host else {}
         there = launch.arrays | copies
         operands = list(there.values())
-        stream = leader(operands).stream if operands else _streams.current(gpu)
+        if stream is None:
+            stream = leader(operands).stream if operands else _streams.current(gpu)
         for i, array in there.items():
             array.framework.claim(array, i in outputs)
 

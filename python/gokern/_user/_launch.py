@@ -11,7 +11,7 @@ from .._arrays import _views
 from .._arrays._array import Array
 from .._arrays._execute import placed
 from .._arrays._frameworks import describe
-from .._runtime import _devices, _library
+from .._runtime import _devices, _library, _streams
 from .._runtime._operand import CPU, SIMULATOR, Operand, device_name, is_simulated
 from ._faults import Triple
 from ._tensor_map import TensorMap
@@ -127,6 +127,15 @@ def common_gpu(arrays: dict[int, Operand], device: Any, kernel: str) -> int:
     if device is not None and not _devices.names(_devices.parse(device, f"{kernel}: device"), gpu):
         raise ValueError(f"{kernel}: device is {str(device)!r}, but args[{first}] is on {device_name(gpu)}")
     return gpu
+
+
+def on_stream(stream: Any, arrays: dict[int, Operand], gpu: int, device: Any, kernel: str) -> tuple[int, int]:
+    """Return the GPU and the handle of a launch that names its stream, and would otherwise run on `gpu`."""
+    handle = _streams.handle_of(stream, kernel)
+    owner = _streams.gpu_of(stream, handle, gpu)
+    if owner != gpu and (device is not None or any(array.device != CPU for array in arrays.values())):
+        raise ValueError(f"{kernel}: stream is on {device_name(owner)}, but the launch is on {device_name(gpu)}")
+    return owner, handle
 
 
 def simulator(arrays: dict[int, Operand], device: Any, kernel: str) -> int:
