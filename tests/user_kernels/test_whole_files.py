@@ -101,6 +101,26 @@ def test_an_include_within_a_declaration_is_part_of_it(tmp_path):
         gk.Kernel(program + MAIN, "k")
 
 
+@pytest.mark.parametrize(
+    "before",
+    [
+        'void f() {\n#include "helpers.h"\ncudaFree(0); }\n#ifndef N\n#define N 1\n#endif',
+        "#if defined(__linux__) && (__x86_64__ || __aarch64__)\n#define N 4321\n#else\n#define N 1\n#endif",
+        "const int N(4321);",
+    ],
+)
+def test_a_kernel_sees_what_it_would_under_nvcc(tmp_path, before):
+    program = before + "\n__global__ void k(int *x) { *x = N; }" + MAIN
+    assert "4321" in gk.Kernel.from_file(saved(tmp_path, program, "#define N 4321\nputs(0);"), "k").ptx
+
+
+def test_a_header_in_utf_16_is_named(tmp_path):
+    path = saved(tmp_path)
+    (tmp_path / "helpers.h").write_text(HELPERS, encoding="utf-16")
+    with pytest.raises(ValueError, match=r"helpers\.h .* UTF-16"):
+        gk.Kernel.from_file(path)
+
+
 def test_a_program_s_kernel_is_redefined_and_pickled():
     kernel = gk.Kernel("#define N 1\n__global__ void k(int *x) { *x = N; }" + MAIN, "k").define(N=4321)
     assert "4321" in pickle.loads(pickle.dumps(kernel)).ptx
@@ -130,6 +150,7 @@ def test_what_nvcc_implies_needs_no_include(options):
         ('#include "absent.h"\n__global__ void k(real *x) {}', "may need absent.h"),
         ('#include "absent.h"\n#ifndef N\n#define N 1\n#endif\n__global__ void k(int x[N]) {}', "may define N"),
         ('#include "absent.h"\n__global__ void k() {\n#if FAST\n#endif\n}', "may define FAST"),
+        ('#include "absent.h"\n#define M A\n#if M\n#define N 1\n#endif\n#define L N\n__global__ void k() { L; }', "define A"),
         ("__global__ void k() { k<<<1, 1>>>(); }", "launches kernels"),
         ("__global__ void k(void *x) { cudaMemsetAsync(x, 0, 1); }", "calls CUDA's runtime"),
     ],

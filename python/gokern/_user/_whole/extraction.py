@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import platform
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,8 @@ FOLDER_ADVICE = 'Give a header\'s folder as options=["-I..."]; Kernel.from_file 
 
 _INCLUDED = re.compile(r'#\s*include\s*([<"])([^>"\n]+)')
 _FIXED_WIDTH = re.compile(r"u?int(?:\d+|ptr)_t")
+# nvcc has these from the host's compiler, and NVRTC has not. Defining them would change the toolkit's headers too.
+_PLATFORM = re.compile(rf"\b__(?:linux|unix|{platform.machine()})__\b")
 
 
 class Skipped(NamedTuple):
@@ -49,7 +52,10 @@ def is_program(source: str) -> bool:
 
 def read_source(path: str | os.PathLike[str]) -> str:
     """Return a file's text. Bytes that are not UTF-8, as in a comment in another encoding, become U+FFFD."""
-    return Path(path).read_text(encoding="utf-8-sig", errors="replace")
+    text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise ValueError(f"Kernel: {os.fspath(path)} holds NUL characters, as UTF-16 does; save it as UTF-8")
+    return text
 
 
 @dataclasses.dataclass(eq=False)
@@ -172,33 +178,38 @@ class _Extractor:
                         self._skip(d.kind, "::".join(filter(None, (d.owner, d.names[0]))), file, d.start)
         return cuts
 
-    def _render(self, file: _File, open_files: tuple[_File, ...], certain: bool) -> str:
-        """Return a file with its host code blanked, and the user's includes in their places."""
+    def _render(self, file: _File, open_files: tuple[_File, ...], certain: bool, *, hosted: bool = False) -> str:
+        """Return a file with its host code blanked, and the user's includes in their places.
+
+        One that is `hosted`, or included within host code, gives only its macros.
+        """
         once = any(d.kind == "pragma" and d.words == ["once"] for d in file.directives)
         if file in open_files or file in self._done:
             return ""
         if certain and (once or file.guard()):
             self._done.add(file)
-        cuts, letters = self._cuts(file), list(file.text)
+        cuts, letters = [(0, len(file.text))] if hosted else self._cuts(file), list(file.text)
         for start, end in cuts:
             letters[start:end] = [letter if letter == "\n" else "" for letter in file.text[start:end]]
         name = file.name.replace("\\", "\\\\").replace('"', '\\"')
         for directive in file.directives:
             text, start, end = directive.token
-            in_cut = any(first < start < last for first, last in cuts)
+            in_cut = hosted or any(first < start < last for first, last in cuts)
             target, lines = file.includes.get(start), []
+            if directive.kind.startswith(("if", "elif")):
+                text = _PLATFORM.sub("__CUDACC__", text)
             if directive.kind == "pragma" and (in_cut or directive.words == ["once"]):
                 text = "\n" * text.count("\n")
             elif target is not None:
-                if isinstance(target, _File) and not in_cut:
+                if isinstance(target, _File):
                     sure = certain and not file.conditions(directive)
-                    lines = [self._render(target, (*open_files, file), sure)]
+                    lines = [self._render(target, (*open_files, file), sure, hosted=in_cut)]
                 elif not in_cut and (file.is_fragment or file.holder(start)):
                     lines = [text]  # for the compiler to find or to miss
                 elif isinstance(target, str) and not in_cut and headers.is_needed(target, self._words):
                     lines = headers.include(target, self._words)
                 else:
-                    self._skip_include(target if isinstance(target, str) else target.name, file, directive)
+                    self._skip_include(target, file, directive)
                 text = "\n".join([*lines, f'#line {file.line(end) + 1} "{name}"'])
             elif directive.kind.startswith(("el", "endif")) and self._holds_include(file, directive):
                 text += f'\n#line {file.line(end) + 1} "{name}"'  # one in a branch that is not taken has no effect
@@ -211,25 +222,41 @@ class _Extractor:
     def _holds_include(file: _File, branch: Directive) -> bool:
         return any(branch.opening() < start < branch.token.start for start in file.includes)
 
+    def _through_macros(self, words: set[str]) -> set[str]:
+        """Return some words, and all that their macros mention."""
+        found: set[str] = set()
+        while words := words - found:
+            found |= words
+            macros = (macro for word in words for macro in self._macros.get(word, ()))
+            words = {word for macro in macros for word in macro.body if word not in (macro.parameters or ())}
+        return found
+
     def _undecided(self) -> list[str]:
         """Return the macros that choose among device code, and that only a missing header could define."""
         deciding: list[Directive] = []
+        used: set[str] = set()
         for file in self._files.values():
             spans = [(d.start, d.end) for d in file.declarations if d in self._kept]
-            used = {token.text for token in file.code if any(a <= token.start < b for a, b in spans)}
+            used |= {token.text for token in file.code if any(a <= token.start < b for a, b in spans)}
             for d in file.directives:
-                if d.kind == "define" and {*d.words[:1]} & used:
-                    deciding += file.conditions(d)
-                elif d.kind == "endif" and d.within and d.within[-1] is not file.guard():
+                if d.kind == "endif" and d.within and d.within[-1] is not file.guard():
                     encloses = any(a < d.token.start and d.opening() < b for a, b in spans)
                     deciding += file.conditions(d) * encloses
+        defines = [(file, d) for file in self._files.values() for d in file.directives if d.kind == "define"]
+        tested: set[str] = set()
+        while True:  # a macro that is tested may itself be chosen by a test
+            reached = self._through_macros(used) | tested
+            deciding += [c for file, d in defines if {*d.words[:1]} & reached for c in file.conditions(d)]
+            if (more := self._through_macros({word for d in deciding for word in d.words})) == tested:
+                break
+            tested = more
         certain = {
             word for file in self._files.values() for d in file.directives
             if d.kind in ("define", "undef") and not any({*d.words[:1]} & {*c.words} for c in file.conditions(d))
             for word in d.words[:1]
         }  # fmt: skip
         certain |= {"defined", "CUDA_VERSION", "CUDART_VERSION"}
-        return sorted({w for d in deciding for w in d.words if w.isidentifier() and w[0] != "_"} - certain)
+        return sorted({w for w in tested if w.isidentifier() and w[0] != "_"} - certain)
 
     def extraction(self) -> Extraction | None:
         undeclared = self._words - {name for d in self._kept for name in d.names if d.kind != "using"}

@@ -85,7 +85,8 @@ def device_code(declarations: list[Declaration], namespaces: set[str], wanted: f
 
     def is_meant(d: Declaration, called: bool) -> bool:
         if d.kind == "function":
-            return not is_member(d) and (_is_device(d) or (called and d not in host))
+            constant = "const" in d.head and "{" not in d.words  # `const float c(2);` reads as a prototype
+            return not is_member(d) and (_is_device(d) or ((called or constant) and d not in host))
         if d.kind == "variable":
             return _is_device(d) or (bool({"const", "constexpr"} & d.head) and d not in host)
         return "template" not in d.words[:1] or "<" in d.words[1:2]  # and so is no explicit instantiation
