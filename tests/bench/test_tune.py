@@ -12,6 +12,7 @@ import torch
 import gokern as gk
 from gokern._runtime import _library
 from gokern.bench import _choices, _tune
+from gokern.bench._fingerprint import digest
 from gokern.bench._suite import tuning
 from gokern.bench._suite.harness import Bench
 
@@ -191,3 +192,19 @@ def test_a_key_replaces_the_class_of_shape(key):
 def test_the_benchmark_tunes_a_correct_kernel():
     section = tuning.many_settings(Bench(quick=True), "tuning", 0, n=128, count=1)
     assert section.correct, section.text
+
+
+def test_stored_choices_follow_the_code_in_a_class():
+    def digests(size, step):
+        class Ops:
+            SIZE, kernel = size, gk.Kernel(SOURCE).define(STEP=step)
+
+            @staticmethod
+            def launch():
+                return Ops.SIZE
+
+        return digest(lambda: Ops.launch()), digest(lambda: Ops.kernel), digest(Ops())
+
+    first = digests(1, 1)
+    assert digests(1, 1) == first
+    assert not {*digests(2, 2)} & {*first}

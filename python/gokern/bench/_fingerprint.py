@@ -4,6 +4,7 @@ import functools
 import hashlib
 import sys
 import types
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ._arrays import is_array, region_of, type_of
 
 _LIBRARIES = sys.stdlib_module_names | {"gokern", "numpy", "torch", "cupy", "jax"}
 _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), type, np.generic, np.dtype)
+_METHODS = (staticmethod, classmethod)
 
 
 def digest(*values: Any) -> str:
@@ -50,13 +52,14 @@ def _facts(value: Any, seen: set[int]) -> Any:
     holder = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     held = value if isinstance(value, list) else holder.values()
     code = [item for item in held if isinstance(item, gk.Kernel | gk.Elementwise | types.FunctionType)]
+    code += [item for space in _namespaces(value) for item in space.values() if isinstance(item, gk.Kernel)]
     call = vars(type(value)).get("__call__")
     name = value.__qualname__ if isinstance(value, types.BuiltinFunctionType) else type(value).__qualname__
     return name, _facts((*code, call if isinstance(call, types.FunctionType) else None), seen)
 
 
 def _of_function(function: types.FunctionType, seen: set[int]) -> Any:
-    """Follow what it names: its closure, its globals, and the attributes of the user's own modules."""
+    """Follow what it names: its closure, its globals, and the attributes of the user's modules and classes."""
     if _is_library(function.__module__):
         return function.__module__, function.__qualname__
     names = sorted(_names(function.__code__))
@@ -66,10 +69,21 @@ def _of_function(function: types.FunctionType, seen: set[int]) -> Any:
             reached.append(cell.cell_contents)
         except ValueError:  # not yet assigned
             continue
-    modules = [each for each in reached if isinstance(each, types.ModuleType) and not _is_library(each.__name__)]
-    reached += [vars(module)[name] for module in modules for name in names if name in vars(module)]
+    opened: set[int] = set()
+    for each in reached:  # which grows, so that `package.module.kernel` is followed
+        if id(each) not in opened:
+            opened.add(id(each))
+            found = (space[name] for space in _namespaces(each) for name in names if name in space)
+            reached += [item.__func__ if isinstance(item, _METHODS) else item for item in found]
     defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
     return _facts((function.__code__, defaults, *reached), seen)
+
+
+def _namespaces(value: Any) -> list[Mapping[str, Any]]:
+    if isinstance(value, types.ModuleType):
+        return [] if _is_library(value.__name__) else [vars(value)]
+    kinds = (value if isinstance(value, type) else type(value)).__mro__
+    return [vars(kind) for kind in kinds if not _is_library(kind.__module__)]
 
 
 def _is_library(module: str | None) -> bool:
