@@ -149,8 +149,11 @@ def test_what_nvcc_implies_needs_no_include(options):
         ("#include <cute/absent.hpp>\n__global__ void k(cute::half_t *x) {}", "use CUTLASS"),
         ('#include "absent.h"\n__global__ void k(real *x) {}', "may need absent.h"),
         ('#include "absent.h"\n#ifndef N\n#define N 1\n#endif\n__global__ void k(int x[N]) {}', "may define N"),
-        ('#include "absent.h"\n__global__ void k() {\n#if FAST\n#endif\n}', "may define FAST"),
-        ('#include "absent.h"\n#define M A\n#if M\n#define N 1\n#endif\n#define L N\n__global__ void k() { L; }', "define A"),
+        ("#include <my/absent.h>\n__global__ void k() {\n#if FAST\n#endif\n}", "may define FAST"),
+        (
+            '#include "absent.h"\n#define M A\n#if M\n#define N 1\n#endif\n#define L N\n__global__ void k() { L; }',
+            "define A",
+        ),
         ("__global__ void k() { k<<<1, 1>>>(); }", "launches kernels"),
         ("__global__ void k(void *x) { cudaMemsetAsync(x, 0, 1); }", "calls CUDA's runtime"),
     ],

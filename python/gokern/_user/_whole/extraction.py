@@ -18,6 +18,7 @@ FOLDER_ADVICE = 'Give a header\'s folder as options=["-I..."]; Kernel.from_file 
 
 _INCLUDED = re.compile(r'#\s*include\s*([<"])([^>"\n]+)')
 _FIXED_WIDTH = re.compile(r"u?int(?:\d+|ptr)_t")
+_DEFINED = re.compile(r"\bdefined (?:\( )?\w+")
 # nvcc has these from the host's compiler, and NVRTC has not. Defining them would change the toolkit's headers too.
 _PLATFORM = re.compile(rf"\b__(?:linux|unix|{platform.machine()})__\b")
 
@@ -107,7 +108,7 @@ class _Extractor:
         self._files: dict[str, _File] = {}
         self._macros: dict[str, list[Macro]] = {}
         self._skipped: dict[Skipped, None] = {}
-        self._missing: dict[str, bool] = {}  # and whether each seems to be the user's own, not a library's
+        self._missing: dict[str, bool] = {}  # and whether each may define macros for the kernels
         self._done: set[_File] = set()  # that are sure to have been included by now
         given = [value.replace("=", " ", 1) for value in _values(options, "-[DU]|--(?:un)?define-macro")]
         self._load("", "options", "".join(f"#define {macro}\n" for macro in given))
@@ -166,7 +167,7 @@ class _Extractor:
         if not found and not headers.WELL_KNOWN.fullmatch(header):
             own = directive.words[0] != "<" or "config" in header.lower()
             if own or file is self._main or self._kept.intersection(file.declarations):
-                self._missing[header] = own
+                self._missing[header] = own or not headers.SAMPLES.fullmatch(header)
 
     def _cuts(self, file: _File) -> list[tuple[int, int]]:
         cuts = []
@@ -247,7 +248,10 @@ class _Extractor:
         while True:  # a macro that is tested may itself be chosen by a test
             reached = self._through_macros(used) | tested
             deciding += [c for file, d in defines if {*d.words[:1]} & reached for c in file.conditions(d)]
-            if (more := self._through_macros({word for d in deciding for word in d.words})) == tested:
+            valued = {
+                w for d in deciding if d.kind in ("if", "elif") for w in _DEFINED.sub("", " ".join(d.words)).split()
+            }
+            if (more := self._through_macros(valued).union(*(d.words for d in deciding))) == tested:
                 break
             tested = more
         certain = {

@@ -9,6 +9,8 @@ WELL_KNOWN = re.compile(
     r"|(?:omp|mpi|[wW]indows|Python|cuda_runtime\w*|cuda_profiler_api|cu(?:da|blas|fft|sparse|solver|dnn)(?:_v2|[A-Z]\w*)?)\.h"
     r"|(?:sys|linux|bits|GL|GLUT|GLFW|OpenGL|torch|ATen|c10|pybind11|thrust)/.*"
 )
+#: The helpers of NVIDIA's samples, which configure no kernel.
+SAMPLES = re.compile(r"helper_\w+\.h")
 #: Libraries that are not read, wherever they are: some are written for NVRTC, and the rest have nothing for it.
 UNREAD = re.compile(r"(?:cute|cutlass|cub|cuda|thrust|torch|ATen|c10|pybind11)/.*|Python\.h")
 
