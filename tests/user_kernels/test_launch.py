@@ -74,7 +74,7 @@ def test_a_launch_takes_keywords_as_a_function_does(driver):
     kernel, x = kernel_of(driver, "float *"), gk.empty(4)
     with driver.recording() as calls:
         kernel(grid=2, block=4, args=(x,))
-        for wrong in {"shared": 8}, {"grid": 1}, {"shared_mem": 8, "stream": 0}:
+        for wrong in {"shared": 8}, {"grid": 1}, {"shared_mem": 8, "queue": 0}:
             with pytest.raises(TypeError):
                 kernel(2, 4, (x,), **wrong)
     assert [call.grid for call in calls.launches] == [[2, 1, 1]]
