@@ -45,6 +45,8 @@ nav:
   - pytorch.md
   - modules.md
   - kernels.md
+  - tuning.md
+  - kernels-in-models.md
   - simulator.md
   - memory.md
   - process.md

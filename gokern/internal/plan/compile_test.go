@@ -142,11 +142,10 @@ func covering(kernels []sampleKernel, everyTuned bool) (chosen []sampleKernel) {
 }
 
 // Every tuned kernel is compiled for Hopper. Otherwise each design is compiled in each of its variants and with each of
-// its traits, though not with every combination of them. The optimiser takes most of the time, so it runs only where its
-// result is judged: on a tuned kernel, which other GPUs leave to Hopper if it has the same one, and on any with a wgmma.
+// its traits, though not with every combination of them.
 //
 // GOKERN_TEST_NVRTC is the library's path. GOKERN_TEST_CUBINS, if set, is a folder that gets each cubin and
-// its source, for reading the SASS on a machine with no GPU. All are then optimised.
+// its source, for reading the SASS on a machine with no GPU.
 func TestEveryKernelCompiles(t *testing.T) {
 	path := os.Getenv("GOKERN_TEST_NVRTC")
 	if path == "" {
@@ -157,32 +156,18 @@ func TestEveryKernelCompiles(t *testing.T) {
 		t.Fatal(err)
 	}
 	together := 16 // starting the compiler costs as much as a small kernel
-	keeps := os.Getenv("GOKERN_TEST_CUBINS") != ""
-	if keeps {
+	if os.Getenv("GOKERN_TEST_CUBINS") != "" {
 		together = 1
 	}
-	byArch := map[int]map[string][]sampleKernel{}
 	for _, gpu := range samples.GPUs {
-		byArch[gpu.Arch] = sampleKernels(t, &gpu)
-	}
-	isJudged := func(arch int, k sampleKernel) bool {
-		leftToHopper := arch != 90 && slices.ContainsFunc(byArch[90][k.includes], func(other sampleKernel) bool {
-			return other.tuned() && other.definition == k.definition
-		})
-		return keeps || strings.Contains(k.Name, "wgmma") || k.tuned() && !leftToHopper
-	}
-	// The order matters: once NVRTC has run without its optimiser, it gives worse code for the rest of the process.
-	for _, optimised := range []bool{true, false} {
-		t.Run(fmt.Sprint("optimised=", optimised), func(t *testing.T) {
-			for arch, designs := range byArch {
-				for _, kernels := range designs {
-					chosen := slices.DeleteFunc(covering(kernels, arch == 90), func(k sampleKernel) bool { return isJudged(arch, k) != optimised })
-					for batch := range slices.Chunk(chosen, together) {
-						t.Run(fmt.Sprintf("sm_%d/%s", arch, batch[0].Name), func(t *testing.T) {
-							t.Parallel()
-							checkKernels(t, &jit.Compiler{NVRTC: nvrtc, Arch: arch}, batch, optimised)
-						})
-					}
+		t.Run(fmt.Sprint("sm_", gpu.Arch), func(t *testing.T) {
+			t.Parallel()
+			for _, kernels := range sampleKernels(t, &gpu) {
+				for batch := range slices.Chunk(covering(kernels, gpu.Arch == 90), together) {
+					t.Run(batch[0].Name, func(t *testing.T) {
+						t.Parallel()
+						checkKernels(t, &jit.Compiler{NVRTC: nvrtc, Arch: gpu.Arch}, batch)
+					})
 				}
 			}
 		})
@@ -190,16 +175,12 @@ func TestEveryKernelCompiles(t *testing.T) {
 }
 
 // checkKernels compiles kernels of one design as one source, in which they are numbered since names repeat.
-func checkKernels(t *testing.T, c *jit.Compiler, kernels []sampleKernel, optimised bool) {
+func checkKernels(t *testing.T, c *jit.Compiler, kernels []sampleKernel) {
 	source := jit.Source{Name: kernels[0].Name, Text: kernels[0].includes}
 	for i, k := range kernels {
 		source.Text += fmt.Sprintf("namespace sample%d {\n%s}\n", i, strings.Replace(k.definition, k.Name+",", fmt.Sprintf("%s_%d,", k.Name, i), 1))
 	}
-	options := append(c.Options(), "--ptxas-options=-v")
-	if !optimised && c.NVRTC.Version >= 12090 {
-		options = append(options, "--Ofast-compile=max")
-	}
-	cubin, log, err := c.NVRTC.Compile(source, options)
+	cubin, log, err := c.NVRTC.Compile(source, append(c.Options(), "--ptxas-options=-v"))
 	if err != nil {
 		t.Fatalf("%v\n%s", err, source.Text)
 	}
@@ -210,7 +191,7 @@ func checkKernels(t *testing.T, c *jit.Compiler, kernels []sampleKernel, optimis
 			t.Fatalf("%s_%d is not in the log:\n%s", k.Name, i, log)
 		}
 		spilled, _ := strconv.Atoi(found[2])
-		if optimised && k.tuned() && found[1] != "0" && (!k.promotes() || spilled > 32) {
+		if k.tuned() && found[1] != "0" && (!k.promotes() || spilled > 32) {
 			t.Errorf("%s with %v uses local memory: %s", k.Name, k.Config, found[0])
 		}
 	}
