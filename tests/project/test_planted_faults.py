@@ -77,5 +77,5 @@ def test_a_fault_is_caught(name, tmp_path):
     "name, op, words", [("dropped_tail", "add", " differ: "), ("missing_barrier", "matmul", "race: at tiled.cuh")]
 )
 def test_a_fault_is_caught_with_no_gpu(name, op, words, tmp_path):
-    test = f"sim/test_operations.py::test_each_variant_at_ragged_sizes[{op}-sm_80]"
+    test = f"sim/test_operations.py::test_each_variant_at_ragged_sizes[{op}-sm_75]"
     assert words in failure(FAULTS[name], test, tmp_path)
