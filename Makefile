@@ -108,7 +108,7 @@ test-gpu: library $(GPU_TOOLS)
 # With torch's caching allocator, an access past a tensor's end would land in memory that memcheck sees as valid.
 sanitize: library $(GPU_TOOLS)
 	for tool in $(SANITIZERS); do \
-		GOKERN_TEST_SANITIZER=$$tool $(IN_TREE) compute-sanitizer --tool $$tool --error-exitcode 1 \
+		GOKERN_TEST_SANITIZER=$$tool $(IN_TREE) compute-sanitizer --tool $$tool --error-exitcode 1 --print-limit 20 \
 			"$(BIN)/python" -m pytest -m sanitize --require-gpu $(PYTEST_ARGS); \
 	done
 

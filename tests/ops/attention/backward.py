@@ -19,7 +19,9 @@ from gokern.bench._record.formula import ROUNDINGS
 from gokern.bench._record.rounding import eps, ulp
 from gokern.bench._record.values import HALVES, normal
 from gokern.torch._ops._attention_formula import kept
+from support.backends import TORCH
 from support.layouts import holding
+from support.sanitizer import tma_stores
 
 SEED = 0x1234_5678_9ABC_DEF1
 
@@ -57,8 +59,9 @@ class Passes:
         args = [
             self.backend.put(holding(x, guard=0) if isinstance(x, np.ndarray) and x.base is None else x) for x in args
         ]
-        found = _entry.call(name, None, self.backend.options.get("device"), gk.variant(variant, **knobs), *args)
-        return [np.array(self.backend.to_numpy(x)) for x in found]
+        with tma_stores(self.backend is TORCH):
+            found = _entry.call(name, None, self.backend.options.get("device"), gk.variant(variant, **knobs), *args)
+            return [np.array(self.backend.to_numpy(x)) for x in found]
 
     def run(
         self,

@@ -11,6 +11,7 @@ import gokern as gk
 from gokern._call import _entry
 from support.backward import assert_close, normal, placed
 from support.harness import each
+from support.sanitizer import tma_stores
 from support.tensors import assert_same, on_each_device
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu("torch"))
@@ -20,8 +21,10 @@ BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float6
 
 def run(name, device, args, **knobs):
     variant = gk.variant("default", **knobs) if knobs and device != "cpu" else None
-    found = _entry.call(name, None, None, variant, *(placed(arg, device) for arg in args))
-    return [torch.from_dlpack(each).cpu() for each in (found if isinstance(found, tuple) else [found])]
+    args = [placed(arg, device) for arg in args]
+    with tma_stores(device == "cuda" and name.startswith("linear")):
+        found = _entry.call(name, None, None, variant, *args)
+        return [torch.from_dlpack(each).cpu() for each in (found if isinstance(found, tuple) else [found])]
 
 
 def targets(tokens, classes):
