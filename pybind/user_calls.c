@@ -44,6 +44,7 @@ static int append(PyObject *arg, int64_t *words, int count) {
     int64_t number = PyLong_AsLongAndOverflow(arg, &overflow);
     if (overflow) return 0;
     words[count++] = INTEGER, words[count++] = number > 1 ? 65 - __builtin_clzll(number - 1) : number;
+    words[count++] = number & -(uint64_t)number;
   } else if (gk_take_tensor(arg, &value, &device)) {
     words[count++] = value.rank, words[count++] = value.dtype, words[count++] = device;
     for (int i = 0; i < value.rank; ++i) words[count++] = value.shape[i];

@@ -147,6 +147,16 @@ def test_autotune_updates_in_place_once_and_compiles(device):
     assert torch.equal(y[:10], torch.cat([3 * x[:9], 2 * x[9:10]]))
 
 
+def test_autotune_checks_its_choice_at_an_integer_that_the_tile_does_not_divide():
+    @gk.autotune(space={"tile": [1, 4]})
+    def head(x, n, tile):
+        time.sleep(0.002 * (tile == 1))
+        return np.where(np.arange(len(x)) < n // tile * tile, 2 * x, 0)
+
+    for n in 32, 30:
+        np.testing.assert_array_equal(head(X, n), np.where(np.arange(len(X)) < n, 2 * X, 0))
+
+
 def test_autotune_keeps_a_choice_for_each_class_and_checks_it_at_new_sizes(timed):
     def tiled(x, tile):
         time.sleep(0.002 * (tile == 1))
@@ -176,7 +186,7 @@ def test_a_call_finds_the_setting_of_its_own_sizes_and_numbers(make, monkeypatch
     calls += [(x, number) for number in (1, 2, 3, 5, 2**70)]
     for _ in range(2):
         assert [tuned(*call) for call in calls] == list(range(len(calls)))
-    assert [tuned(x + 1), tuned(x, 1.5), tuned(x, 4), tuned(x, more=1)] == [0, 5, 11, len(calls)]
+    assert [tuned(x + 1), tuned(x, 1.5), tuned(x, 7), tuned(x, more=1)] == [0, 5, 12, len(calls)]
 
 
 @pytest.mark.parametrize("key", [["n"], lambda x, n: n])

@@ -31,7 +31,8 @@ def _describe(value: Any) -> Hashable:
     if isinstance(value, float):
         return "float"
     if isinstance(value, int) and not isinstance(value, bool):
-        return (value.__index__() - 1).bit_length()
+        number = value.__index__()
+        return (number - 1).bit_length(), number & -number
     return value if type(value).__hash__ is not None else id(value)
 
 
@@ -41,7 +42,7 @@ def _reading(place: str, value: Any, *, first: bool) -> str:
         device = f", {place}.get_device()" if hasattr(value, "get_device") else f", str({place}.device)"
         return f"{place}.shape, {place}.dtype" + device * (first and hasattr(value, "device"))
     if type(value) is int:
-        return f"({place} - 1).bit_length()"
+        return f"({place} - 1).bit_length(), {place} & -{place}"
     return f"type({place})" if isinstance(value, float) else f"describe({place})"
 
 

@@ -86,4 +86,7 @@ def _class_of(value: Any, size: Callable[[int], int]) -> Any:
         return tuple(map(size, value.shape))
     if isinstance(value, float):
         return float
-    return _rounded(value) if type(value) is int else value
+    if type(value) is not int:
+        return value
+    # An integer may be a size too, but also a step's number. So it counts only by the power of two that divides it.
+    return _rounded(value) if size is _rounded else (_rounded(value), value & -value)
