@@ -6,7 +6,7 @@ GO_VENV ?= .venv-go
 DEMO_VENV ?= .venv-demo
 PYTEST_ARGS ?=
 FAMILIES ?=
-# uv installs torch sooner, but reads none of pip's settings.
+# uv installs torch sooner, but reads none of pip's settings. Where it fails, pip takes over.
 USE_UV ?=
 # Lets Go's linter reuse the library's packages. Their cgo files name the folder that first built them, which it reads.
 ONLY_CHECKOUT ?=
@@ -151,8 +151,9 @@ $(DEV_TOOLS) $(GPU_TOOLS): | $(VENV)/pyvenv.cfg
 $(GO_TOOLS): | $(GO_VENV)/pyvenv.cfg
 $(DEV_TOOLS) $(GPU_TOOLS) $(GO_TOOLS): pyproject.toml
 	"$(@D)/bin/python" -c "$$REQUIREMENTS" $(EXTRAS) > $@.txt
-	$(if $(USE_UV),"$(@D)/bin/python" -m pip install --quiet uv==0.14.*)
-	"$(@D)/bin/python" -m $(if $(USE_UV),uv pip install --no-cache,pip install --no-compile) --requirement $@.txt
+	pip() { "$(@D)/bin/python" -m pip install "$$@"; }; \
+	$(if $(USE_UV),pip --quiet 'uv==0.14.*' && "$(@D)/bin/python" -m uv pip install --no-cache --requirement $@.txt ||) \
+	pip --no-compile --requirement $@.txt
 	touch $@
 
 # Building it takes minutes, so conda-forge's build is used where micromamba is at hand.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -242,7 +243,8 @@ def each(names, rows):
     for row in rows:
         values = row if "," in names else (row,)
         marks = [mark for value in values for mark in getattr(value, "marks", ())]
-        params.append(pytest.param(*values, marks=marks, id="-".join(map(str, values)).replace(" ", "")))
+        name = re.sub(r" at 0x\w+| ", "", "-".join(map(str, values)))  # an address would differ between workers
+        params.append(pytest.param(*values, marks=marks, id=name))
     return pytest.mark.parametrize(names, params)
 
 
