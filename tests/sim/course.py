@@ -28,6 +28,7 @@ def launches():
     row = -(-n // 256), 256, (n, x, np.zeros_like(x))
     square = (8, 8), (32, 32), (256, x[: 256**2], np.zeros(256**2, np.float32))
     image = rng.integers(0, 256, (203, 301, 3), np.uint8)
+    product = 64, 64, 64, *rng.integers(0, 8, (2, 64**2)).astype(np.float32), np.zeros(64**2, np.float32)
     return {
         "saxpy": (*row[:2], (n, 1.7, x, y, np.zeros_like(x))),
         "gray": ((10, 26), (32, 8), (203, 301, image, np.zeros((203, 301), np.uint8))),
@@ -40,6 +41,8 @@ def launches():
         "transpose_strided": square,
         "transpose_tiled<32>": square,
         "transpose_tiled<33>": square,
+        "naive": ((4, 4), (16, 16), product),
+        "tiled": ((2, 2), 256, product),
     }
 
 
