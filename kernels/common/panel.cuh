@@ -12,6 +12,16 @@ __device__ inline u32 swizzled(u32 offset) { return offset ^ (offset >> 3 & 0x70
 // Dynamic shared memory from such a multiple on. A launch asks for 1024 bytes more than it uses.
 __device__ inline u8 *aligned_shared() { return dynamic_shared + (-shared_address(dynamic_shared) & 1023); }
 
+// Loads four matrices of 8 by 8. Each lane gives the address of eight elements.
+__device__ inline Vec<u32, 4> ldmatrix(u32 from) {
+  Vec<u32, 4> f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3])
+               : "r"(from)
+               : "memory");
+  return f;
+}
+
 // Rows by tile_k elements, in swizzled lines of 128 bytes. If KMajor, a line is one row. Otherwise the tile is
 // MN-major: a line is one k of tile_k rows, and it is a sequence of such square atoms.
 template <class T, int Rows, bool KMajor> struct SharedTile {
@@ -35,10 +45,7 @@ template <class T, int Rows, bool KMajor> struct SharedTile {
       for (int i = 0; i < 4; ++i)
         f.at[i] = *reinterpret_cast<const u32 *>(smem + offset(row + lane / 4 + i % 2 * 8, k + lane % 4 + i / 2 * 4));
     } else if constexpr (KMajor) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3])
-                   : "r"(shared_address(smem) + offset(row + lane % 16, k + lane / 16 * 8))
-                   : "memory");
+      f = ldmatrix(shared_address(smem) + offset(row + lane % 16, k + lane / 16 * 8));
     } else {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3])

@@ -170,7 +170,7 @@ template <class Config> struct StepLinear : Config {
         p.weights.fragments(s.stages[state.stage], row, first, i, decoder, a);
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-          Vec<u32, 4> b = load_matrices(x + column + 64 * i + 32 * j);
+          Vec<u32, 4> b = ldmatrix(shared_address(x + column + 64 * i + 32 * j));
           mma<T>(acc[0], a[2 * j], b.at[0], b.at[1]), mma<T>(acc[1], a[2 * j + 1], b.at[2], b.at[3]);
         }
       }

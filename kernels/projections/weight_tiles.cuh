@@ -1,21 +1,11 @@
 // How projections/step.cuh loads a tile of a weight's rows into a pipeline stage, and reads it as A fragments.
 //
-// A stage has Steps of 64 columns. A warp takes StepsPerWarp neighbouring ones.
+// A stage has Steps of 64 columns. Each warp takes an equal run of them.
 #pragma once
 #include "common/tma.cuh"
 #include "quantized/stage.cuh"
 
 namespace gk {
-
-// Four 8×8 matrices of a 16-bit type, each of whose rows is at the address that one lane gives.
-__device__ inline Vec<u32, 4> load_matrices(const void *row) {
-  Vec<u32, 4> f;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3])
-               : "r"(shared_address(row))
-               : "memory");
-  return f;
-}
 
 // Each row is one bulk copy. A tile may have fewer than 16, so that the tiles go evenly into the SMs.
 template <class Config> struct DenseTiles {
@@ -50,7 +40,7 @@ template <class Config> struct DenseTiles {
     int lane = threadIdx.x % 32;
 #pragma unroll
     for (int j = 0; j < 4; ++j)
-      a[j] = load_matrices(&stage.at[min(lane % 16, rows - 1)][64 * (first + i) + 16 * j + lane / 16 * 8]);
+      a[j] = ldmatrix(shared_address(&stage.at[min(lane % 16, rows - 1)][64 * (first + i) + 16 * j + lane / 16 * 8]));
   }
 };
 
