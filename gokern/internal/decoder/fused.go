@@ -12,16 +12,11 @@ func (b *builder) projectFused(p product) bool {
 	if !b.decodes {
 		return false
 	}
-	args := make([]any, 0, len(projections.StepLinear.Params))
-	args = append(args, p.x)
-	for _, l := range p.layers {
-		args = append(args, l.Weight, l.Order, l.Format, l.Bias)
-	}
 	var residual array
 	if p.residual {
 		residual = p.out
 	}
-	args = append(args[:len(projections.MultiLinear.Params)], p.activation, residual,
+	args := append(p.arguments(p.x, mostLayers), p.activation, residual,
 		p.norm.Weight, p.norm.Eps, p.norm.Offset, p.delta, p.deltaNorm.Weight, p.deltaNorm.Eps, p.deltaNorm.Offset, p.out)
 	if p.delta.Present() {
 		args = append(args, b.normed) // other blocks are still reading x when the first writes the sum

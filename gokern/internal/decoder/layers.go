@@ -27,19 +27,26 @@ type product struct {
 	residual   bool   // the one layer is added to out
 }
 
+// mostLayers is how many layers multi_linear has parameters for.
+const mostLayers = 3
+
+// arguments returns an input and so many layers, of which those beyond the product's are None.
+func (p product) arguments(x array, count int) []any {
+	layers, args := make([]linear, count), []any{x}
+	copy(layers, p.layers)
+	for _, l := range layers {
+		args = append(args, l.Weight, l.Order, l.Format, l.Bias)
+	}
+	return args
+}
+
 func (b *builder) project(p product) {
 	if b.projectFused(p) {
 		return
 	}
 	x := b.normalize(p)
-	args := []any{x}
-	for _, l := range p.layers {
-		args = append(args, l.Weight, l.Order, l.Format, l.Bias)
-	}
-	multiply := func(out array) {
-		missing := make([]any, len(projections.MultiLinear.Params)-len(args))
-		b.Add(p.label, projections.MultiLinear, append(append(args, missing...), out)...)
-	}
+	args := p.arguments(x, len(p.layers))
+	multiply := func(out array) { b.Add(p.label, projections.MultiLinear, append(p.arguments(x, mostLayers), out)...) }
 	switch l := p.layers[0]; {
 	case p.residual && l.Format != "":
 		b.Add(p.label, quantized.QuantizedLinear, append(args, nil, nil, p.out, p.out)...)
