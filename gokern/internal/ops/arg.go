@@ -32,6 +32,14 @@ type Arg struct {
 // IsNumber reports whether the argument is a number, as opposed to an array of one element.
 func (a Arg) IsNumber() bool { return a.Kind == Int || a.Kind == Float }
 
+// OrZero returns an optional number, or zero if it is None.
+func (a Arg) OrZero() Arg {
+	if a.Kind == None {
+		return Constant(0)
+	}
+	return a
+}
+
 // Spelled returns a setting as Python would show it.
 func (a Arg) Spelled() string {
 	switch a.Kind {

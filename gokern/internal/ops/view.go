@@ -56,6 +56,14 @@ func (m Memory) Float(a Arg) float64 {
 // Present reports whether there is such an array. An argument that is None, and a result that a call lacks, are not.
 func (v View) Present() bool { return v.Type != tensor.Invalid }
 
+// Or returns the view if it is present, and otherwise another to stand in for it in a kernel's parameters.
+func (v View) Or(other View) View {
+	if v.Present() {
+		return v
+	}
+	return other
+}
+
 // Moved returns the view that starts the given number of bytes further on.
 func (v View) Moved(bytes int64) View {
 	v.Offset += bytes

@@ -167,12 +167,7 @@ func headsOf(v ops.View, packed bool) *ops.Params {
 }
 
 // orOut returns an array, or the result to stand in for one that the call lacks.
-func (j job) orOut(v ops.View) ops.View {
-	if present(v) {
-		return v
-	}
-	return j.out
-}
+func (j job) orOut(v ops.View) ops.View { return v.Or(j.out) }
 
 // withVector appends a vector's address, and its stride and its elements' size in bytes, which are zero if it is absent.
 func (j job) withVector(p *ops.Params, v ops.View, data, step, size string) *ops.Params {

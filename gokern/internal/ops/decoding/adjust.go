@@ -40,7 +40,7 @@ var Adjust = declare(&ops.Op{
 		}, tiles(logits.Shape[0], width(logits), threads*unroll, threads),
 			addresses(new(ops.Params), args, "scores", "logits", "slots", "seen", "penalties", "lengths", "min_lengths", "stops").
 				Stride("pitch", logits.View, 0).Int("vocabulary", width(logits)).Int("words", width(seen)).Int("most_stops", width(stops)).
-				Number("softcap", orElse(softcap, ops.Constant(0)), tensor.Float64))
+				Number("softcap", softcap.OrZero(), tensor.Float64))
 		return nil
 	},
 	Samples: func(add func(...ops.Arg)) {
@@ -60,7 +60,7 @@ func adjustOnCPU(m ops.Memory, args []ops.Arg) error {
 	scores, logits, slots := values[float32](m, args[0]), m.Matrix(args[1].View, 0), values[int32](m, args[2])
 	seen, words, penalties := values[uint32](m, args[3]), width(args[3]), values[float32](m, args[4])
 	lengths, minLengths, stops, mostStops := values[int32](m, args[5]), values[int32](m, args[6]), values[int32](m, args[7]), width(args[7])
-	softcap := m.Float(orElse(args[8], ops.Constant(0)))
+	softcap := m.Float(args[8].OrZero())
 	return cpu.Parallel(logits.Rows, 1, func(lo, hi int64) {
 		var converter cpu.Converter[float32]
 		for row := lo; row < hi; row++ {

@@ -35,16 +35,9 @@ func declare(op *ops.Op) *ops.Op {
 // addresses appends the first arguments, one for each name. One that is None takes the first's address.
 func addresses(p *ops.Params, args []ops.Arg, names ...string) *ops.Params {
 	for i, name := range names {
-		p.Address(name, orElse(args[i], args[0]).View)
+		p.Address(name, args[i].Or(args[0].View))
 	}
 	return p
-}
-
-func orElse(arg, other ops.Arg) ops.Arg {
-	if arg.Kind == ops.None {
-		return other
-	}
-	return arg
 }
 
 // width returns the length of a matrix's rows, or 0 for None.

@@ -90,7 +90,7 @@ func (r rotation) planGPU(b *ops.Builder, args []ops.Arg, q ops.View) {
 	p := addresses(new(ops.Params).Address("q", q), args, "k_cache", "v_cache", "qkv", "cos", "sin", "table", "ends", "owners")
 	for i, name := range []string{"q_norm", "k_norm"} {
 		norm := r.norms[i]
-		p.Struct(name, new(ops.Params).Address("weight", orElse(norm[0], r.qkv).View).Number("eps", norm[1], tensor.Float64).
+		p.Struct(name, new(ops.Params).Address("weight", norm[0].Or(r.qkv.View)).Number("eps", norm[1], tensor.Float64).
 			Number("offset", norm[2], tensor.Float64))
 	}
 	b.Launch(ops.Kernel{

@@ -137,7 +137,7 @@ func (h *onCPU) rows(r rows) {
 	if r.softcap.Kind != ops.None {
 		common.softcap = h.m.Float(r.softcap)
 	}
-	logits, gradient := r.logits.WithAxis(last), orElse(r.gradient, r.logits).WithAxis(last)
+	logits, gradient := r.logits.WithAxis(last), r.gradient.Or(r.logits).WithAxis(last)
 	h.do(func(m ops.Memory) error {
 		return cpu.Each(m.Scope, &rowWorkers, int64(len(targets)), ops.CeilDiv(4*piece, r.logits.Shape[last]), func(w *rowWorker, i int64) {
 			own := common

@@ -51,24 +51,9 @@ func (g *onGPU) chunk(tokens, most int64) int64 {
 	return min(tokens, g.Knob("chunk", min(most, tokens), 1, longest))
 }
 
-// orElse returns v, or a stand-in that no kernel reads.
-func orElse(v, other ops.View) ops.View {
-	if v.Present() {
-		return v
-	}
-	return other
-}
-
-func orZero(number ops.Arg) ops.Arg {
-	if number.Kind == ops.None {
-		return ops.Constant(0)
-	}
-	return number
-}
-
 // vectorWidth returns the elements of the vectors in which both the logits and their gradient can move.
 func (r rows) vectorWidth() int64 {
-	from, to, last := r.logits, orElse(r.gradient, r.logits), r.logits.Rank()-1
+	from, to, last := r.logits, r.gradient.Or(r.logits), r.logits.Rank()-1
 	alike := from.Phase == to.Phase && from.Strides[last] == from.Type.Size() && to.Strides[last] == to.Type.Size()
 	for axis, size := range from.Shape[:last] {
 		alike = alike && (size == 1 || (from.Strides[axis]-to.Strides[axis])%ops.Alignment == 0)
@@ -81,7 +66,7 @@ func (r rows) vectorWidth() int64 {
 
 func (g *onGPU) rows(r rows) {
 	b, last, t := g.part("rows"), r.logits.Rank()-1, r.logits.Type
-	classes, vector, gradient := r.logits.Shape[last], r.vectorWidth(), orElse(r.gradient, r.logits)
+	classes, vector, gradient := r.logits.Shape[last], r.vectorWidth(), r.gradient.Or(r.logits)
 	capped := r.softcap.Kind != ops.None
 	most, unroll := b.Threads(256), b.Knob("unroll", 8, 1, 16)
 	warps, cluster := ops.CeilDiv(ops.CeilDiv(classes, vector), unroll*ops.WarpSize), int64(1)
@@ -97,7 +82,7 @@ func (g *onGPU) rows(r rows) {
 	geometry.Cluster = cluster * ops.Bit(cluster > 1)
 	resident := b.Knob("blocks_per_sm", max((768-256*ops.Bit(t == tensor.Float64 || capped || b.GPU.Arch != 90))/most, 1), 1, 16)
 
-	losses, grads := orElse(r.losses, r.target), orElse(r.grad, r.target)
+	losses, grads := r.losses.Or(r.target), r.grad.Or(r.target)
 	loops := ops.NewLoops(-1, r.logits.With(r.logits.Without(last)), gradient.With(gradient.Without(last)), r.target, losses, grads)
 	b.Launch(ops.Kernel{
 		Name: fmt.Sprintf("cross_entropy_%sx%d", t.Short(), vector), Header: "loss/rows.cuh", Design: "CrossEntropyRows",
@@ -106,16 +91,16 @@ func (g *onGPU) rows(r rows) {
 			"Threads": most, "Resident": resident, "Unroll": unroll, "VectorWidth": vector,
 		},
 	}, geometry, new(ops.Params).Address("logits", r.logits).Address("gradient", gradient).Address("targets", r.target).
-		Address("losses", losses).Address("grads", grads).Address("count", orElse(r.count, r.target)).
+		Address("losses", losses).Address("grads", grads).Address("count", r.count.Or(r.target)).
 		Bool("has_losses", r.losses.Present()).Bool("has_grads", r.grad.Present()).Bool("has_count", r.count.Present()).
 		Int("classes", classes).Stride("logits_step", r.logits, last).Stride("gradient_step", gradient, last).
 		Int("ignore_index", r.ignoreIndex).Int("cluster", cluster).Number("scale", ops.Constant(r.scale), tensor.Float64).
-		Number("smoothing", orZero(r.smoothing), tensor.Float64).Number("softcap", orZero(r.softcap), tensor.Float64).
+		Number("smoothing", r.smoothing.OrZero(), tensor.Float64).Number("softcap", r.softcap.OrZero(), tensor.Float64).
 		Number("inverse_classes", ops.Constant(1/float64(classes)), tensor.Float64).Walk("rows", loops))
 }
 
 func (g *onGPU) total(c call, out, losses ops.View) {
-	target, summed := c.target, orElse(losses, c.target)
+	target, summed := c.target, losses.Or(c.target)
 	if target.Count() == 0 {
 		target, summed = out.With(tensor.Layout{Type: target.Type}), out
 	}

@@ -71,13 +71,13 @@ func (e *exponentials) multiply(r rows, x ops.View, again bool) (tiles int64) {
 
 func (e *exponentials) launch(stage int64, r rows, x ops.View, tiles int64) {
 	const threads = 128
-	bias, grads, losses := orElse(e.c.bias, r.target), orElse(r.grad, r.target), orElse(r.losses, r.target)
+	bias, grads, losses := e.c.bias.Or(r.target), r.grad.Or(r.target), r.losses.Or(r.target)
 	e.Launch(ops.Kernel{
 		Name: "loss_references_" + x.Type.Short(), Header: "loss/references.cuh", Design: "LossReferences",
 		Config: ops.Config{"Element": x.Type, "Target": r.target.Type},
 	}, ops.Grid(x.Shape[0], threads/ops.WarpSize, threads), new(ops.Params).Matrix("x", x).Matrix("weight", e.c.weight).
-		Matrix("gradient", orElse(r.gradient, x)).Address("bias", bias).Address("targets", r.target).Address("grads", grads).
-		Address("count", orElse(r.count, x)).Address("losses", losses).Address("factors", e.factors).Address("target_logits", e.targetLogits).
+		Matrix("gradient", r.gradient.Or(x)).Address("bias", bias).Address("targets", r.target).Address("grads", grads).
+		Address("count", r.count.Or(x)).Address("losses", losses).Address("factors", e.factors).Address("target_logits", e.targetLogits).
 		Address("references", e.references).Address("summaries", e.summaries).Address("overflowed", e.overflowed).
 		Stride("bias_step", bias, 0).Stride("target_step", r.target, 0).Stride("grad_step", grads, 0).Stride("loss_step", losses, 0).
 		Bool("has_gradient", r.gradient.Present()).Bool("has_bias", e.c.bias.Present()).Bool("has_grads", r.grad.Present()).

@@ -124,15 +124,9 @@ func (s step) planGPU(b *ops.Builder, out, sum ops.View) error {
 		"Activation": matmul.ActivationFormula(s.activation.Text, s.x.Type), "Normed": s.norm.weight.Present(), "HasDelta": s.delta.Present(),
 		"HasResidual": s.residual.Present(), "Warps": warps, "Steps": steps, "Stages": stages, "Registers": registers,
 	})
-	orX := func(v ops.View) ops.View {
-		if v.Present() {
-			return v
-		}
-		return s.x.View
-	}
 	b.Launch(ops.Kernel{Name: "step_linear_" + s.x.Type.Short(), Header: "projections/step.cuh", Design: "StepLinear", Config: config}, g,
-		new(ops.Params).Struct("weights", weights).Struct("layers", p.Params()).Matrix("x", s.x.View).Matrix("delta", orX(s.delta.View)).
-			Matrix("residual", orX(s.residual.View)).Matrix("sum", orX(sum)).Struct("norm", s.norm.params()).Struct("delta_norm", s.deltaNorm.params()).
+		new(ops.Params).Struct("weights", weights).Struct("layers", p.Params()).Matrix("x", s.x.View).Matrix("delta", s.delta.Or(s.x.View)).
+			Matrix("residual", s.residual.Or(s.x.View)).Matrix("sum", sum.Or(s.x.View)).Struct("norm", s.norm.params()).Struct("delta_norm", s.deltaNorm.params()).
 			Int("first_tile", firstTiles(p.Product, rows)[:len(p.Layers)]...).Int("tiles", count))
 	return nil
 }

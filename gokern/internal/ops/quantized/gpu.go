@@ -83,12 +83,7 @@ func (j job) gathered(b *ops.Builder) ops.View {
 }
 
 // orOut returns the view, or out to stand in for one that the call lacks.
-func (j job) orOut(v ops.View) ops.View {
-	if present(v) {
-		return v
-	}
-	return j.out
-}
+func (j job) orOut(v ops.View) ops.View { return v.Or(j.out) }
 
 func (j job) batchLoops() ops.Loops {
 	views := []ops.View{j.out, j.x, j.bias, j.w.packed, j.xScales}
