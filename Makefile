@@ -8,8 +8,6 @@ PYTEST_ARGS ?=
 FAMILIES ?=
 # uv installs torch sooner, but reads none of pip's settings. Where it fails, pip takes over.
 USE_UV ?=
-# Lets Go's linter reuse the library's packages. Their cgo files name the folder that first built them, which it reads.
-ONLY_CHECKOUT ?=
 SANITIZERS ?= memcheck racecheck synccheck initcheck
 GOLANGCI_LINT_VERSION := 2.12.2
 
@@ -126,9 +124,10 @@ lint-python: $(DEV_TOOLS)
 lint-c: $(DEV_TOOLS)
 	@"$(BIN)/clang-format" --dry-run --Werror $(C_SOURCES)
 
-lint-go: $(GO_TOOLS) $(GO_LINTER) $(if $(ONLY_CHECKOUT),library)
+# Not AS_LIBRARY: under -trimpath, a cached cgo file names whichever checkout first built it, and the linter opens that.
+lint-go: $(GO_TOOLS) $(GO_LINTER)
 	changes=$$(gofmt -d $(SOURCE_FOLDERS)) && [[ ! $$changes ]] || { echo "$$changes"; exit 1; }
-	$(CGO) GOGC=400 $(if $(ONLY_CHECKOUT),$(AS_LIBRARY)) "$(GO_LINTER)" run
+	$(CGO) GOGC=400 "$(GO_LINTER)" run
 
 format: $(DEV_TOOLS)
 	"$(BIN)/ruff" check --fix-only --select I
