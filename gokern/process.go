@@ -15,6 +15,8 @@ import (
 func init() {
 	services["limit_cores"] = limitCores
 	services["clear_caches"] = clearCaches
+	services["compile_ahead"] = func(args []Arg) (any, error) { device.SetCompileAhead(args[0].Int != 0); return nil, nil }
+	services["pending_ahead"] = func([]Arg) (any, error) { return device.PendingAhead(), nil }
 	services["sweep_fft_plans"] = func([]Arg) (any, error) { return cufft.Sweep() }
 }
 

@@ -15,6 +15,7 @@ import pytest
 
 # JAX would otherwise take three quarters of the GPU in each worker.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("GOKERN_COMPILE_AHEAD", "0")  # each tiny model would bring dozens of kernels
 # With a worker on every core, the threads of torch and BLAS would only spin while they wait for one another.
 if int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)) >= len(os.sched_getaffinity(0)):
     os.environ.setdefault("OMP_NUM_THREADS", "1")

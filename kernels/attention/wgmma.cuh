@@ -516,6 +516,7 @@ template <class Config> struct AttentionWgmma : Config {
       if constexpr (Warpgroups > 1) setmaxnreg_inc<Warpgroups == 2 ? 232 : Warpgroups == 3 ? 160 : 112>();
       Vec<u32, 4> q_fragments[HeadDim / 16], probs[TileN / 16];
       f32 scores[TileN / 2], acc[HeadDimV / 2];
+      define_operand(scores), define_operand(acc);
       AccTotals<HeadDimV, PromotionInterval> totals;
       Consumer{p, s, warp, q_fragments, probs, scores, acc, totals}.run();
     }

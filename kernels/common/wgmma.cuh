@@ -41,6 +41,21 @@ template <int Count> __device__ inline void fence_operand(Vec<u32, 4> (&fragment
   for (int i = 0; i < 4 * Count; ++i) asm volatile("" : "+r"(fragments[i / 4].at[i % 4])::"memory");
 }
 
+// For accumulators that their first wgmma overwrites. Before CUDA 12.9, ptxas gives an undefined register a definition
+// among the wgmmas, and then serialises them because of it.
+template <int Count> __device__ inline void define_operand(f32 (&acc)[Count]) {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1209
+#pragma unroll
+  for (f32 &value : acc) value = 0;
+  fence_operand(acc);
+#endif
+}
+
+template <int Rows, int Count> __device__ inline void define_operand(f32 (&acc)[Rows][Count]) {
+#pragma unroll
+  for (auto &row : acc) define_operand(row);
+}
+
 // A warpgroup releases registers to the block's pool, or takes them from it, to have Count a thread.
 template <int Count> __device__ inline void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));

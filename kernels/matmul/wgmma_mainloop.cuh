@@ -143,6 +143,7 @@ template <class Config, class Design> struct WgmmaMainloop : Config {
       if (Pingpong && index != first) named_barrier_sync(1 + warpgroup, 256);
 
       Acc acc;
+      define_operand(acc);
       Totals<f32, MmaM * TileN / 2, PromotionInterval, true> totals;
       u32 last = 0;
       int k_tile = 0;

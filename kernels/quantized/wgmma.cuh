@@ -103,6 +103,7 @@ template <class Config, class Job = QuantizedJob<Config>> struct QuantizedWgmma 
         end = first_column(job, blockIdx.x % ClusterK + 1);
     for (u32 index = blockIdx.x / ClusterK; index < job.scheduler.count; index += gridDim.x / ClusterK) {
       f32 acc[Slabs][Tokens / 2];
+      define_operand(acc);
       Totals<f32, Slabs * Tokens / 2, PromotionInterval, true> totals;
       Vec<u32, 4> fragments[2][4];
       typename Stage::Decoder decoders[Slabs];

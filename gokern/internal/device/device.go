@@ -114,8 +114,7 @@ func (g *GPU) Do(work func() error) error {
 
 // Kernel compiles and loads a source, once. Different sources compile in parallel.
 func (g *GPU) Kernel(source jit.Source) (driver.Function, error) {
-	slot, _ := g.kernels.LoadOrStore(source, new(retried[driver.Function]))
-	return slot.(*retried[driver.Function]).get(func() (driver.Function, error) {
+	return g.kernelSlot(source).get(func() (driver.Function, error) {
 		cubin, err := g.Compiler.Cubin(source)
 		if err != nil {
 			return driver.Function{}, err

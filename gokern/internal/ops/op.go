@@ -34,6 +34,10 @@ type Op struct {
 	// Autocast lists the parameters that torch's autocast casts. It casts none if the first is an array of integers.
 	Autocast []string `json:"autocast,omitempty"`
 
+	// Tokens lists the arrays whose last axis but one changes with a prompt's length. The kernels for other lengths can then be
+	// compiled ahead.
+	Tokens []string `json:"-"`
+
 	// InPlace says that a result may be, element for element, the memory of an input.
 	InPlace bool `json:"-"`
 

@@ -2,6 +2,7 @@ package run
 
 import (
 	"cmp"
+	"fmt"
 	"time"
 
 	"gokern/gokern/internal/cpu"
@@ -70,6 +71,11 @@ func (c *Call) multiply(g *ops.Gemm) error {
 func (c *Call) load(p *Prepared) ([]driver.Function, error) {
 	if loaded := p.functions.Load(); loaded != nil {
 		return *loaded, nil
+	}
+	if c.Op.Tokens != nil && c.Device.CompilesAhead() {
+		r := c.owned()
+		general := r.WithTokens(2, false) // the same for every length
+		c.Device.CompileAhead(fmt.Sprint(r.Op.Name, r.Variant, r.RowMajor, general.Args), r.AtOtherLengths())
 	}
 	functions := make([]driver.Function, len(p.Steps))
 	for i, step := range p.Steps {

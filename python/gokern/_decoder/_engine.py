@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from .._arrays._array import ARRAYS
 from .._arrays._execute import hold, locate
-from .._runtime import _dtypes, _library
+from .._runtime import _ahead, _dtypes, _library
 from .._runtime._operand import CPU, Layout, Operand, device_name
 from . import _request
 from ._description import Description
@@ -27,6 +27,7 @@ class _Runner:
     """A Go engine, which serves one job at a time and keeps its graphs for the next."""
 
     def __init__(self, device: int) -> None:
+        _ahead.switch(wanted=True)
         self.core, self.device = _library.core(), device
         self._resource = self.core.acquire("decoder_new", device)
         self.memory: dict[str, Operand] = {}

@@ -8,7 +8,7 @@ import sys
 import warnings
 from typing import Any
 
-from . import _library, _profiling
+from . import _ahead, _library, _profiling
 from ._dynamo import opaque
 from ._errors import NoDeviceError
 from ._operand import CPU, SIMULATOR, SIMULATORS, device_name, is_simulated
@@ -128,6 +128,7 @@ def open_gpu(device: int) -> dict[str, Any]:
     if device not in _opened:
         # The search for NVRTC takes a while, so it is left out when there is nothing to compile for.
         candidates = nvrtc_candidates() if is_simulated(device) or _library.ask("system")["gpus"] else []
+        _ahead.switch(wanted=False)
         _opened[device] = _library.ask("open", device, *compiler_settings(candidates))
     return _opened[device]
 

@@ -31,6 +31,7 @@ var Attention = ops.Register(&ops.Op{
 	},
 	Refine:   func(args []ops.Arg, spec *ops.Spec) error { return callOf(args).refine(spec) },
 	Autocast: []string{"q", "k", "v", "mask"},
+	Tokens:   []string{"q", "k", "v"},
 	Variants: variants,
 	GPU: func(b *ops.Builder, args []ops.Arg, out []ops.View) error {
 		return callOf(args).job(out).planGPU(b)

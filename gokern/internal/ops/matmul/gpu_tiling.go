@@ -14,6 +14,16 @@ func (j job) chooseTiling(gpu *driver.Properties) (tiling, *ops.Ranking) {
 	if j.fusion != nil {
 		return j.fusedTiling(gpu), nil
 	}
+	if j.im2col != nil {
+		return j.bestTiling(gpu)
+	}
+	return ops.ChooseByClass(j.m(), func(rows int64) (tiling, *ops.Ranking) {
+		j.out, j.a = j.out.WithRows(rows), j.a.WithRows(rows)
+		return j.bestTiling(gpu)
+	})
+}
+
+func (j job) bestTiling(gpu *driver.Properties) (tiling, *ops.Ranking) {
 	swaps := []bool{j.m() <= maxSwapped && j.m() < j.n() && j.im2col == nil}
 	if j.tf32 && majorOf(j.oriented(tiling{swap: swaps[0]}).b) != kMajor {
 		swaps[0] = !swaps[0]

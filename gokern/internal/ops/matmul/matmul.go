@@ -44,6 +44,7 @@ var Linear = define(linearOf, &ops.Op{
 	Shapes:     "x[*rows,k] weight[n?,k] bias~[*rows,n?] residual~[*rows,n?] -> [*rows,n?]",
 	Mismatches: map[string]string{"rank": "x needs an axis, and weight must be (outputs, inputs)", "k": innerDimensions},
 	Autocast:   []string{"x", "weight", "bias", "residual"},
+	Tokens:     []string{"x", "residual"},
 	Samples:    sampleLinear,
 })
 

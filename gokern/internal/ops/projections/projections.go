@@ -82,6 +82,7 @@ func layerParams(weight, weightShown, bias, biasShown string, optional bool) []o
 
 func define(gated bool, op *ops.Op) *ops.Op {
 	op.Family, op.Results, op.Variants = "projections", []ops.Result{{Name: "out"}}, []ops.Variant{composed, wgmma}
+	op.Tokens = []string{"x"}
 	op.Refine = func(args []ops.Arg, spec *ops.Spec) error {
 		c, err := read(op, gated, args)
 		if err == nil {

@@ -11,6 +11,13 @@ import (
 const fewTokens = 32
 
 func (j job) chooseTiling(gpu *driver.Properties) (tiling, *ops.Ranking) {
+	return ops.ChooseByClass(j.m(), func(rows int64) (tiling, *ops.Ranking) {
+		j.out = j.out.WithRows(rows)
+		return j.bestTiling(gpu)
+	})
+}
+
+func (j job) bestTiling(gpu *driver.Properties) (tiling, *ops.Ranking) {
 	fitting := func(yield func(tiling) bool) {
 		for t := range j.candidates() {
 			if stages := j.maxStages(gpu, t); stages > 2 && j.fits(gpu, t, stages) && !yield(t) {

@@ -30,6 +30,7 @@ var QuantizedLinear = ops.Register(&ops.Op{
 		return err
 	},
 	Autocast: []string{"x", "bias", "residual"},
+	Tokens:   []string{"x", "residual"},
 	Variants: []ops.Variant{reference, mma, wgmma},
 	GPU: func(b *ops.Builder, args []ops.Arg, out []ops.View) error {
 		c := must(readCall(args))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._runtime import _ahead
 from .. import _generation
 from . import attention, blocks, classes, quantizing, reasons
 from .classes import Plan
@@ -67,6 +68,7 @@ def patch(
     if quantize:
         summary = dataclasses.replace(summary, unquantized=unquantized(model, packed))
 
+    _ahead.switch(wanted=True)
     attention.register()
     unpatch(model)
     quantizing.carry_out(model, packed)

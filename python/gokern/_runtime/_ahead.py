@@ -1,0 +1,34 @@
+"""Compiling, in the background, the kernels that a call would need for other numbers of tokens."""
+
+import atexit
+import os
+import time
+
+from . import _library
+
+_VARIABLE = "GOKERN_COMPILE_AHEAD"
+_POLL_SECONDS = 0.005
+
+
+def switch(*, wanted: bool) -> None:
+    """Start compiling ahead, for the rest of the process, if the caller wants it or the user does."""
+    setting = os.environ.get(_VARIABLE, "")
+    if setting not in ("", "0", "1"):
+        raise ValueError(f"{_VARIABLE} is {setting!r}, but must be 0, 1 or empty")
+    if setting == "1" or (wanted and not setting):
+        _library.ask("compile_ahead", 1)
+        atexit.unregister(_stop)
+        atexit.register(_stop)
+
+
+def wait() -> None:
+    """Return once nothing is being compiled ahead."""
+    while _library.loaded() and _library.ask("pending_ahead"):
+        time.sleep(_POLL_SECONDS)
+
+
+def _stop() -> None:
+    """NVRTC's destructors run at exit, and a compilation that outlived them would crash."""
+    if _library.loaded():
+        _library.ask("compile_ahead", 0)
+        wait()
