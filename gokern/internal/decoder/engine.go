@@ -101,6 +101,7 @@ func (e *Engine) Begin(modelText, orderText string, stream driver.Stream) (_ map
 			return nil, err
 		}
 		e.checked = &o.Variant
+		e.compileAhead()
 	}
 	e.job = j
 	wanted := func(l tensor.Layout) Wanted { return Wanted{int(l.Type), l.Shape} }

@@ -54,6 +54,16 @@ func (g *GPU) CompileAhead(key string, sources iter.Seq[jit.Source]) {
 	})
 }
 
+// detached is what the ordinal of a [GPU.Detached] has above its architecture.
+const detached = 1000
+
+// Detached returns a GPU like this one, but real if this is simulated, for which calls can only be planned and compiled.
+func (g *GPU) Detached() *GPU {
+	like := &GPU{Ordinal: detached + g.Arch, Properties: g.Properties, Compiler: g.Compiler}
+	like.Simulated, like.Compiler.Simulated = false, false
+	return like
+}
+
 // once starts work on a goroutine, the first time that it is asked for.
 func (g *GPU) once(what any, work func()) {
 	if _, seen := ahead.seen.LoadOrStore(foreseen{g, what}, true); seen {

@@ -8,6 +8,9 @@ const mostSliced = 64
 // Partition returns the properties of the part of the GPU on which a stream's kernels run, with the largest cluster that the
 // driver says fits there. It belongs outside [GPU.Do].
 func (g *GPU) Partition(stream driver.Stream) (*driver.Properties, error) {
+	if g.Ordinal == detached+g.Arch {
+		return &g.Properties, nil
+	}
 	context, err := g.Context()
 	if err != nil || g.Simulated {
 		return &g.Properties, err

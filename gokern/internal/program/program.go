@@ -117,7 +117,7 @@ func (p *Program) prepare(c *Call) (err error) {
 
 func (p *Program) begin(c *Call, stream driver.Stream) *run.Call {
 	call := run.NewCall(c.Op, p.GPU, stream)
-	call.Variant, call.OnHost = c.variant, p.GPU == nil
+	call.Variant, call.OnHost, call.Fixed = c.variant, p.GPU == nil, true
 	for i := range c.args {
 		call.AddArg(&c.args[i], c.data[i])
 	}
@@ -134,10 +134,8 @@ func (p *Program) load() (err error) {
 	}
 	sources := map[jit.Source]bool{}
 	for _, c := range p.Calls {
-		for _, step := range c.Steps {
-			if step.Launch != nil {
-				sources[step.Launch.Source] = true
-			}
+		for source := range c.Sources() {
+			sources[source] = true
 		}
 	}
 	failures := make(chan error, len(sources))

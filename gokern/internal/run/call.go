@@ -19,6 +19,7 @@ type Call struct {
 	plan.Request
 	Device *device.GPU   // nil for the CPU
 	Stream driver.Stream // on which GPU arrays are computed
+	Fixed  bool          // its caller compiles ahead for itself
 
 	memory  ops.Memory
 	scope   cpu.Scope
@@ -33,7 +34,7 @@ var calls = sync.Pool{New: func() any { return new(Call) }}
 func NewCall(op *ops.Op, gpu *device.GPU, stream driver.Stream) *Call {
 	c := calls.Get().(*Call)
 	c.Request = plan.Request{Op: op, Args: c.Args[:0]}
-	c.Device, c.Stream, c.streams = gpu, stream, c.streams[:0]
+	c.Device, c.Stream, c.Fixed, c.streams = gpu, stream, false, c.streams[:0]
 	c.memory = ops.Memory{Buffers: c.memory.Buffers[:0], Scope: &c.scope}
 	if gpu != nil {
 		c.GPU = &gpu.Properties

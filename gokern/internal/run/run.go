@@ -72,7 +72,7 @@ func (c *Call) load(p *Prepared) ([]driver.Function, error) {
 	if loaded := p.functions.Load(); loaded != nil {
 		return *loaded, nil
 	}
-	if c.Op.Tokens != nil && c.Device.CompilesAhead() {
+	if c.Op.Tokens != nil && !c.Fixed && c.Device.CompilesAhead() {
 		r := c.owned()
 		general := r.WithTokens(2, false) // the same for every length
 		c.Device.CompileAhead(fmt.Sprint(r.Op.Name, r.Variant, r.RowMajor, general.Args), r.AtOtherLengths())

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
+from ..._runtime import _ahead
 from ..._runtime._operand import device_name
 from ..._runtime._progress import Progress
 from .. import _info
@@ -20,6 +21,7 @@ from . import (
     add_table,
     backward,
     decoder,
+    drawn,
     forward,
     host,
     model,
@@ -27,6 +29,7 @@ from . import (
     precompile,
     sampled,
     simulator,
+    stalls,
     startup,
     training,
     workbench,
@@ -47,7 +50,7 @@ _OF_OPERATIONS = [
     "algorithms",
 ]
 _OF_THE_REST = ["add", "overhead", "host", "startup", "workbench", "simulator", "model", "decoder", "sampled"]
-_OF_THE_REST += ["forward", "forward-eager", "training"]
+_OF_THE_REST += ["forward", "forward-eager", "training", "stalls", "drawn"]
 _NEW = [family for record in RECORDS.values() for family in record.cases if family not in _OF_THE_REST]
 
 #: Each family, with the function that lists its jobs. Most are just the cases that the records list under its name.
@@ -68,9 +71,12 @@ FAMILIES |= {
     "forward": forward.jobs,
     "forward-eager": functools.partial(forward.jobs, compiled=False),
     "training": training.jobs,
+    "stalls": stalls.jobs,
+    "drawn": drawn.jobs,
 }
-_SLOW = "simulator", "model", "decoder", "sampled", "forward", "forward-eager", "training"
+_SLOW = "simulator", "model", "decoder", "sampled", "forward", "forward-eager", "training", "stalls", "drawn"
 _USUAL = [family for family in FAMILIES if family not in _SLOW]
+_CLIFF, _WORST_SHOWN = 0.8, 20
 
 _GPU_METHOD = """\
 Device time is between two events around calls that wait behind a delay kernel, so the host's time is left out.
@@ -83,13 +89,18 @@ Times are medians of 9 interleaved rounds; cold runs rotate the data out of the 
 
 
 def run(
-    families: Sequence[str], *, only: Sequence[str] = (), quick: bool = False, json_file: TextIO | None = None
+    families: Sequence[str],
+    *,
+    only: Sequence[str] = (),
+    quick: bool = False,
+    json_file: TextIO | None = None,
+    seed: int | None = None,
 ) -> bool:
     """Print the families' tables and a summary, and return whether every job ran and gave right results.
 
     `only` keeps the jobs whose title contains any of its texts.
     """
-    with compiling(), contextlib.closing(Bench(quick)) as bench:
+    with compiling(), contextlib.closing(Bench(quick, seed)) as bench:
         return _run(bench, families, only, json_file)
 
 
@@ -104,6 +115,8 @@ def _run(bench: Bench, families: Sequence[str], only: Sequence[str], json_file: 
             return False
     jobs = [(family, job) for family, job in jobs if not only or any(text in job.title for text in only)]
     print(bench.describe(), _GPU_METHOD if bench.on_gpu else _CPU_METHOD, sep="\n", flush=True)
+    if "drawn" in families:
+        print(f"The calls are drawn with --seed {bench.seed}.", flush=True)
     done: list[tuple[str, str, Section]] = []
     try:
         with Progress(len(jobs)) as progress:
@@ -112,6 +125,7 @@ def _run(bench: Bench, families: Sequence[str], only: Sequence[str], json_file: 
                 precompile.run_apart(warmings)
             for family, job in jobs:
                 progress.show(len(done), job.title)
+                _ahead.wait()
                 began = time.perf_counter()
                 section = _attempt(job)
                 section.data["seconds"] = time.perf_counter() - began
@@ -150,5 +164,9 @@ def _summarise(sections: list[Section], bench: Bench) -> None:
     if len(values := [ratio.value for ratio in ratios]) > 1:
         mean, losses = statistics.geometric_mean(values), sum(value < 1 for value in values)
         print(f"geometric mean {mean:.3f}x; {losses} of {len(values)} are under 1x; the worst is {min(values):.3f}x")
+        worst = sorted((ratio for ratio in ratios if ratio.value < _CLIFF), key=lambda ratio: ratio.value)
+        if worst:
+            lines = align([ratio.cells() for ratio in worst[:_WORST_SHOWN]], left=(0, 2))
+            print(f"{len(worst)} are under {_CLIFF}x, the worst first:", *lines, sep="\n")
     if bench.measured:
         print(ceilings_line(bench.measured))

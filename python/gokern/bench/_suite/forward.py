@@ -41,6 +41,7 @@ def _whisper(layers: int, width: int, heads: int, **others: Any) -> dict[str, An
 
 
 _TEXT = 2, 2048
+LLAMA_1B = _decoder(16, 2048, 8192, 32, 8, vocab_size=128256)
 _LLAMA_8B = _decoder(32, 4096, 14336, 32, 8, vocab_size=128256)
 SHAPES = {
     "vit": Shape("ViT-B, batch 128", "vit", _layers(12, 768, 3072, 12), (128, 3, 224, 224)),
@@ -52,11 +53,11 @@ SHAPES = {
     "llama": Shape("8 layers of Llama 8B, 2x2048", "llama", _LLAMA_8B | {"num_hidden_layers": 8}, _TEXT),
 }
 
-_TINY_TEXT = _decoder(1, 64, 128, 2, 1, vocab_size=64, head_dim=32, sliding_window=8, pad_token_id=0, eos_token_id=1)
+TINY_TEXT = _decoder(1, 64, 128, 2, 1, vocab_size=64, head_dim=32, sliding_window=8, pad_token_id=0, eos_token_id=1)
 _SMALL = {
     "vit": Shape("small", "vit", _layers(1, 64, 128, 2, image_size=32), (2, 3, 32, 32)),
     "whisper": Shape("small", "whisper", _whisper(1, 64, 2, max_source_positions=16), (2, 80, 32), "encoder"),
-} | {name: Shape("small", SHAPES[name].family, _TINY_TEXT, (2, 16)) for name in ("phi3", "gemma3", "llama")}
+} | {name: Shape("small", SHAPES[name].family, TINY_TEXT, (2, 16)) for name in ("phi3", "gemma3", "llama")}
 
 
 def jobs(bench: Bench, *, compiled: bool = True) -> list[Job]:
@@ -65,7 +66,7 @@ def jobs(bench: Bench, *, compiled: bool = True) -> list[Job]:
     on_gpu = "torch" in bench.frameworks
     device, full = device_name(bench.device) if on_gpu else "cpu", on_gpu and bench.setup.full_size
     compiled &= on_gpu and not bench.quick
-    title, settings = ("Llama 8B", _LLAMA_8B) if full else ("a small model", _TINY_TEXT)
+    title, settings = ("Llama 8B", _LLAMA_8B) if full else ("a small model", TINY_TEXT)
     listed = [Job(f"patching {title}", functools.partial(_time_patch, f"patching {title}", settings, device))]
     for name, shape in (SHAPES if full else _SMALL).items():
         title, warming = f"{name}: {shape.title}", functools.partial(_compile, shape, device) if compiled else None

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from .. import _machine, _peers, _tables
 from .._clock import NO_TIMINGS
 from .._compare import Options, race
 from .._contender import Arguments, Contender
+from .._differences import Tolerance
 from .._ops.matmul import allows_tf32
 from .._optional import if_it_runs
 from .._record.cases import Case, Given, Random, ResultOf, Setup
@@ -57,8 +59,9 @@ class Job(NamedTuple):
 class Bench:
     """One run of the suite."""
 
-    def __init__(self, quick: bool) -> None:
+    def __init__(self, quick: bool, seed: int | None = None) -> None:
         self.quick, self.device = quick, _devices.resolve(None)
+        self.seed = secrets.randbelow(10**6) if seed is None else seed  # of the calls that are drawn afresh
         if is_simulated(self.device):
             raise gk.NoDeviceError(f"bench: the default device is {device_name(self.device)}, but {NO_TIMINGS}")
         self.on_gpu, self._current = self.device != CPU, contextlib.ExitStack()
@@ -148,9 +151,10 @@ class Bench:
         options: Options,
         *,
         per_call: bool = False,
+        tolerance: Tolerance | None = None,
     ) -> Section:
         """Race the peers and ours, the last of which is the one that counts."""
-        report = race([*peers, *ours], shared, options, title, quiet=True)
+        report = race([*peers, *ours], shared, options, title, tolerance=tolerance, quiet=True)
         times = [row.call_us if per_call else row.device_us for row in report.rows]
         best = min(range(len(peers)), key=times.__getitem__)
         ratio = Ratio(title, times[-1], peers[best].name, times[best])

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from typing import Any
 
 from ..._runtime._operand import device_name
 from .._tables import align, figure
@@ -39,21 +40,21 @@ print(json.dumps(laps))
 def jobs(bench: Bench) -> list[Job]:
     def run() -> Section:
         with tempfile.TemporaryDirectory() as folder:
-            # NVRTC keeps a cache of its own in the driver's, which would hide the compilation.
-            settings = {"GOKERN_CACHE_DIR": folder, "CUDA_CACHE_DISABLE": "1"}
-            settings["GOKERN_DEVICE"] = device_name(bench.device)
             names = ("empty cache", "filled cache") if bench.on_gpu else ("CPU",)
-            runs = {name: _laps(settings) for name in names}
+            runs = {name: in_new_process(_SCRIPT, folder, bench) for name in names}
         lines = [["", *runs[names[0]]], *([name, *map(figure, laps.values())] for name, laps in runs.items())]
         return Section("\n  ".join([_TITLE, *align(lines)]), {"milliseconds": runs}, True, [])
 
     return [Job(_TITLE, run)]
 
 
-def _laps(settings: dict[str, str]) -> dict[str, float]:
+def in_new_process(script: str, cache: str, bench: Bench) -> Any:
+    """Return the JSON that a script prints, with a given kernel cache."""
+    # NVRTC keeps a cache of its own in the driver's, which would hide the compilation.
+    settings = {"GOKERN_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1", "GOKERN_DEVICE": device_name(bench.device)}
     # -P keeps a folder named gokern in the working directory from hiding the package.
-    command = [sys.executable, "-P", "-c", _SCRIPT]
+    command = [sys.executable, "-P", "-c", script]
     child = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=False)
     if child.returncode:
         raise RuntimeError(f"the new process failed:\n{child.stderr}")
-    return dict(json.loads(child.stdout))
+    return json.loads(child.stdout)
