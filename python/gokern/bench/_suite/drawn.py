@@ -29,7 +29,7 @@ def jobs(bench: Bench) -> list[Job]:
 def _race(bench: Bench, case: Case) -> Section:
     args, keywords, _ = bench.arguments(case, on_host=not bench.setup.with_torch)
     shared = Arguments(tuple(as_torch(arg) if is_array(arg) else arg for arg in args), keywords, None)
-    place = {} if bench.setup.with_torch else {"device": "cpu"}
+    place = {"device": "cpu"} if bench.on_gpu and not bench.setup.with_torch else {}
     plan, record = gk.explain(case.operation, *shared.args, **keywords, **place), RECORDS[case.operation]
     peers, ours = _peers.torch_peers(case.operation, shared, compiled=False), _peers.ours(case.operation, **place)
     tolerance = record.tolerance(peers[0], shared) if record.tolerance else None
