@@ -25,6 +25,18 @@ func (m Matrix) Transposed() Matrix { return Matrix{m.flipped(), m.Type, m.Cols,
 // Set copies another matrix of the same type and size to m, bit for bit.
 func (m Matrix) Set(from Matrix) { move(m.Span, from.Span, m.Rows, m.Cols, m.Type.Size()) }
 
+// Gather copies to each row of m that row of a table which its key names.
+func (m Matrix) Gather(table Matrix, keys []int64) {
+	size := m.Type.Size()
+	for row, key := range keys {
+		if m.Col == size && table.Col == size {
+			copy(bytesAt(m.At(int64(row), 0), m.Cols*size), bytesAt(table.At(key, 0), m.Cols*size))
+		} else {
+			moveSingly(m.from(int64(row), 0), table.from(key, 0), 1, m.Cols, size)
+		}
+	}
+}
+
 // Converter moves matrices to and from runs of T, row after row, for an operation that cuts its own tiles. It serves one
 // goroutine, and keeps a buffer as large as the largest matrix that it has converted.
 type Converter[T vec.Number] struct {

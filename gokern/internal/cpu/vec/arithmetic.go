@@ -18,6 +18,22 @@ func Mul[T Number](dst, a, b []T) {
 	}
 }
 
+// Maximum sets dst[i] to the greater of a[i] and b[i], or to NaN if either is. The sign of a zero is not defined.
+func Maximum[T Number](dst, a, b []T) {
+	a, b = a[:len(dst)], b[:len(dst)]
+	for i := bulk2(simd.maximum[TypeOf[T]()], dst, a, b); i < len(dst); i++ {
+		dst[i] = max(a[i], b[i])
+	}
+}
+
+// Minimum is [Maximum] for the lesser.
+func Minimum[T Number](dst, a, b []T) {
+	a, b = a[:len(dst)], b[:len(dst)]
+	for i := bulk2(simd.minimum[TypeOf[T]()], dst, a, b); i < len(dst); i++ {
+		dst[i] = min(a[i], b[i])
+	}
+}
+
 // MulAdd sets dst[i] = a[i]*b[i] + c[i], rounding the product as well as the sum.
 func MulAdd[T Float](dst, a, b, c []T) {
 	a, b, c = a[:len(dst)], b[:len(dst)], c[:len(dst)]

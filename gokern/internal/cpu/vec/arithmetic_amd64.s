@@ -19,6 +19,21 @@
 	VMOVDQU Y1, 32(DI)(AX*size); \
 	FINISH(64/size, ret+32(FP))
 
+// EXTREME sets every bit where either operand is NaN, which makes a NaN.
+#define EXTREME(op, compare, size) \
+	MOVQ    dst+0(FP), DI; \
+	MOVQ    a+8(FP), SI; \
+	MOVQ    b+16(FP), DX; \
+	MOVQ    n+24(FP), CX; \
+	BEGIN(32/size); \
+	VMOVDQU (SI)(AX*size), Y0; \
+	VMOVDQU (DX)(AX*size), Y1; \
+	compare $3, Y1, Y0, Y2; \
+	op      Y1, Y0, Y0; \
+	VORPS   Y2, Y0, Y0; \
+	VMOVDQU Y0, (DI)(AX*size); \
+	FINISH(32/size, ret+32(FP))
+
 // BEGIN_TERNARY opens a loop with a in Y0 and Y1, b at DX and c at BX.
 #define BEGIN_TERNARY(size) \
 	MOVQ    dst+0(FP), DI; \
@@ -80,3 +95,15 @@ TEXT ·mulAddF64(SB), NOSPLIT, $0-48
 	VADDPD (BX)(AX*8), Y0, Y0
 	VADDPD 32(BX)(AX*8), Y1, Y1
 	FINISH_TERNARY(8)
+
+TEXT ·maximumF32(SB), NOSPLIT, $0-40
+	EXTREME(VMAXPS, VCMPPS, 4)
+
+TEXT ·maximumF64(SB), NOSPLIT, $0-40
+	EXTREME(VMAXPD, VCMPPD, 8)
+
+TEXT ·minimumF32(SB), NOSPLIT, $0-40
+	EXTREME(VMINPS, VCMPPS, 4)
+
+TEXT ·minimumF64(SB), NOSPLIT, $0-40
+	EXTREME(VMINPD, VCMPPD, 8)

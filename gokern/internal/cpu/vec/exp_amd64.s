@@ -71,6 +71,40 @@ VECTOR(taylor11, 2.505210838544172e-08)
 VECTOR(taylor12, 2.08767569878681e-09)
 VECTOR(taylor13, 1.6059043836821613e-10)
 
+// For float64: Φ(-a)·exp(a²/2)·(a + 4) as a polynomial in (a - 4)/(a + 4), interpolated at the
+// Chebyshev points for a up to 40, to 2e-18. Beyond that, float64 underflows.
+VECTOR(wideCentre, 4.0)
+VECTOR(wideLimit, 40.0)
+VECTOR(wide0, 0.7552851304157515)
+VECTOR(wide1, -0.6078966419718921)
+VECTOR(wide2, 0.38713740074221453)
+VECTOR(wide3, -0.18652185795965745)
+VECTOR(wide4, 0.06039657489093769)
+VECTOR(wide5, -0.007540188966719381)
+VECTOR(wide6, -0.003479692367412914)
+VECTOR(wide7, 0.0016308184574697466)
+VECTOR(wide8, 0.0001333443125592139)
+VECTOR(wide9, -0.00023109493413064064)
+VECTOR(wide10, -1.9082589727909575e-06)
+VECTOR(wide11, 3.514468067075562e-05)
+VECTOR(wide12, 7.166661392310459e-07)
+VECTOR(wide13, -5.920156161474508e-06)
+VECTOR(wide14, -6.296896838092998e-07)
+VECTOR(wide15, 1.0215205012909071e-06)
+VECTOR(wide16, 2.717809948345e-07)
+VECTOR(wide17, -1.549271323887327e-07)
+VECTOR(wide18, -8.536991353342608e-08)
+VECTOR(wide19, 1.32610923300199e-08)
+VECTOR(wide20, 1.9587727444446167e-08)
+VECTOR(wide21, 1.917695265350152e-09)
+VECTOR(wide22, -2.511372928694166e-09)
+VECTOR(wide23, -7.227674920350449e-10)
+
+VECTOR(minusHalf, -0.5)
+VECTOR(minusOne, -1.0)
+VECTOR(cubic, 0.044715)
+VECTOR(tanhFactor, -1.5957691216057308) // -2·√(2/π)
+
 // POWER sets Y2 to 2 to the power of Y2. It changes Y3 and Y4. A clamp passes on a NaN in the operand
 // that is written first.
 #define POWER \
@@ -175,6 +209,74 @@ VECTOR(taylor13, 1.6059043836821613e-10)
 	LOGISTIC; \
 	VMULPD Y1, Y0, Y0
 
+// GELU_F64 keeps what the rounding of a² loses, in Y8, since the exponential would magnify that.
+#define GELU_F64 \
+	VMOVAPD     Y0, Y6; \
+	VANDPD      magnitude<>(SB), Y0, Y7; \
+	VMINPD      wideLimit<>(SB), Y7, Y7; \
+	VMULPD      Y7, Y7, Y0; \
+	VMOVAPD     Y0, Y8; \
+	VFMSUB231PD Y7, Y7, Y8; \
+	VMULPD      minusHalf<>(SB), Y0, Y0; \
+	EXP_F64; \
+	VFMADD132PD minusHalf<>(SB), Y10, Y8; \
+	VADDPD      wideCentre<>(SB), Y7, Y4; \
+	VSUBPD      wideCentre<>(SB), Y7, Y5; \
+	VDIVPD      Y4, Y5, Y5; \
+	VMOVUPD     wide23<>(SB), Y2; \
+	VFMADD213PD wide22<>(SB), Y5, Y2; \
+	VFMADD213PD wide21<>(SB), Y5, Y2; \
+	VFMADD213PD wide20<>(SB), Y5, Y2; \
+	VFMADD213PD wide19<>(SB), Y5, Y2; \
+	VFMADD213PD wide18<>(SB), Y5, Y2; \
+	VFMADD213PD wide17<>(SB), Y5, Y2; \
+	VFMADD213PD wide16<>(SB), Y5, Y2; \
+	VFMADD213PD wide15<>(SB), Y5, Y2; \
+	VFMADD213PD wide14<>(SB), Y5, Y2; \
+	VFMADD213PD wide13<>(SB), Y5, Y2; \
+	VFMADD213PD wide12<>(SB), Y5, Y2; \
+	VFMADD213PD wide11<>(SB), Y5, Y2; \
+	VFMADD213PD wide10<>(SB), Y5, Y2; \
+	VFMADD213PD wide9<>(SB), Y5, Y2; \
+	VFMADD213PD wide8<>(SB), Y5, Y2; \
+	VFMADD213PD wide7<>(SB), Y5, Y2; \
+	VFMADD213PD wide6<>(SB), Y5, Y2; \
+	VFMADD213PD wide5<>(SB), Y5, Y2; \
+	VFMADD213PD wide4<>(SB), Y5, Y2; \
+	VFMADD213PD wide3<>(SB), Y5, Y2; \
+	VFMADD213PD wide2<>(SB), Y5, Y2; \
+	VFMADD213PD wide1<>(SB), Y5, Y2; \
+	VFMADD213PD wide0<>(SB), Y5, Y2; \
+	VDIVPD      Y4, Y2, Y2; \
+	VMULPD      Y8, Y2, Y2; \
+	VMULPD      Y0, Y2, Y2; \
+	VSUBPD      Y2, Y10, Y3; \
+	VBLENDVPD   Y6, Y2, Y3, Y2; \
+	VMULPD      Y2, Y6, Y0
+
+// LOGISTIC_F64 sets Y0 to Y6 over one plus the exponential of Y0.
+#define LOGISTIC_F64 \
+	EXP_F64; \
+	VADDPD      Y10, Y0, Y0; \
+	VDIVPD      Y0, Y6, Y0
+
+#define GELU_TANH_F64 \
+	VMOVAPD     Y0, Y6; \
+	VMULPD      cubic<>(SB), Y0, Y2; \
+	VFMADD213PD Y10, Y0, Y2; \
+	VMULPD      tanhFactor<>(SB), Y0, Y0; \
+	VMULPD      Y2, Y0, Y0; \
+	LOGISTIC_F64
+
+#define BIAS_GELU_F64      VADDPD Y1, Y0, Y0; GELU_F64
+#define BIAS_GELU_TANH_F64 VADDPD Y1, Y0, Y0; GELU_TANH_F64
+
+#define SILU_MUL_F64 \
+	VMOVAPD     Y0, Y6; \
+	VMULPD      minusOne<>(SB), Y0, Y0; \
+	LOGISTIC_F64; \
+	VMULPD      Y1, Y0, Y0
+
 // Loads and stores of float32, by a move of four elements or of one.
 #define NARROW(move) \
 	VCVTPD2PSY Y0, X0; \
@@ -191,6 +293,7 @@ VECTOR(taylor13, 1.6059043836821613e-10)
 
 #define LOAD_F64(move, register)  move (SI)(AX*8), register
 #define STORE_F64(move, register) move register, (DI)(AX*8)
+#define TWO_F64(move, first, second) LOAD_F64(move, first); move (DX)(AX*8), second
 
 // EACH applies a function to CX elements: by fours, and then to the last few one at a time.
 #define EACH(function, loadFour, storeFour, loadOne, storeOne, result) \
@@ -235,12 +338,20 @@ done: \
 	MOVQ n+24(FP), CX; \
 	EACH(function, TWO_OPERANDS(VMOVUPS), NARROW(VMOVUPS), TWO_OPERANDS(VMOVSS), NARROW(VMOVSS), ret+32(FP))
 
+#define UNARY_F64(function) \
+	MOVQ n+16(FP), CX; \
+	EACH(function, LOAD_F64(VMOVUPD, Y0), STORE_F64(VMOVUPD, Y0), LOAD_F64(VMOVSD, X0), STORE_F64(VMOVSD, X0), ret+24(FP))
+
+#define BINARY_F64(function) \
+	MOVQ b+16(FP), DX; \
+	MOVQ n+24(FP), CX; \
+	EACH(function, TWO_F64(VMOVUPD, Y0, Y1), STORE_F64(VMOVUPD, Y0), TWO_F64(VMOVSD, X0, X1), STORE_F64(VMOVSD, X0), ret+32(FP))
+
 TEXT ·expF32(SB), NOSPLIT, $0-32
 	UNARY(EXP)
 
 TEXT ·expF64(SB), NOSPLIT, $0-32
-	MOVQ n+16(FP), CX
-	EACH(EXP_F64, LOAD_F64(VMOVUPD, Y0), STORE_F64(VMOVUPD, Y0), LOAD_F64(VMOVSD, X0), STORE_F64(VMOVSD, X0), ret+24(FP))
+	UNARY_F64(EXP_F64)
 
 TEXT ·geluF32(SB), NOSPLIT, $0-32
 	UNARY(GELU)
@@ -256,3 +367,18 @@ TEXT ·biasGeluTanhF32(SB), NOSPLIT, $0-40
 
 TEXT ·siluMulF32(SB), NOSPLIT, $0-40
 	BINARY(SILU_MUL)
+
+TEXT ·geluF64(SB), NOSPLIT, $0-32
+	UNARY_F64(GELU_F64)
+
+TEXT ·geluTanhF64(SB), NOSPLIT, $0-32
+	UNARY_F64(GELU_TANH_F64)
+
+TEXT ·biasGeluF64(SB), NOSPLIT, $0-40
+	BINARY_F64(BIAS_GELU_F64)
+
+TEXT ·biasGeluTanhF64(SB), NOSPLIT, $0-40
+	BINARY_F64(BIAS_GELU_TANH_F64)
+
+TEXT ·siluMulF64(SB), NOSPLIT, $0-40
+	BINARY_F64(SILU_MUL_F64)

@@ -2,6 +2,7 @@ package vec_test
 
 import (
 	"math"
+	"slices"
 	"testing"
 
 	"gokern/gokern/internal/cpu/cputest"
@@ -61,6 +62,40 @@ func TestExpOfFloat64(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestActivationsOfFloat64(t *testing.T) {
+	a := []float64{math.Inf(-1), math.Inf(1), math.NaN(), 0, -1e300, 1e300, 1e-300}
+	for x := -45.0; x < 45; x += 0.0173 {
+		a = append(a, x)
+	}
+	zeros, twos := make([]float64, len(a)), slices.Repeat([]float64{2}, len(a))
+	for name, f := range map[string]struct {
+		run  func(dst []float64)
+		want func(x float64) float64
+	}{
+		"gelu":           {func(dst []float64) { vec.Gelu(dst, a, nil) }, cputest.Gelu},
+		"gelu tanh":      {func(dst []float64) { vec.GeluTanh(dst, a, nil) }, cputest.GeluTanh},
+		"bias gelu":      {func(dst []float64) { vec.Gelu(dst, a, zeros) }, cputest.Gelu},
+		"bias gelu tanh": {func(dst []float64) { vec.GeluTanh(dst, a, zeros) }, cputest.GeluTanh},
+		"silu mul":       {func(dst []float64) { vec.SiluMul(dst, a, twos) }, func(x float64) float64 { return 2 * cputest.Silu(x) }},
+	} {
+		vec.EachImplementation(t, func(t *testing.T) {
+			got := make([]float64, len(a))
+			f.run(got)
+			for i, x := range a {
+				// In the negative tail, the reference's own exponential magnifies the rounding of its argument.
+				want := f.want(x)
+				ulps := 6 + 4*min(math.Abs(math.Log(math.Abs(want/x))), 750)
+				if math.IsNaN(ulps) {
+					ulps = 0
+				}
+				if !cputest.Float(got[i]).Near(want, max(ulps*cputest.Ulp(tensor.Float64, want), 1e-305)) {
+					t.Fatalf("%s of %g is %g, want %g", name, x, got[i], want)
+				}
+			}
+		})
+	}
 }
 
 func single(x float32) cputest.Value {

@@ -45,6 +45,15 @@ func Moments[T Float](a []T, centre float64) (sum, squares float64) {
 // compensatedMoments serves float64, which has no wider type to absorb the roundings of a sum.
 func compensatedMoments[T Float](a []T, centre float64) (sum, squares float64) {
 	var sumLost, squaresLost float64
+	if len(a) >= 2*shortRun && simd.compensated != nil {
+		done, lanes := simd.compensated(address(a), len(a), centre)
+		for i := range lanes {
+			nextSum, first := twoSum(sum, lanes[0][i])
+			nextSquares, second := twoSum(squares, lanes[1][i])
+			sum, squares, sumLost, squaresLost = nextSum, nextSquares, sumLost+first+lanes[2][i], squaresLost+second+lanes[3][i]
+		}
+		a = a[done:]
+	}
 	for _, x := range a {
 		d := float64(x) - centre
 		nextSum, first := twoSum(sum, d)

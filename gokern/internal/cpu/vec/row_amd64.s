@@ -115,6 +115,35 @@ TEXT ·momentsF32(SB), NOSPLIT, $0-48
 	VZEROUPPER
 	RET
 
+// TWO_SUM adds a term to a sum, and what that rounds off to lost. It changes the term.
+#define TWO_SUM(term, sum, lost) \
+	VADDPD  term, sum, Y4; \
+	VSUBPD  sum, Y4, Y5; \
+	VSUBPD  Y5, term, term; \
+	VSUBPD  Y5, Y4, Y5; \
+	VSUBPD  Y5, sum, Y5; \
+	VADDPD  term, Y5, Y5; \
+	VADDPD  Y5, lost, lost; \
+	VMOVAPD Y4, sum
+
+TEXT ·compensatedF64(SB), NOSPLIT, $0-40
+	MOVQ         a+0(FP), SI
+	MOVQ         n+8(FP), CX
+	VBROADCASTSD centre+16(FP), Y9
+	MOVQ         lanes+24(FP), DI
+	CLEAR(Y0, Y1, Y2, Y3)
+	BEGIN(4)
+	VMOVUPD      (SI)(AX*8), Y6
+	VSUBPD       Y9, Y6, Y6
+	VMULPD       Y6, Y6, Y7
+	TWO_SUM(Y6, Y0, Y2)
+	TWO_SUM(Y7, Y1, Y3)
+	VMOVUPD      Y0, (DI)
+	VMOVUPD      Y1, 32(DI)
+	VMOVUPD      Y2, 64(DI)
+	VMOVUPD      Y3, 96(DI)
+	FINISH(4, ret+32(FP))
+
 TEXT ·maxF32(SB), NOSPLIT, $0-32
 	BEGIN_MAX(VPSLLD, 23)
 	REDUCE(RAISE_F32, 8, 4)

@@ -45,8 +45,8 @@ func TestReductions(t *testing.T) {
 		checkMax[float64](t)
 		checkMoments[float32](t)
 		checkMoments[float64](t)
-		if sum, _ := vec.Moments([]float64{1, 0x1p60, 1, -0x1p60}, 0); sum != 2 {
-			t.Fatalf("a sum of float64 lost its small terms: got %g, want 2", sum)
+		if sum, _ := vec.Moments(slices.Repeat([]float64{1, 0x1p60, 1, -0x1p60, 1}, 9), 0); sum != 27 {
+			t.Fatalf("a sum of float64 lost its small terms: got %g, want 27", sum)
 		}
 	})
 }

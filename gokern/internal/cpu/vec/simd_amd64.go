@@ -24,9 +24,11 @@ var avx2 = routines{
 		tensor.Uint8: addU8, tensor.Int32: addI32, tensor.Int64: addI64,
 		tensor.Float32: addF32, tensor.Float64: addF64,
 	},
-	mul:    [typeCount]binaryRoutine{tensor.Int32: mulI32, tensor.Float32: mulF32, tensor.Float64: mulF64},
-	fma:    [typeCount]ternaryRoutine{tensor.Float32: fmaF32, tensor.Float64: fmaF64},
-	mulAdd: [typeCount]ternaryRoutine{tensor.Float64: mulAddF64},
+	mul:     [typeCount]binaryRoutine{tensor.Int32: mulI32, tensor.Float32: mulF32, tensor.Float64: mulF64},
+	maximum: [typeCount]binaryRoutine{tensor.Float32: maximumF32, tensor.Float64: maximumF64},
+	minimum: [typeCount]binaryRoutine{tensor.Float32: minimumF32, tensor.Float64: minimumF64},
+	fma:     [typeCount]ternaryRoutine{tensor.Float32: fmaF32, tensor.Float64: fmaF64},
+	mulAdd:  [typeCount]ternaryRoutine{tensor.Float64: mulAddF64},
 	convert: [typeCount][typeCount]unaryRoutine{
 		tensor.Uint8:    {tensor.Int32: u8ToI32, tensor.Float32: u8ToF32, tensor.Float64: u8ToF64},
 		tensor.Int32:    {tensor.Float32: i32ToF32, tensor.Float64: i32ToF64},
@@ -38,21 +40,22 @@ var avx2 = routines{
 		},
 		tensor.Float64: {tensor.Uint8: f64ToU8, tensor.Float32: f64ToF32},
 	},
-	mix:       mixPixels,
-	affine:    [typeCount]affineRoutine{tensor.Float32: affineF32, tensor.Float64: affineF64},
-	max:       [typeCount]maxRoutine{tensor.Float32: maxF32, tensor.Float64: maxF64},
-	moments:   momentsF32,
-	transpose: [9]squaresRoutine{2: transpose16, 4: transpose32, 8: transpose64},
-	dot:       [typeCount]dotRoutine{tensor.Float32: dotF32, tensor.Float64: dotF64},
-	addScaled: [typeCount]scaledRoutine{tensor.Float32: addScaledF32, tensor.Float64: addScaledF64},
-	product:   [typeCount]productRoutine{tensor.Float32: productF32, tensor.Float64: productF64},
+	mix:         mixPixels,
+	affine:      [typeCount]affineRoutine{tensor.Float32: affineF32, tensor.Float64: affineF64},
+	max:         [typeCount]maxRoutine{tensor.Float32: maxF32, tensor.Float64: maxF64},
+	moments:     momentsF32,
+	compensated: compensatedMomentsF64,
+	transpose:   [9]squaresRoutine{2: transpose16, 4: transpose32, 8: transpose64},
+	dot:         [typeCount]dotRoutine{tensor.Float32: dotF32, tensor.Float64: dotF64},
+	addScaled:   [typeCount]scaledRoutine{tensor.Float32: addScaledF32, tensor.Float64: addScaledF64},
+	product:     [typeCount]productRoutine{tensor.Float32: productF32, tensor.Float64: productF64},
 
 	exp:          [typeCount]unaryRoutine{tensor.Float32: expF32, tensor.Float64: expF64},
-	gelu:         [typeCount]unaryRoutine{tensor.Float32: geluF32},
-	geluTanh:     [typeCount]unaryRoutine{tensor.Float32: geluTanhF32},
-	biasGelu:     [typeCount]binaryRoutine{tensor.Float32: biasGeluF32},
-	biasGeluTanh: [typeCount]binaryRoutine{tensor.Float32: biasGeluTanhF32},
-	siluMul:      [typeCount]binaryRoutine{tensor.Float32: siluMulF32},
+	gelu:         [typeCount]unaryRoutine{tensor.Float32: geluF32, tensor.Float64: geluF64},
+	geluTanh:     [typeCount]unaryRoutine{tensor.Float32: geluTanhF32, tensor.Float64: geluTanhF64},
+	biasGelu:     [typeCount]binaryRoutine{tensor.Float32: biasGeluF32, tensor.Float64: biasGeluF64},
+	biasGeluTanh: [typeCount]binaryRoutine{tensor.Float32: biasGeluTanhF32, tensor.Float64: biasGeluTanhF64},
+	siluMul:      [typeCount]binaryRoutine{tensor.Float32: siluMulF32, tensor.Float64: siluMulF64},
 }
 
 // hasF16C asks the processor itself, because golang.org/x/sys/cpu does not report this feature.
@@ -66,6 +69,10 @@ func addF64(dst, a, b unsafe.Pointer, n int) int
 func mulI32(dst, a, b unsafe.Pointer, n int) int
 func mulF32(dst, a, b unsafe.Pointer, n int) int
 func mulF64(dst, a, b unsafe.Pointer, n int) int
+func maximumF32(dst, a, b unsafe.Pointer, n int) int
+func maximumF64(dst, a, b unsafe.Pointer, n int) int
+func minimumF32(dst, a, b unsafe.Pointer, n int) int
+func minimumF64(dst, a, b unsafe.Pointer, n int) int
 
 func fmaF32(dst, a, b, c unsafe.Pointer, n int) int
 func fmaF64(dst, a, b, c unsafe.Pointer, n int) int
@@ -94,6 +101,16 @@ func maxF32(a unsafe.Pointer, n int) (done int, most float64)
 func maxF64(a unsafe.Pointer, n int) (done int, most float64)
 func momentsF32(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
 
+// compensatedF64 sets each lane's sum, its squares, and what the two have lost.
+//
+//go:noescape
+func compensatedF64(a unsafe.Pointer, n int, centre float64, lanes *[4][4]float64) int
+
+func compensatedMomentsF64(a unsafe.Pointer, n int, centre float64) (done int, lanes [4][4]float64) {
+	done = compensatedF64(a, n, centre, &lanes)
+	return done, lanes
+}
+
 func transpose16(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
 func transpose32(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
 func transpose64(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
@@ -110,7 +127,12 @@ func wideProductF64(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, d
 func expF32(dst, a unsafe.Pointer, n int) int
 func expF64(dst, a unsafe.Pointer, n int) int
 func geluF32(dst, a unsafe.Pointer, n int) int
+func geluF64(dst, a unsafe.Pointer, n int) int
 func geluTanhF32(dst, a unsafe.Pointer, n int) int
+func geluTanhF64(dst, a unsafe.Pointer, n int) int
 func biasGeluF32(dst, a, b unsafe.Pointer, n int) int
+func biasGeluF64(dst, a, b unsafe.Pointer, n int) int
 func biasGeluTanhF32(dst, a, b unsafe.Pointer, n int) int
+func biasGeluTanhF64(dst, a, b unsafe.Pointer, n int) int
 func siluMulF32(dst, a, b unsafe.Pointer, n int) int
+func siluMulF64(dst, a, b unsafe.Pointer, n int) int

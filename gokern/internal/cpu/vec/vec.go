@@ -65,12 +65,15 @@ type (
 // routines is the assembly for one instruction set, by element type. Any entry may be nil.
 type routines struct {
 	add, mul    [typeCount]binaryRoutine
+	maximum     [typeCount]binaryRoutine
+	minimum     [typeCount]binaryRoutine
 	fma, mulAdd [typeCount]ternaryRoutine
 	convert     [typeCount][typeCount]unaryRoutine // by source type, then destination type
 	mix         func(dst, pixels unsafe.Pointer, n, step int, m *Mix) int
 	affine      [typeCount]affineRoutine
 	max         [typeCount]maxRoutine
-	moments     momentsRoutine    // for float32
+	moments     momentsRoutine // for float32
+	compensated func(a unsafe.Pointer, n int, centre float64) (done int, lanes [4][4]float64)
 	transpose   [9]squaresRoutine // by the element's size
 	dot         [typeCount]dotRoutine
 	addScaled   [typeCount]scaledRoutine

@@ -186,13 +186,16 @@ func gatherOnCPU(m ops.Memory, out, indices, weight ops.View) error {
 	if err != nil {
 		return err
 	}
-	table, byToken := m.Matrix(weight, 0), out.WithAxis(out.Rank()-1)
-	return cpu.Parallel(int64(len(keys)), rowsPerGoroutine(table.Cols), func(first, end int64) {
-		for token := first; token < end; token++ {
-			row := m.Matrix(byToken, token)
+	out = out.WithAxis(0)
+	table, length := m.Matrix(weight, 0), out.Shape[out.Rank()-2]
+	atOnce := rowsPerGoroutine(table.Cols)
+	return cpu.Parallel(int64(len(keys)), atOnce, func(token, end int64) {
+		for token < end {
+			rows := m.Matrix(out, token/length).Part(token%length, 0, min(end-token, atOnce), table.Cols)
 			for lo, hi := range cpu.Steps(m.Scope, table.Cols) {
-				row.Part(0, lo, 1, hi-lo).Set(table.Part(keys[token], lo, 1, hi-lo))
+				rows.Part(0, lo, rows.Rows, hi-lo).Gather(table.Part(0, lo, table.Rows, hi-lo), keys[token:token+rows.Rows])
 			}
+			token += rows.Rows
 		}
 	})
 }

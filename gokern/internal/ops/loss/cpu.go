@@ -195,8 +195,10 @@ func (w *rowWorker) loss(s *cpu.Scope, r row) float64 {
 		vec.Affine(exps, z, raised, 1, 0)
 		vec.Exp(exps, exps)
 		part, _ := vec.Moments(exps, 0)
-		plain, _ := vec.Moments(z, 0)
-		top, sum, total = raised, sum*math.Exp(top-raised)+part, total+plain
+		if top, sum = raised, sum*math.Exp(top-raised)+part; r.smoothing != 0 {
+			plain, _ := vec.Moments(z, 0)
+			total += plain
+		}
 	}
 	for lo := int64(0); lo < r.gradient.Cols; lo += piece {
 		s.Check()

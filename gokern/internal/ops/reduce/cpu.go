@@ -151,8 +151,19 @@ func (p *pass[T]) reduceTile(w *worker[T], buffer []partial[T], band, tile int64
 	}
 	buffer = buffer[:x.Rows]
 	if p.adds() {
-		w.sums(buffer, x, parts[1], p.bands.Transposed)
+		w.combine(vec.Add[T], buffer, x, parts[1], p.bands.Transposed)
 		return buffer
+	}
+	if p.name != "argmax" {
+		op := vec.Maximum[T]
+		if p.name == "amin" {
+			op = vec.Minimum[T]
+		}
+		// Only among zeros and NaNs does it show which of several equals was the first.
+		w.combine(op, buffer, x, parts[1], p.bands.Transposed)
+		if !slices.ContainsFunc(buffer, func(a partial[T]) bool { return x.Type.IsFloat() && (a.value == 0 || isNaN(a.value)) }) {
+			return buffer
+		}
 	}
 	run := w.converter.Read(w.x[:], x)
 	for row := range buffer {

@@ -9,8 +9,8 @@ import (
 // shortRow is the length below which rows are summed side by side, since one alone would fill few vectors.
 const shortRow = 128
 
-// sums sets each result to the sum of a row of x, or of its products with y if there is one.
-func (w *worker[T]) sums(results []partial[T], x, y cpu.Matrix, transposed bool) {
+// combine sets each result to the sum, or another combination, of a row of x, or of its products with y if there is one.
+func (w *worker[T]) combine(op func(dst, a, b []T), results []partial[T], x, y cpu.Matrix, transposed bool) {
 	length, sideBySide := int(x.Cols), 1
 	if transposed || length < shortRow {
 		x, y, sideBySide = x.Transposed(), y.Transposed(), len(results)
@@ -21,7 +21,7 @@ func (w *worker[T]) sums(results []partial[T], x, y cpu.Matrix, transposed bool)
 		run = w.x[:len(run)]
 	}
 	for first := 0; first < len(results); first += sideBySide {
-		for i, sum := range halve(w.y[:], run[first*length:], length, sideBySide) {
+		for i, sum := range halve(op, w.y[:], run[first*length:], length, sideBySide) {
 			results[first+i].value = sum
 		}
 	}
@@ -29,10 +29,10 @@ func (w *worker[T]) sums(results []partial[T], x, y cpu.Matrix, transposed bool)
 
 // halve returns the sum of the n lines of a run, each of the given width. It adds the later half to the earlier until one
 // line is left, so a term meets only log n roundings.
-func halve[T vec.Number](buffer, run []T, n, width int) []T {
+func halve[T vec.Number](op func(dst, a, b []T), buffer, run []T, n, width int) []T {
 	for n > 1 {
 		half, rest := n/2*width, (n-n/2)*width
-		vec.Add(buffer[:half], run, run[rest:])
+		op(buffer[:half], run, run[rest:])
 		copy(buffer[half:rest], run[half:])
 		run, n = buffer, n-n/2
 	}
