@@ -3,8 +3,8 @@
     python -m gokern bench FAMILY ... --json run.json
     python tools/publish_figures.py run.json
 
-It rewrites the text between `measured: FORM FAMILY ...` and `end` comments, wherever the run has all those families. FORM is
-`cases`, `mean` or `worst`. After the families, `/PATTERN/` keeps the cases whose titles match.
+It rewrites the text between `measured: FORM FAMILY ...` and `end` comments, where the run has all those families.
+FORM is `cases`, `mean` or `worst`. After the families, `/PATTERN/` keeps the cases whose titles match.
 """
 
 import argparse
