@@ -2,10 +2,11 @@ package decoder
 
 import (
 	"gokern/gokern/internal/ops/attention"
+	"gokern/gokern/internal/ops/decoding"
 	"gokern/gokern/internal/ops/projections"
 )
 
-// This file has Hopper's route for a step that only decodes: five launches a layer, which load weights and old keys while those
+// This file has Hopper's route for a step that only decodes: five launches a layer, or six with experts, which load weights and old keys while those
 // before them run. What they read early is written before the step's embedding, whose wait covers it.
 
 func (b *builder) projectFused(p product) bool {
@@ -28,6 +29,13 @@ func (b *builder) projectFused(p product) bool {
 	return fused
 }
 
+// routeFused leaves the experts' input in b.normed. choice is the first arguments of a router.
+func (b *builder) routeFused(p product, choice []any) bool {
+	router, n := p.layers[0], p.norm
+	return b.decodes && !p.delta.Present() && router.Format == "" &&
+		b.AddFused(p.label, decoding.StepRouter, append(choice, b.normed, p.x, n.Weight, n.Eps, n.Offset, router.Weight, router.Bias)...)
+}
+
 func (b *builder) attendFused(l *block, keys, values array) bool {
 	if !b.decodes || l.QNorm.Eps != l.KNorm.Eps || l.QNorm.Offset != l.KNorm.Offset {
 		return false
@@ -36,5 +44,5 @@ func (b *builder) attendFused(l *block, keys, values array) bool {
 	return b.AddFused("attention", attention.Step,
 		heads.Slice(1, 0, b.Heads), heads.Slice(1, b.Heads, firstValue), heads.Slice(1, firstValue, firstValue+b.KVHeads),
 		keys, values, b.table, b.lengths, l.Rotary.Cos, l.Rotary.Sin, l.QNorm.Weight, l.KNorm.Weight, l.QNorm.Eps, l.QNorm.Offset,
-		unlessZero(l.Window), l.Scale, unlessZero(l.Softcap), b.attended)
+		unlessZero(l.Window), l.Scale, unlessZero(l.Softcap), l.Sinks, b.attended)
 }

@@ -115,6 +115,7 @@ type workspace struct {
 	inputs
 	x, delta, normed, picked       array
 	qkv, q, attended, hidden, both array
+	routerLogits, chosen, shares   array
 	logits, scores, drawn          array
 
 	limit driver.Address
@@ -127,6 +128,8 @@ func (s setup) layOut(m *model, at driver.Address, class shape) (w workspace) {
 	w.x, w.delta, w.normed, w.picked = perRow(width), perRow(width), perRow(width), arena.New(t, class.sequences, width)
 	w.qkv, w.q, w.attended = perRow((m.Heads+2*m.KVHeads)*m.HeadDim), perRow(m.Heads, m.HeadDim), perRow(m.Heads, m.HeadDim)
 	w.hidden, w.both = perRow(m.widestMLP), perRow(m.widestMerged)
+	w.routerLogits = perRow(m.mostExperts)
+	w.chosen, w.shares = arena.New(tensor.Int32, class.rows, m.mostChosen), arena.New(tensor.Float32, class.rows, m.mostChosen)
 	w.logits = arena.New(t, s.logitRows(class), ops.RoundUp(m.vocabulary(), ops.Alignment/t.Size())).Slice(1, 0, m.vocabulary())
 	if s.mode == generate && (s.penalized || s.mostStops > 0 || m.Softcap != 0) {
 		w.scores = arena.New(tensor.Float32, class.sequences, m.vocabulary())

@@ -29,6 +29,7 @@ type model struct {
 	Softcap        float64
 
 	widestMLP, widestMerged int64 // the most inputs of a Down, and outputs of a lone GateUp
+	mostExperts, mostChosen int64
 }
 
 type block struct {
@@ -39,6 +40,7 @@ type block struct {
 	Rotary            struct{ Cos, Sin array }
 	Scale, Softcap    float64
 	Window            int64
+	Sinks             array
 	Output            linear
 	PostAttentionNorm norm     `json:"post_attention_norm"`
 	MLPNorm           norm     `json:"mlp_norm"`
@@ -46,8 +48,9 @@ type block struct {
 	Activation        string
 	Down              linear
 	PostMLPNorm       norm `json:"post_mlp_norm"`
+	Mixture           *mixture
 
-	inner int64 // the inputs of Down
+	inner int64 // the inputs of Down, unless there is a Mixture
 }
 
 // linear is a layer as package projections takes it. It is quantised if it has a Format.
@@ -85,6 +88,9 @@ func readModel(text string) (*model, error) {
 			return nil, fmt.Errorf("blocks[%d]: %w", i, err)
 		}
 		m.widestMLP, m.widestMerged = max(m.widestMLP, b.inner), max(m.widestMerged, 2*b.inner*ops.Bit(len(b.GateUp) == 1))
+		if b.Mixture != nil {
+			m.mostExperts, m.mostChosen = max(m.mostExperts, b.Mixture.experts), max(m.mostChosen, b.Mixture.TopK)
+		}
 	}
 	m.EmbeddingScale = rounded(m.EmbeddingScale, m.element())
 	return m, nil
@@ -103,12 +109,14 @@ func (b *block) complete() error {
 		return err
 	}
 	switch {
-	case len(shape) != 2 || shape[1] == 0:
-		return fault.New(fault.Value, "down has shape %v, but must be (outputs, inputs)", shape)
 	case (len(b.QKV) != 1 && len(b.QKV) != 3) || (len(b.GateUp) != 1 && len(b.GateUp) != 2):
 		return fault.New(fault.Value, "qkv has %d layers and gate_up %d, but they must have 1 or 3, and 1 or 2", len(b.QKV), len(b.GateUp))
 	case !b.InputNorm.present() || !b.MLPNorm.present():
 		return fault.New(fault.Value, "input_norm and mlp_norm must be given")
+	case b.Mixture != nil:
+		return b.completeMixture()
+	case len(shape) != 2 || shape[1] == 0:
+		return fault.New(fault.Value, "down has shape %v, but must be (outputs, inputs)", shape)
 	case b.Activation != "silu" && b.Activation != "gelu" && b.Activation != "gelu_tanh":
 		return fault.New(fault.Value, `activation is %q, but must be "silu", "gelu" or "gelu_tanh"`, b.Activation)
 	}

@@ -27,10 +27,14 @@ func (e *Engine) build(s setup, class shape) *program.Program {
 	cache := array{Address: s.cache, Layout: s.cacheLayout(e.model)}
 	for i := range b.Blocks {
 		l, caches := &b.Blocks[i], cache.At(int64(i))
-		hidden := b.hidden.As(b.rows, l.inner)
 		b.project(b.reading(product{label: "qkv", out: b.qkv, norm: l.InputNorm, layers: l.QKV}))
 		b.attend(l, caches.At(0), caches.At(1))
 		b.addToX("output", b.attended.As(b.rows, b.Heads*b.HeadDim), l.Output, l.PostAttentionNorm)
+		if l.Mixture != nil {
+			b.mix(l)
+			continue
+		}
+		hidden := b.hidden.As(b.rows, l.inner)
 		b.project(b.reading(product{label: "gate_up", out: hidden, norm: l.MLPNorm, layers: l.GateUp, activation: l.Activation}))
 		b.addToX("down", hidden, l.Down, l.PostMLPNorm)
 	}

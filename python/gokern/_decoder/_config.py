@@ -26,7 +26,15 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma3_text": _GEMMA | {"max_position_embeddings": 131072, "vocab_size": 262208, "rope_theta": 1e6},
     "phi3": {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
     | {"rms_norm_eps": 1e-5, "eos_token_id": 32000},
+    "mixtral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+    | {"eos_token_id": 2, "num_experts_per_tok": 2},
+    "qwen3_moe": _QWEN | {"num_key_value_heads": 4, "moe_intermediate_size": 768, "num_experts_per_tok": 8},
+    "gpt_oss": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "head_dim": 64, "rms_norm_eps": 1e-5}
+    | {"rope_theta": 150000, "sliding_window": 128, "attention_bias": True, "num_experts_per_tok": 4},
 }
+_EXPERTS = {"mixtral": 8, "qwen3_moe": 128, "gpt_oss": 128}  # how many a layer has by default
+_GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
+GPT_OSS_LIMIT, GPT_OSS_ALPHA = 7.0, 1.702  # of its gate
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 _ACTIVATIONS |= {"gelu_new": "gelu_tanh"}
 
@@ -40,11 +48,23 @@ _HARMLESS = frozenset(
     is_decoder add_cross_attention tie_encoder_decoder max_length min_length do_sample early_stopping num_beams
     num_beam_groups diversity_penalty temperature top_k top_p typical_p repetition_penalty length_penalty
     no_repeat_ngram_size encoder_no_repeat_ngram_size num_return_sequences output_scores return_dict_in_generate
-    remove_invalid_values""".split()  # noqa: SIM905
+    remove_invalid_values output_router_logits router_aux_loss_coef router_jitter_noise""".split()  # noqa: SIM905
 )
+_HARMLESS |= {"quantization_config", "compression_config"}  # which `Checkpoint` reads
 _OF_IMAGES = "vision_config", "mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index"
 # Published checkpoints have these, though their families do not read them.
 _MUST_BE_OFF = "attention_bias", "mlp_bias", "lm_head_bias", "rope_interleaved", "use_mrope", "is_encoder_decoder"
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    """The experts that take the MLP's place in some layers."""
+
+    layers: frozenset[int]
+    experts: int
+    intermediate: int
+    top_k: int
+    normalized: bool  # whether a token's weights add up to 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +85,7 @@ class Config:
     windows: tuple[int | None, ...]  # one for each layer, as are the ropes
     ropes: tuple[_rope.Rope, ...]
     biased: tuple[str, ...]  # the linear layers of a block that have a bias
+    mixture: Mixture | None
     tied: bool
     dtype: str | None
     stop: tuple[int, ...]
@@ -135,6 +156,7 @@ def _text(settings: Settings, family: str, dtype: Any) -> Config:
         windows=tuple(window if kind == SLIDING else None for kind in kinds),
         ropes=tuple(ropes[kind] for kind in kinds),
         biased=_biased(settings, family),
+        mixture=_mixture(settings, family, len(kinds)) if family in _EXPERTS else None,
         tied=settings.flag("tie_word_embeddings"),
         dtype=dtype if dtype in DTYPES else None,
         stop=end_tokens(settings),
@@ -149,8 +171,28 @@ def _text(settings: Settings, family: str, dtype: Any) -> Config:
     return config
 
 
+def _mixture(settings: Settings, family: str, count: int) -> Mixture:
+    experts = settings.count("num_local_experts", settings.count("num_experts", _EXPERTS[family]))
+    if settings.count("num_experts", experts) != experts:
+        raise settings.wrong("num_experts", f"equal num_local_experts, {experts}")
+    if (top_k := settings.count("num_experts_per_tok")) > experts:
+        raise settings.wrong("num_experts_per_tok", f"be at most the number of experts, {experts}")
+    if family == "gpt_oss":  # whose published files have these for another implementation
+        settings.get("initial_context_length")
+        for name, value in ("experts_per_token", top_k), ("swiglu_limit", GPT_OSS_LIMIT), ("hidden_act", "silu"):
+            if settings.get(name, value) != value:
+                raise settings.wrong(name, f"be {value}")
+    if family != "qwen3_moe":
+        return Mixture(frozenset(range(count)), experts, settings.count("intermediate_size"), top_k, True)
+    step, dense = settings.count("decoder_sparse_step", 1), settings.get("mlp_only_layers", [])
+    if not isinstance(dense, list) or not all(type(layer) is int for layer in dense):
+        raise settings.wrong("mlp_only_layers", "be a list of layers' numbers")
+    layers = frozenset(range(step - 1, count, step)).difference(dense)
+    return Mixture(layers, experts, settings.count("moe_intermediate_size"), top_k, settings.flag("norm_topk_prob"))
+
+
 def _biased(settings: Settings, family: str) -> tuple[str, ...]:
-    read = {"llama": _MUST_BE_OFF[:2], "mistral": (), "qwen2": (), "phi3": ()}.get(family, _MUST_BE_OFF[:1])
+    read = _MUST_BE_OFF[: 2 if family == "llama" else family not in ("mistral", "mixtral", "qwen2", "phi3")]
     for name in _MUST_BE_OFF:
         if settings.flag(name) and name not in read:
             raise settings.wrong(name, f"be false for {family}")
@@ -168,7 +210,9 @@ def _layer_kinds(settings: Settings, family: str) -> tuple[list[str], int | None
         settings.get("sliding_window")
     elif family != "llama" and settings.has("sliding_window"):
         window = settings.count("sliding_window")
-    if family in ("llama", "mistral", "phi3"):
+    if family == "qwen3_moe":
+        settings.get("max_window_layers")  # which it does not read
+    if family in ("llama", "mistral", "phi3", "mixtral", "qwen3_moe"):
         alike = [SLIDING if window else FULL for _ in layers]
         if settings.get("layer_types", alike) != alike:
             raise settings.wrong("layer_types", f"have {alike[0]} for each layer of {family}")
@@ -215,6 +259,8 @@ def _ropes(settings: Settings, family: str, head_dim: int, positions: int) -> di
         ropes = {FULL: rope(both.section(FULL, outer)), SLIDING: rope(both.section(SLIDING, local))}
         both.finish()
         return ropes
+    if family == "gpt_oss" and not settings.has(name):
+        outer |= _GPT_OSS_ROPE
     section = settings.section(name, outer)
     if settings.has(original := "original_max_position_embeddings"):  # which counts for more than the section's own
         section = Settings(settings.get(name, {}) | {original: settings.count(original)}, section.where, outer)

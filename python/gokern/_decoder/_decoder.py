@@ -10,7 +10,7 @@ from typing import Any, Self
 from .._runtime import _devices, _dtypes, _library
 from .._runtime._operand import CPU, device_name, is_simulated
 from .._runtime._progress import Progress
-from . import _config, _request
+from . import _config, _quantizations, _request
 from ._checkpoint import Checkpoint
 from ._description import Description
 from ._engine import Engine, Job
@@ -19,7 +19,6 @@ from ._loading import Loader
 from ._request import Request
 from ._settings import Settings, read_json
 
-_BITS = {None: 0, "int8": 8, "int4": 4}
 _FILTERS = "top_k", "top_p", "min_p"
 _SHARE = 0.75  # of the free memory, for the cache. The rest is for activations and for others.
 
@@ -52,13 +51,12 @@ class Decoder:
         dtype: Any = None,
         cache_tokens: int | None = None,
     ) -> Self:
-        """Read a folder with config.json and safetensors, as transformers saves them.
+        """Read a folder with config.json and safetensors, as transformers saves them, or quantised.
 
-        `quantize` is "int8" or "int4", as for `gokern.torch.patch`. `dtype` is by default the checkpoint's.
+        `quantize` is "int8", "int4" or "fp8", as for `gokern.torch.patch`. `dtype` is by default the checkpoint's.
         `cache_tokens` limits the keys and values that a call keeps, by default to what fits in memory.
         """
-        if not isinstance(quantize, str | None) or quantize not in _BITS:
-            raise ValueError(f'Decoder.load: quantize is {quantize!r}, but must be None, "int8" or "int4"')
+        _quantizations.check("Decoder.load", quantize)
         if dtype is not None and (dtype := _dtypes.name_of(dtype)) not in _config.DTYPES:
             raise ValueError(f"Decoder.load: dtype is {dtype}, but must be one of {', '.join(_config.DTYPES)}")
         if cache_tokens is not None:
@@ -79,7 +77,7 @@ class Decoder:
                 limits["longrope's long factors are not served, and its short ones end at"] = rope.limit
         if cache_tokens is not None:
             limits["the cache holds"] = cache_tokens
-        loader = Loader(config, Checkpoint(path.parent), device_name(place), dtype, _BITS[quantize])
+        loader = Loader(config, Checkpoint(path.parent), device_name(place), dtype, quantize)
         decoder = cls(_model=loader.load(min(limits.values())))
         decoder._stop = tuple(token for token in stop if token < config.vocabulary)
         decoder._cache_tokens, decoder._limits = cache_tokens, limits

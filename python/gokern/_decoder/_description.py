@@ -18,7 +18,10 @@ from .._runtime._operand import Operand
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """`weight` is `(outputs, inputs)`: an array or a `QuantizedWeight`. `bias` is `(outputs,)`."""
+    """`weight` is `(outputs, inputs)`: an array or a `QuantizedWeight`. `bias` is `(outputs,)`.
+
+    In a mixture's `gate_up` and `down`, both have an axis of experts before those.
+    """
 
     weight: Any
     bias: Any = None
@@ -50,6 +53,18 @@ class Rotary:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Mixture:
+    """Makes a block's MLP a mixture of experts. A token goes to the `top_k` that have the greatest logits."""
+
+    router: Linear
+    top_k: int
+    normalized: bool  # whether their weights are the softmax of their own logits, and not their part of that of all
+    interleaved: bool = False  # this and the rest are as for `moe`
+    alpha: float = 1.0
+    limit: float | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Block:
     """One layer: `x += post_attention_norm(attention(input_norm(x)))`, then `x += post_mlp_norm(mlp(mlp_norm(x)))`."""
 
@@ -61,12 +76,14 @@ class Block:
     scale: float  # of the attention scores
     window: int | None = None  # as for `attention`
     softcap: float | None = None
+    sinks: Any = None
     output: Linear
     post_attention_norm: Norm | None = None
     mlp_norm: Norm
     gate_up: tuple[Linear, ...]  # gate and up, or one that has their outputs in that order
-    activation: str  # "silu", "gelu" or "gelu_tanh"
+    activation: str  # "silu", "gelu" or "gelu_tanh", or in a mixture any of `moe`'s
     down: Linear
+    mixture: Mixture | None = None
     post_mlp_norm: Norm | None = None
 
 
@@ -128,7 +145,7 @@ class Description:
 
 
 def _plain(value: Any, name: str, arrays: list[tuple[str, Operand]]) -> Any:
-    if value is None or isinstance(value, str):
+    if value is None or isinstance(value, str | bool):
         return value
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
@@ -138,7 +155,7 @@ def _plain(value: Any, name: str, arrays: list[tuple[str, Operand]]) -> Any:
         return [_plain(item, f"{name}[{i}]", arrays) for i, item in enumerate(value)]
     if isinstance(value, Linear) and isinstance(weight := value.weight, QuantizedWeight):
         fields = {"weight": weight._packed, "order": weight._order, "format": value.format, "bias": value.bias}
-    elif isinstance(value, (Linear, Norm, Rotary, Block, Description)):
+    elif isinstance(value, (Linear, Norm, Rotary, Mixture, Block, Description)):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     else:
         array = describe(value, "decoder", name)

@@ -12,9 +12,11 @@ from .._runtime import _dynamo
 from . import _compile_cache, _flops, _released_operators, _user_formulas, _user_kernels  # noqa: F401
 from ._modules import LayerNorm, Linear, RMSNorm
 from ._patching import PatchSummary, patch, unpatch
+from ._quantized_experts import QuantizedExperts
+from ._quantized_experts import QuantizedStack as QuantizedStack
 from ._quantized_linear import QuantizedLinear
 
-__all__ = ["LayerNorm", "Linear", "PatchSummary", "QuantizedLinear", "RMSNorm", "patch", "unpatch"]
+__all__ = ["LayerNorm", "Linear", "PatchSummary", "QuantizedExperts", "QuantizedLinear", "RMSNorm", "patch", "unpatch"]
 
 _dynamo.hide()
 _compile_cache.follow_the_build()

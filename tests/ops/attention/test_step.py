@@ -21,19 +21,21 @@ class Step(NamedTuple):
     normed: bool = False
     window: int | None = None
     softcap: float | None = None
+    sinks: bool = False
     page_size: int = 16
     dtype: str = "bfloat16"
     knobs: dict = {}  # noqa: RUF012
 
 
 SMALL = {
-    "split": Step((0, 1, 2, 200), (6, 2), 96, 48, normed=True, softcap=2.0, dtype="float16"),
+    "split": Step((0, 1, 2, 200), (6, 2), 96, 48, normed=True, softcap=2.0, sinks=True, dtype="float16"),
     "window": Step((17, 430), (16, 1), 64, 64, window=400, page_size=1, knobs={"kv_splits": 1}),
 }
 LARGE = {
     "one": Step((9000,), (32, 8), 128, 128, page_size=64),
     "many": Step(tuple(range(0, 700, 11)), (32, 8), 64, 64),
     "wide": Step((513, 1400), (8, 4), 256, 256, normed=True, window=1024),
+    "sinks": Step((1, 90, 700), (64, 8), 64, 64, window=128, sinks=True),
     "ungrouped": Step((33, 64, 65), (4, 4), 96, 96),
 }
 
@@ -67,7 +69,9 @@ def test_it_is_the_separate_operations(device, case):
     norms = [new(case.dim) / 4 if case.normed else None for _ in "qk"]
     norms = [norm if norm is None else norm.astype(case.dtype) for norm in norms]
     args = put(device, q, k, v, *caches, table, lengths, np.cos(angles), np.sin(angles), *norms)
-    out = gk.asnumpy(call("step_attention", [*args, EPS, OFFSET, case.window, SCALE, case.softcap], **case.knobs))
+    sinks = new(heads) if case.sinks else None
+    settings = EPS, OFFSET, case.window, SCALE, case.softcap, *put(device, sinks)
+    out = gk.asnumpy(call("step_attention", [*args, *settings], **case.knobs))
     k_cache, v_cache = map(gk.asnumpy, args[3:5])
 
     if case.normed:
@@ -88,7 +92,7 @@ def test_it_is_the_separate_operations(device, case):
         )
         scores = SCALE * np.einsum("hd,nhd->hn", query.astype(case.dtype).astype("float64"), keys)
         weights = np.exp(case.softcap * np.tanh(scores / case.softcap) if case.softcap else scores)
-        weights /= weights.sum(1, keepdims=True)
+        weights /= weights.sum(1, keepdims=True) + (np.exp(sinks.astype("float64"))[:, None] if case.sinks else 0)
         want, size = (np.einsum("hn,nhd->hd", weights, x) for x in (values, np.abs(values)))
         assert_matches(
             out[i], within(case.dtype, want, size * ulp(np.float64(1), case.dtype))

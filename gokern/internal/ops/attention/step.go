@@ -25,11 +25,12 @@ var Step = ops.Register(&ops.Op{
 		{Name: "q_norm", Like: "q", Optional: true}, {Name: "k_norm", Like: "q", Optional: true},
 		{Name: "eps", Role: ops.Scalar}, {Name: "offset", Role: ops.Scalar},
 		{Name: "window", Role: ops.Size, Optional: true}, {Name: "scale", Role: ops.Scalar}, {Name: "softcap", Role: ops.Scalar, Optional: true},
+		{Name: "sinks", Like: "q", Wider: true, Optional: true},
 	},
 	Results: []ops.Result{{Name: "out", Like: "q"}},
 	Shapes: "q[batch,heads%kv_heads,dim] k[batch,kv_heads,dim] v[batch,kv_heads,dim] k_cache[pages,page_size,kv_heads,dim] " +
 		"v_cache[pages,page_size,kv_heads,dim] page_table[batch,most_pages] kv_lengths[batch] cos[positions,pairs] sin[positions,pairs] " +
-		"q_norm[dim] k_norm[dim] -> [batch,heads,dim]",
+		"q_norm[dim] k_norm[dim] sinks[heads] -> [batch,heads,dim]",
 	Refine: func(args []ops.Arg, spec *ops.Spec) error {
 		s := stepOf(args)
 		if s.qNorm.Present() != s.kNorm.Present() || 2*s.cos.Shape[1] > s.q.Shape[dimAxis] {
@@ -43,7 +44,7 @@ var Step = ops.Register(&ops.Op{
 		q, kv, cache := samples.Array(tensor.BFloat16, 1, 32, 128), samples.Array(tensor.BFloat16, 1, 8, 128), samples.Array(tensor.BFloat16, 64, 16, 8, 128)
 		table, norm := samples.Array(tensor.Float32, 1024, 64), samples.Array(tensor.BFloat16, 128)
 		add(q, kv, kv, cache, cache, samples.Array(tensor.Int32, 1, 64), samples.Array(tensor.Int32, 1), table, table, norm, norm,
-			ops.Constant(1e-6), ops.Constant(0), samples.None, ops.Constant(0.1), samples.None)
+			ops.Constant(1e-6), ops.Constant(0), samples.None, ops.Constant(0.1), samples.None, samples.None)
 	},
 })
 
@@ -55,7 +56,7 @@ type step struct {
 }
 
 func stepOf(args []ops.Arg) step {
-	paged := []ops.Arg{args[0], args[3], args[4], args[5], args[6], {}, {Kind: ops.Int, Int: 1}, args[13], args[14], args[15], {}, {}}
+	paged := []ops.Arg{args[0], args[3], args[4], args[5], args[6], {}, {Kind: ops.Int, Int: 1}, args[13], args[14], args[15], args[16], {}}
 	return step{
 		pagedCall(paged), asDense(args[1].View).View, asDense(args[2].View).View,
 		args[7].View, args[8].View, args[9].View, args[10].View, args[11], args[12],

@@ -20,7 +20,7 @@ var (
 )
 
 // All are the operations, for the tests that compile their samples.
-var All = []*ops.Op{Embed, RotateAndCache, Adjust, Advance}
+var All = []*ops.Op{Embed, RotateAndCache, ChooseExperts, StepRouter, Adjust, Advance}
 
 func sampleInts(shape ...int64) ops.Arg { return samples.Array(tensor.Int32, shape...) }
 

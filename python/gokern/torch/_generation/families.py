@@ -20,7 +20,12 @@ class Family(NamedTuple):
 
     @property
     def has_layer_types(self) -> bool:
-        return self.name.startswith(("qwen", "gemma"))
+        return self.name in ("qwen2", "qwen3", "gpt_oss") or self.is_gemma
+
+    @property
+    def router(self) -> str | None:
+        """Return the name of the router in an MLP that has experts, if the family has such."""
+        return {"mixtral": "gate", "qwen3_moe": "gate", "gpt_oss": "router"}.get(self.name)
 
     def body(self, model: Any) -> Any:
         """Return the module that holds the embedding and the layers."""
@@ -38,6 +43,9 @@ _FAMILIES = {
         ("gemma3", "Gemma3ForCausalLM", "gemma3_text"),
         ("gemma3", "Gemma3ForConditionalGeneration", "gemma3_text"),
         ("phi3", "Phi3ForCausalLM", "phi3"),
+        ("mixtral", "MixtralForCausalLM", "mixtral"),
+        ("qwen3_moe", "Qwen3MoeForCausalLM", "qwen3_moe"),
+        ("gpt_oss", "GptOssForCausalLM", "gpt_oss"),
     ]
 }
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ..._decoder._config import FULL, SLIDING
-from ..._decoder._description import Block, Description, Linear, Norm, Rotary
+from ..._decoder._description import Block, Description, Linear, Mixture, Norm, Rotary
 from ..._decoder._rope import Rope
-from .._patching import formulas
+from .._patching import experts, formulas
 from .._patching.classes import original_class
-from .._patching.records import RECORD, bypassable, is_unobserved
+from .._patching.records import RECORD, bypassable, hold, is_unobserved
+from .._quantized_experts import QuantizedExperts, QuantizedStack
 from .._quantized_linear import QuantizedLinear
 from .families import Family, UnservedError
 
@@ -28,7 +29,10 @@ def roles(family: Family, model: Any) -> dict[str, nn.Module]:
     body = family.body(model)
     layer = body.layers[0]
     found = {"model": model, "body": body, "embedding": body.embed_tokens, "rotary": body.rotary_emb, "layer": layer}
-    found |= {"attention": layer.self_attn, "mlp": layer.mlp}
+    found["attention"] = layer.self_attn
+    for mlp in (each.mlp for each in body.layers):
+        has_experts = family.router in mlp._modules
+        found |= {"mixture": mlp, "router": mlp._modules[family.router]} if has_experts else {"mlp": mlp}
     return found | ({"outer": model.model} if family.with_images else {})
 
 
@@ -149,16 +153,19 @@ class Reader:
     def _linear(self, module: Any) -> Linear:
         parameters = module._parameters
         if type(module) is QuantizedLinear and is_unobserved(module):
-            for buffer in module._buffers.values():
-                self._tensor(module, buffer, None)
-            linear = Linear(module.weight, self._tensor(module, parameters["bias"], self._dtype))
-            self.signature.append(linear.format)
-            return linear
+            return self._quantized(module, parameters["bias"])
         formula = self._formula(module, formulas.Product)
         if formula.transposed or (formula.weight, formula.bias or "bias") != ("weight", "bias"):
             raise self._not_itself(module)
         weight, bias = parameters["weight"], parameters["bias"] if formula.bias else None
         return Linear(self._tensor(module, weight, self._dtype), self._tensor(module, bias, self._dtype))
+
+    def _quantized(self, module: Any, bias: Any) -> Linear:
+        for buffer in module._buffers.values():
+            self._tensor(module, buffer, None)
+        linear = Linear(module.weight, self._tensor(module, bias, self._dtype))
+        self.signature.append(linear.format)
+        return linear
 
     def _norm(self, module: Any) -> Norm:
         formula = self._formula(module, formulas.Norm)
@@ -170,7 +177,7 @@ class Reader:
     def _layer(self, layer: Any, index: int, kind: str, window: int | None) -> Block:
         parts = self._block(layer, "layer")
         attention, fused = parts["self_attn"], self._family.name == "phi3"
-        inner, mlp, own = self._block(attention, "attention"), self._block(parts["mlp"], "mlp"), attention.__dict__
+        inner, mlp, own = self._block(attention, "attention"), parts["mlp"], attention.__dict__
         window = window if kind == SLIDING else None
         if not own["is_causal"] or own["layer_idx"] != index or own.get("sliding_window", window) != window:
             raise self._refusal(attention, "has settings that differ from the configuration's")
@@ -187,32 +194,70 @@ class Reader:
         qkv = tuple(
             [self._linear(inner[name]) for name in (("qkv_proj",) if fused else ("q_proj", "k_proj", "v_proj"))]
         )
-        gate_up = tuple(
-            [self._linear(mlp[name]) for name in (("gate_up_proj",) if fused else ("gate_proj", "up_proj"))]
-        )
         head_dim, softcap = own["head_dim"], own["attn_logit_softcapping"] if self._caps else None
         if fused:
             heads, kv_heads = self._config.num_attention_heads, own["num_key_value_heads"]
         else:
             heads, kv_heads = qkv[0].weight.shape[0] // head_dim, qkv[1].weight.shape[0] // head_dim
         self._heads.add((heads, kv_heads, head_dim))
-        activation = self._formula(mlp["activation_fn" if fused else "act_fn"], formulas.Activation).kind
-        self.signature += (own["scaling"], window, softcap, activation)
+        self.signature += (own["scaling"], window, softcap)
         return Block(
             qkv=qkv,
             rotary=self._rotary(kind if self._family.name == "gemma3_text" else ""),
             scale=own["scaling"],
             window=window,
             softcap=softcap,
+            sinks=self._tensor(attention, attention.sinks, self._dtype) if self._family.name == "gpt_oss" else None,
             output=self._linear(inner["o_proj"]),
-            gate_up=gate_up,
-            activation=activation,
-            down=self._linear(mlp["down_proj"]),
+            **(self._mixture(mlp) if self._family.router in mlp._modules else self._mlp(mlp, fused)),
             **{
                 field: self._norm(inner[field] if field in ("q_norm", "k_norm") else parts[name])
                 for field, name in self._family.norms.items()
             },
         )
+
+    def _mlp(self, module: Any, fused: bool) -> dict[str, Any]:
+        """Return its fields of a `Block`, as `_mixture` does."""
+        parts = self._block(module, "mlp")
+        names = ("gate_up_proj",) if fused else ("gate_proj", "up_proj")
+        activation = self._formula(parts["activation_fn" if fused else "act_fn"], formulas.Activation).kind
+        self.signature.append(activation)
+        gate_up = tuple([self._linear(parts[name]) for name in names])
+        return {"gate_up": gate_up, "activation": activation, "down": self._linear(parts["down_proj"])}
+
+    def _mixture(self, module: Any) -> dict[str, Any]:
+        parts, name = self._block(module, "mixture"), self._family.name
+        self._block(router := parts[str(self._family.router)], "router")
+        if name == "mixtral" and module.training and module.jitter_noise > 0:
+            raise self._refusal(module, "is in training mode, with jitter")
+        weights = router.weight, router.bias if name == "gpt_oss" else None
+        gate, gate_up, down = self._experts(parts["experts"])
+        settings = {"top_k": router.top_k, "normalized": name != "qwen3_moe" or bool(router.norm_topk_prob)}
+        settings |= {"interleaved": gate.interleaved, "alpha": gate.alpha, "limit": gate.limit}
+        self.signature += (gate.activation, *settings.values())
+        mixture = Mixture(router=Linear(*[self._tensor(router, each, self._dtype) for each in weights]), **settings)
+        return {"gate_up": (gate_up,), "activation": gate.activation, "down": down, "mixture": mixture}
+
+    def _experts(self, module: Any) -> tuple[Any, Linear, Linear]:
+        """Return what has the settings of the gate, and the two layers."""
+        parameters, record = module._parameters, module.__dict__.get(RECORD)
+        biases = [parameters.get(name) for name in experts.BIASES]
+        if not is_unobserved(module) or type(module).__call__ is not nn.Module.__call__:
+            raise self._not_itself(module)
+        if type(module) is QuantizedExperts and type(module.gate_up) is type(module.down) is QuantizedStack:
+            return module, self._quantized(module.gate_up, biases[0]), self._quantized(module.down, biases[1])
+        if record is None or type(module).forward is not record.forward or type(record.formula) is not formulas.Experts:
+            raise self._not_itself(module)
+        if not (hold(record.premises, module) and experts.is_as_recognised(module, formula := record.formula)):
+            raise self._not_itself(module)
+
+        def layer(name: str, bias: Any) -> Linear:
+            weight = self._tensor(module, parameters[name], self._dtype)
+            bias = self._tensor(module, bias if formula.biased else None, self._dtype)
+            return Linear(weight.detach().mT if formula.transposed else weight, bias)
+
+        gate_up, down = map(layer, experts.WEIGHTS, biases)
+        return formula, gate_up, down
 
     def _rotary(self, kind: str) -> Rotary:
         """`kind` is that of the layer, if each kind has a rotary embedding of its own."""

@@ -120,11 +120,17 @@ def _miniature(kind: Any, family: Family, attention: str) -> Any:
         settings["use_sliding_window"] = True
     if family.is_gemma:
         settings |= {"query_pre_attn_scalar": 5, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.5}
+    if family.router:
+        settings |= {"num_local_experts": 4, "num_experts_per_tok": 2}
+    if family.name == "qwen3_moe":
+        settings |= {"num_hidden_layers": 3, "mlp_only_layers": [1], "moe_intermediate_size": 8}
     if family.with_images:
         images = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
         images |= {"image_size": 2, "patch_size": 2}
         settings = {"text_config": settings, "vision_config": images, "mm_tokens_per_image": 1}
     model = kind(kind.config_class(**settings, attn_implementation=attention)).float().eval()
+    if family.name == "qwen3_moe":
+        model.model.layers[-1].mlp.gate.norm_topk_prob = True
     dice = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         parameter.normal_(0, 1 if parameter.dim() == 1 else 0.25, generator=dice)

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._decoder import _quantizations
 from .. import _generation
 from . import attention, blocks, classes, quantizing, reasons
 from .classes import Plan
 from .classes import blank as blank
-from .formulas import Product
+from .formulas import Experts
 from .quantizing import refuse_to_save as refuse_to_save
 from .summary import PatchSummary, shares, unquantized
 
@@ -25,18 +26,18 @@ __all__ = ["PatchSummary", "patch", "unpatch"]
 def patch(
     model: nn.Module, *, quantize: str | None = None, skip: str | Iterable[str] = (), force: bool = False
 ) -> PatchSummary:
-    """Make a model's norms, activations, linear layers and attention run on gokern, and return what was done.
+    """Make a model's norms, activations, linear layers, experts and attention run on gokern, and return what was done.
 
     It changes this instance alone, and only modules whose arithmetic it recognises. Each call at which torch is faster,
     for its device and type, stays with torch unless `force` is set. `skip` has patterns of the names of modules that
     are to be left, with all that is in them.
 
-    `quantize`, "int8" or "int4", also turns each linear layer into a `QuantizedLinear`, for good. A language model's
-    output layer gets 8 bits either way. Without it, the state dict's keys are unchanged.
+    `quantize`, "int8", "int4" or "fp8", also turns each linear layer into a `QuantizedLinear` and experts into
+    `QuantizedExperts`, for good. Routers stay dense, and a language model's output layer gets no fewer than 8 bits.
+    Without it, the state dict's keys are unchanged.
     """
     _check_model("patch", model)
-    if not isinstance(quantize, str | None) or quantize not in quantizing.BITS:
-        raise ValueError(f'patch: quantize is {quantize!r}, but must be None, "int8" or "int4"')
+    _quantizations.check("patch", quantize)
     if not isinstance(force, bool):
         raise TypeError(f"patch: force is {force!r}, but must be True or False")
 
@@ -49,21 +50,17 @@ def patch(
     }
     free = [module for module in _parts_first(model) if module not in left]
     plans = {module: plan for module in free if (plan := classes.plan_layer(module, force))}
-    products = {
-        module: plan.record.formula
-        for module, plan in plans.items()
-        if isinstance(plan.record.formula, Product) and not reasons.unusable(module)
-    }
-    packed = quantizing.prepare(model, products, quantize)
+    formulas = {module: plan.record.formula for module, plan in plans.items() if not reasons.unusable(module)}
+    packed = quantizing.prepare(model, formulas, quantize)
     plans = {module: plan for module, plan in plans.items() if module not in packed}
     roles = {
         module: classes.role(module, plans[module].record if module in plans else None) for module in model.modules()
     }
-    roles |= dict.fromkeys(packed, "linear")
+    roles |= {module: "linear" for module, weights in packed.items() if len(weights) == 1}
     for module in free:
         if module not in plans and module not in packed and (plan := classes.plan_block(module, force, roles, skipped)):
             plans[module], roles[module] = plan, classes.role(module, plan.record)
-    summary = _summary(model, plans, left, {module: f"int{weight.bits} linear" for module, weight in packed.items()})
+    summary = _summary(model, plans, left, quantizing.describe(packed))
     if quantize:
         summary = dataclasses.replace(summary, unquantized=unquantized(model, packed))
 
@@ -118,8 +115,12 @@ def _summary(
     fused = {
         module._modules.get(name) for module, plan in plans.items() if plan.block for name in plan.block.activations
     }
-    running = set[nn.Module]()
+    mixtures = [module for module, plan in plans.items() if isinstance(plan.record.formula, Experts)]
+    fused.update(part for module in mixtures for part in module.children())
+    running, gone = set[nn.Module](), {part for module in quantized for part in module.children()}
     for name, module in model.named_modules():
+        if module in gone:
+            continue
         kind, does, why = classes.original_class(module), quantized.get(module, ""), left.get(module, "")
         if module in plans:
             does, why = reasons.describe(module, plans[module], next(module.parameters(), any_weight), module in fused)

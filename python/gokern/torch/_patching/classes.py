@@ -9,11 +9,12 @@ from typing import Any
 from torch import nn
 
 from .._quantized_linear import QuantizedLinear
-from . import blocks, layers, recognition, source
-from .formulas import Activation, Layer, Norm, Product
+from . import blocks, experts, layers, recognition, source
+from .formulas import Activation, Experts, Layer, Norm, Product
+from .records import ORIGINAL as ORIGINAL
 from .records import RECORD, Premises, Record, hold
+from .records import original_class as original_class
 
-ORIGINAL = "_gokern_original"  # a patched class's base. A pickle of the first release has it in each instance.
 _FORCE = "_gokern_force"  # all that a pickle keeps of a record
 
 
@@ -24,13 +25,6 @@ class Plan:
     kind: type[nn.Module]
     record: Record
     block: blocks.Rewritten | None = None
-
-
-def original_class(module: nn.Module) -> type[nn.Module]:
-    """Return the class to go back to. One that has since been subclassed, as a parametrisation does, must stay."""
-    kind = type(module)
-    original = vars(kind).get(ORIGINAL) or vars(module).get(ORIGINAL)
-    return next((base for base in kind.__bases__ if base is original), kind)
 
 
 def objection(module: nn.Module) -> str:
@@ -47,11 +41,12 @@ def objection(module: nn.Module) -> str:
 
 def plan_layer(module: nn.Module, force: bool) -> Plan | None:
     kind: Any = original_class(module)
-    if (found := recognition.recognise(module, kind)) is None:
+    if (found := recognition.recognise(module, kind) or experts.recognise(module, kind)) is None:
         return None
     formula, premises = found
-    patched = _patched_class(kind, kind.forward, True)
-    return Plan(patched, Record(force, premises, patched.forward, layers.runner(formula), formula))
+    sort, run = ("experts", experts.run) if isinstance(formula, Experts) else ("layer", layers.runner(formula))
+    patched = _patched_class(kind, kind.forward, sort)
+    return Plan(patched, Record(force, premises, patched.forward, run, formula))
 
 
 def plan_block(
@@ -61,7 +56,7 @@ def plan_block(
     forward = kind.forward
     if forward is nn.Module.forward or (block := blocks.rewrite(forward, blocks.roles(module, roles, skipped))) is None:
         return None
-    patched, premises = _patched_class(kind, forward, False), Premises(((kind, "forward", forward),))
+    patched, premises = _patched_class(kind, forward, "block"), Premises(((kind, "forward", forward),))
     return Plan(
         patched, Record(force, premises, patched.forward, block.run, None, block.adding, block.adds_to_first), block
     )
@@ -93,12 +88,20 @@ def undo(module: nn.Module) -> None:
         vars(module).pop(name, None)
 
 
-def _forward(kind: type[nn.Module], is_layer: bool) -> Any:
+def _forward(kind: type[nn.Module], sort: str) -> Any:
     def of_layer(self: Any, *args: Any, **kwargs: Any) -> Any:
         """A layer with parts has gained a parametrisation, which must compute its weight just once."""
         record = self.__dict__.get(RECORD)
         if record is not None and len(args) == 1 and not (kwargs or self._modules) and hold(record.premises, self):
             result = record.run(self, record, args[0])
+            if result is not None:
+                return result
+        return kind.forward(self, *args, **kwargs)
+
+    def of_experts(self: Any, *args: Any, **kwargs: Any) -> Any:
+        record = self.__dict__.get(RECORD)
+        if record is not None and len(args) == 3 and not kwargs and hold(record.premises, self):
+            result = record.run(self, record, *args)
             if result is not None:
                 return result
         return kind.forward(self, *args, **kwargs)
@@ -109,17 +112,17 @@ def _forward(kind: type[nn.Module], is_layer: bool) -> Any:
             return record.run(self, *args, **kwargs)
         return kind.forward(self, *args, **kwargs)
 
-    forward = of_layer if is_layer else of_block
+    forward = {"layer": of_layer, "experts": of_experts, "block": of_block}[sort]
     # torch.compile counts its compilations by code object, and gives up after a few.
     forward.__code__ = forward.__code__.replace(co_name="forward")
     return forward
 
 
 @functools.cache
-def _patched_class(kind: Any, original: Callable[..., Any], is_layer: bool) -> type[nn.Module]:
+def _patched_class(kind: Any, original: Callable[..., Any], sort: str) -> type[nn.Module]:
     """Return a subclass with the same names and signature, by which tools find a model's blocks and arguments."""
     members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"forward": functools.wraps(original)(_forward(kind, is_layer)), ORIGINAL: kind}
+    members |= {"forward": functools.wraps(original)(_forward(kind, sort)), ORIGINAL: kind}
     members |= {"__reduce_ex__": pickled}
     return types.new_class(kind.__name__, (kind,), exec_body=lambda namespace: namespace.update(members))
 

@@ -40,6 +40,20 @@ class Convolution:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """`moe` with these four settings, of weights that have transformers' names."""
+
+    activation: str
+    interleaved: bool
+    alpha: float
+    limit: float | None
+    transposed: bool  # whether the weights have inputs before outputs
+    biased: bool
+    part: str | None  # the activation of its `act_fn`, if that is a module
+    implementations: tuple[str | None, ...]  # those that its configuration may name
+
+
+@dataclass(frozen=True)
 class Rotary:
     """A function of one or two tensors, and then the cosines and sines, which returns the tensors rotated."""
 
@@ -66,4 +80,4 @@ class MLP:
     gate_first: bool = True
 
 
-Layer = Product | Norm | Activation | Convolution
+Layer = Product | Norm | Activation | Convolution | Experts

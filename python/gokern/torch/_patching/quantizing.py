@@ -1,37 +1,55 @@
-"""Turns a model's linear layers into quantised ones."""
+"""Turns a model's linear layers and experts into quantised ones."""
 
 from typing import Any
 
 from torch import nn
 
+from ..._decoder import _quantizations
 from ..._ops import quantized as _quantized
 from .._pretrained import GUARDED
 from .._pretrained import refuse_to_save as refuse_to_save
+from .._quantized_experts import QuantizedExperts, check_weights
 from .._quantized_linear import QuantizedLinear
-from .formulas import Product
+from . import classes, experts
+from .formulas import Experts, Product
+from .queries import formula_of
+from .records import is_unobserved
 
-BITS = {None: 0, "int8": 8, "int4": 4}
+Packed = dict[nn.Module, tuple[_quantized.QuantizedWeight, ...]]  # a linear layer's weight, or the experts' two
 
 
-def prepare(
-    model: nn.Module, layers: dict[nn.Module, Product], quantize: str | None
-) -> dict[nn.Module, _quantized.QuantizedWeight]:
-    """Return the quantised weights of those among a model's linear layers that get one. It changes nothing."""
+def prepare(model: nn.Module, formulas: dict[nn.Module, Any], quantize: str | None) -> Packed:
+    """Return the quantised weights of those among a model's recognised modules that get some. It changes nothing."""
     if not quantize:
         return {}
-    packed, heads, spared = {}, _output_layers(model), _spared(model)
-    for module, formula in layers.items():
-        named = (formula.weight, formula.bias or "bias") == ("weight", "bias") and hasattr(module, "bias")
-        if named and module not in spared:
-            weight = module.get_parameter("weight").detach()
-            bits = 8 if module in heads else BITS[quantize]
-            packed[module] = _quantized.quantize(weight.t() if formula.transposed else weight, bits=bits)
+    packed: Packed = {}
+    heads, spared = _output_layers(model), _spared(model) | _routers(model)
+    for module, formula in formulas.items():
+        if names := () if module in spared else _weights(module, formula):
+            options = _quantizations.options(quantize, module in heads)
+            weights = (module.get_parameter(name).detach() for name in names)
+            packed[module] = tuple(_quantized.quantize(w.mT if formula.transposed else w, **options) for w in weights)
     return packed
 
 
-def carry_out(model: nn.Module, packed: dict[nn.Module, _quantized.QuantizedWeight]) -> None:
-    for module, codes in packed.items():
-        _become_quantized(module, codes)
+def _weights(module: nn.Module, formula: Any) -> tuple[str, ...]:
+    """Return the names of the weights that a module would lose."""
+    if isinstance(formula, Experts):
+        return experts.WEIGHTS if all(map(is_unobserved, module.children())) else ()
+    named = isinstance(formula, Product) and (formula.weight, formula.bias or "bias") == ("weight", "bias")
+    return ("weight",) if named and hasattr(module, "bias") else ()
+
+
+def describe(packed: Packed) -> dict[nn.Module, str]:
+    """Return what each module will run."""
+    return {
+        module: f"{first._format.name} {'moe' if rest else 'linear'}" for module, (first, *rest) in packed.items()
+    }
+
+
+def carry_out(model: nn.Module, packed: Packed) -> None:
+    for module, weights in packed.items():
+        (_become_quantized if len(weights) == 1 else become_quantized_experts)(module, *weights)  # type: ignore[operator]
     for module in model.modules() if packed else ():  # other libraries' models have this method too
         saves = hasattr(type(module), "save_pretrained") and not _is_pefts(module)  # which saves only its adapters
         if saves and not hasattr(type(module), GUARDED) and any(part in packed for part in module.modules()):
@@ -55,6 +73,15 @@ def _spared(model: nn.Module) -> set[nn.Module]:
     return spared
 
 
+def _routers(model: nn.Module) -> set[nn.Module]:
+    """Return the layers beside some experts that have an output for each. Rounding those would change the choice."""
+    routers = set[nn.Module]()
+    for block in model.modules():
+        for count in filter(None, map(experts.count_in, block.children())):
+            routers.update(part for part in block.modules() if getattr(part, "out_features", None) == count)
+    return routers
+
+
 def _is_plain_lora(module: Any) -> bool:
     """Return whether an adapter only calls the layer beneath it. DoRA reads its weight, and unmerging writes it."""
     kind = type(module)
@@ -75,3 +102,21 @@ def _become_quantized(module: Any, weight: _quantized.QuantizedWeight) -> None:
     module.__class__ = QuantizedLinear
     module.out_features, module.in_features = weight.shape
     module._hold(weight._packed, weight._order, weight._format)
+
+
+def become_quantized_experts(module: Any, gate_up: _quantized.QuantizedWeight, down: _quantized.QuantizedWeight) -> None:
+    """Make a module of transformers' experts a `QuantizedExperts`. The rows are in its own order, outputs first."""
+    check_weights(gate_up, down)
+    if not isinstance(formula := formula_of(module), Experts):
+        raise ValueError(f"{type(module).__name__} computes something else than gokern.moe, and cannot be quantised")
+    dense = module.down_proj.mT if formula.transposed else module.down_proj
+    if dense.shape != down.shape:
+        raise ValueError(f"{type(module).__name__} needs a down of shape {tuple(dense.shape)}, not {down.shape}")
+    classes.undo(module)
+    for name in *experts.WEIGHTS, *list(module._modules):
+        delattr(module, name)
+    module.__class__ = QuantizedExperts
+    for name in () if formula.biased else experts.BIASES:
+        vars(module).pop(name, None)
+        module.register_parameter(name, None)
+    module._hold(gate_up, down, formula.activation, formula.interleaved, formula.alpha, formula.limit)

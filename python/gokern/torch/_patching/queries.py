@@ -10,14 +10,13 @@ from torch import fx, nn
 
 from . import classes, fused
 from .formulas import MLP, Activation, Layer, Product, Rotary
-from .recognition import recognise
 from .tracing import StandIn, Tracer, name_of
 
 
 def formula_of(layer: nn.Module) -> Layer | None:
-    """Return what a norm, an activation, a dense linear layer or a convolution computes."""
-    found = None if classes.objection(layer) else recognise(layer, classes.original_class(layer))
-    return None if found is None else found[0]
+    """Return what a norm, an activation, a dense linear layer, a convolution or dense experts compute."""
+    plan = None if classes.objection(layer) else classes.plan_layer(layer, True)
+    return None if plan is None else plan.record.formula
 
 
 def rotary_in(block: nn.Module) -> Rotary | None:

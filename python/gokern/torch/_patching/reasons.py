@@ -3,11 +3,11 @@
 from torch import Tensor, nn
 
 from .classes import Plan
-from .formulas import Activation, Convolution, Norm, Product
+from .formulas import Activation, Convolution, Experts, Norm, Product
 from .layers import APPROXIMATIONS, is_depthwise
 from .records import FLOATS, has_tensor_cores
 
-_ON_TENSOR_CORES = "linear", "convolution", "attention", "mask"
+_ON_TENSOR_CORES = "linear", "convolution", "moe", "attention", "mask"
 
 
 def unusable(module: nn.Module) -> str:
@@ -41,6 +41,10 @@ def describe(module: nn.Module, plan: Plan, weight: Tensor, is_fused: bool) -> t
         works, unknown = list(block.does), [f"{name} is not recognised" for name in block.unknown]
     elif isinstance(formula, Norm | Activation):
         works, unknown = [formula.kind], []
+    elif isinstance(formula, Experts):
+        if (chosen := module.config._experts_implementation) not in formula.implementations:  # type: ignore[union-attr]
+            return "", f"its implementation is {chosen!r}"
+        works, unknown = ["moe"], []
     else:
         works, unknown = ["linear" if isinstance(formula, Product) else "convolution"], []
     if running := [work for work in works if force or not _slower(work, weight)]:

@@ -31,7 +31,7 @@ _WIDTH = 16
 _known: dict[Any, list[tuple[Premises, Layer | None]]] = {}
 
 
-class _Dice:
+class Dice:
     """Random tensors that leave torch's own generator alone."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ def _plainly() -> Iterator[None]:
         yield
 
 
-def _trying() -> contextlib.suppress:
+def trying() -> contextlib.suppress:
     """Run someone else's function on inputs that it may not take. Any error only means that it is not a match."""
     return contextlib.suppress(Exception)
 
@@ -62,11 +62,11 @@ def _agree(ours: Any, theirs: Any) -> bool:
     return torch.allclose(ours, theirs, tolerance, tolerance)
 
 
-class _Subject:
+class Subject:
     """A layer, to be run with any weights."""
 
     def __init__(self, module: nn.Module, kind: type[nn.Module]) -> None:
-        self.module, self.forward = module, kind.forward
+        self.module, self.kind, self.forward = module, kind, kind.forward
         self.shapes = {name: tuple(value.shape) for name, value in module._parameters.items() if value is not None}
         self.read: dict[str, Any] = {}
 
@@ -83,7 +83,7 @@ class _Subject:
         for x, dtype in [*((x, _TYPES[0]) for x in inputs), *((inputs[-1], dtype) for dtype in _TYPES[1:])]:
             cast, given = {name: weight.to(dtype) for name, weight in weights.items()}, x.to(dtype, copy=True)
             wanted, agrees = ours(given, cast), False
-            with _trying():
+            with trying():
                 agrees = _agree(wanted, self.call(given, cast)) and torch.equal(given, x.to(dtype))
             if not agrees:
                 return False
@@ -111,14 +111,20 @@ def recognise(module: nn.Module, kind: type[nn.Module]) -> tuple[Layer, Premises
         return None
     if any(map(nn.parameter.is_lazy, module.parameters())):
         return None
-    subject = _Subject(module, kind)
+    subject = Subject(module, kind)
     # A product is the same at any size.
     sizes = [len(shape) if 2 in map(len, subject.shapes.values()) else shape for shape in subject.shapes.values()]
-    known = _known.setdefault((kind, *subject.shapes, *sizes), [])
+    return remembered(subject, (*subject.shapes, *sizes), _formula)
+
+
+def remembered(subject: Subject, key: Any, find: Callable[[Subject], Layer | None]) -> tuple[Layer, Premises] | None:
+    """Return what `find` says of a module, or has said of one with the same class, key and settings."""
+    module, kind = subject.module, subject.kind
+    known = _known.setdefault((kind, key), [])
     entry = next((entry for entry in known if _is_set_alike(module, kind, entry[0])), None)
     if entry is None:
         with _plainly():
-            formula = _formula(subject)
+            formula = find(subject)
         entry = _premises(subject, kind), formula
         if formula is not None or all(isinstance(value, int | float | str | None) for value in subject.read.values()):
             known.append(entry)
@@ -127,7 +133,7 @@ def recognise(module: nn.Module, kind: type[nn.Module]) -> tuple[Layer, Premises
     return None if formula is None else (formula, Premises(premises.methods, settings, premises.functions))
 
 
-def _premises(subject: _Subject, kind: type[nn.Module]) -> Premises:
+def _premises(subject: Subject, kind: type[nn.Module]) -> Premises:
     """A `forward` may call that of any base."""
     bases = [base for base in kind.__mro__[1:] if "forward" in vars(base) and base is not nn.Module]
     methods, settings = [(owner, "forward", vars(owner).get("forward", kind.forward)) for owner in (kind, *bases)], []
@@ -139,9 +145,9 @@ def _premises(subject: _Subject, kind: type[nn.Module]) -> Premises:
     return Premises(tuple(methods), tuple(settings), globals_of([value for *_, value in methods + settings]))
 
 
-def _formula(subject: _Subject) -> Layer | None:
+def _formula(subject: Subject) -> Layer | None:
     traces = []
-    with _trying():
+    with trying():
         traces = [subject.trace(dtype, False) for dtype in _TYPES]
         if str(subject.trace(_TYPES[0], True)[-1].graph) != str(traces[0][-1].graph):
             return None
@@ -171,8 +177,8 @@ def _lone(node: fx.Node) -> Layer | None:
     return None
 
 
-def _product(subject: _Subject) -> Product | None:
-    by_rank, dice = {len(shape): name for name, shape in subject.shapes.items()}, _Dice()
+def _product(subject: Subject) -> Product | None:
+    by_rank, dice = {len(shape): name for name, shape in subject.shapes.items()}, Dice()
     if len(by_rank) != len(subject.shapes) or set(by_rank) - {1} != {2}:
         return None
     weight, bias = by_rank[2], by_rank.get(1)
@@ -190,7 +196,7 @@ def _product(subject: _Subject) -> Product | None:
     return None
 
 
-def _norm(subject: _Subject, trace: list[fx.Node]) -> Norm | None:
+def _norm(subject: Subject, trace: list[fx.Node]) -> Norm | None:
     arguments = [value for node in trace for value in (*node.args, *node.kwargs.values())]
     axes = [node.args[1] for node in trace if name_of(node).endswith("_norm") and len(node.args) > 1]
     given: list[Any] = [tuple(sizes) for sizes in axes if isinstance(sizes, tuple | list)]  # not `weight.shape`
@@ -199,7 +205,7 @@ def _norm(subject: _Subject, trace: list[fx.Node]) -> Norm | None:
         shape = given[0]
     if shape is not None and (not shape or min(shape) < 2 or set(subject.shapes.values()) - {shape}):
         return None
-    dice, names = _Dice(), [*subject.shapes, None, None]
+    dice, names = Dice(), [*subject.shapes, None, None]
     weights = {name: dice(*size) for name, size in subject.shapes.items()}
     rows = [dice(*batch, *shape or (_WIDTH + len(batch),)) + 0.5 for batch in _BATCHES]
 
@@ -215,11 +221,11 @@ def _norm(subject: _Subject, trace: list[fx.Node]) -> Norm | None:
     return None
 
 
-def _activation(subject: _Subject) -> Activation | None:
+def _activation(subject: Subject) -> Activation | None:
     def ours(kind: str, x: Tensor, weights: Any) -> Any:
         return linear(x, torch.eye(_WIDTH, dtype=x.dtype, device="cpu"), activation=kind)
 
-    inputs = [3 * _Dice()(*batch, _WIDTH) for batch in _BATCHES]
+    inputs = [3 * Dice()(*batch, _WIDTH) for batch in _BATCHES]
     kinds = (kind for kind in _ACTIVATIONS if subject.computes(functools.partial(ours, kind), inputs, {}))
     return next(map(Activation, kinds), None)
 
@@ -253,7 +259,7 @@ def _rotary(function: FunctionType, options: tuple[tuple[str, Any], ...], helper
     names, call = list(inspect.signature(function).parameters), functools.partial(function, **dict(options))
     tensors, sin_first = min(names.index("cos"), names.index("sin")), names.index("sin") < names.index("cos")
     smooth = False
-    with _trying():
+    with trying():
         traces = [
             (tracer := Tracer()).run(call, *(tracer.symbol(name, dtype) for name in names[: tensors + 2]))
             for dtype in _TYPES
@@ -265,9 +271,9 @@ def _rotary(function: FunctionType, options: tuple[tuple[str, Any], ...], helper
     def agrees(
         formula: Rotary, rotated: int, width: int, types: tuple[Any, Any] = (torch.float32, torch.float32)
     ) -> bool:
-        dice, count = _Dice(), rotated // 2 if formula.angles == "pair" else rotated
+        dice, count = Dice(), rotated // 2 if formula.angles == "pair" else rotated
         xs = [dice(*((2, 5, heads) if formula.axis == 2 else (2, heads, 5)), width).to(types[0]) for heads in (4, 3)]
-        with _trying():
+        with trying():
             for shape in [(2, 1, 5), (5,)] if formula.axis is None else [(2, 5)]:
                 cos, sin = (dice(*shape, count).to(types[1]) for _ in range(2))
                 ours = layers.rotate(formula, xs[:tensors], cos, sin)

@@ -17,6 +17,7 @@ from ..._runtime._dynamo import constant
 from .formulas import Layer
 from .tracing import Global
 
+ORIGINAL = "_gokern_original"  # a patched class's base. A pickle of the first release has it in each instance.
 RECORD = "_gokern"  # the attribute that holds a module's `Record`
 PLAIN = frozenset({Tensor, nn.Parameter}) | TRACING_TENSORS
 FLOATS = tuple(getattr(torch, name) for name in _dtypes.FLOATS)
@@ -41,6 +42,13 @@ class Record:
     adding: Callable[..., Any] | None = None  # a block's `run` that adds a residual in its last product
     adds_to_first: bool = False  # whether that returns a tuple, which starts with the sum
     under_autocast: dict[Any, torch.dtype] = field(default_factory=dict, compare=False)  # a norm's results' types
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    """Return the class to go back to. One that has since been subclassed, as a parametrisation does, must stay."""
+    kind = type(module)
+    original = vars(kind).get(ORIGINAL) or vars(module).get(ORIGINAL)
+    return next((base for base in kind.__bases__ if base is original), kind)
 
 
 def attribute(module: Any, name: str | None) -> Any:

@@ -2,13 +2,16 @@
 
 import collections
 import dataclasses
+import math
 import re
 from collections.abc import Container
 from typing import Any
 
 from torch import nn
 
+from .._quantized_experts import QuantizedStack
 from .._quantized_linear import QuantizedLinear
+from . import experts
 
 _UNITS = ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)
 
@@ -66,7 +69,10 @@ def shares(model: nn.Module, running: Container[nn.Module]) -> tuple[float, floa
     chosen = _experts_for_a_token(model)
     for module in model.modules():
         own = {id(weight): (_count(weight), _uses(module, weight, chosen)) for weight in module.parameters(False)}
-        if isinstance(module, QuantizedLinear):
+        if isinstance(module, QuantizedStack):
+            shape = module.weight.shape
+            own[id(module)] = math.prod(shape), (chosen or shape[0]) / shape[0]
+        elif isinstance(module, QuantizedLinear):
             own[id(module)] = module.in_features * module.out_features, 1.0
         for key, (size, uses) in own.items():
             sizes[key] = size
@@ -95,7 +101,8 @@ def unquantized(model: nn.Module, quantized: Container[nn.Module]) -> dict[str, 
     """Return the bytes of each parameter that remains once some layers have lost their weights."""
     remaining: dict[int, tuple[str, int]] = {}
     for prefix, module in model.named_modules():
+        lost = ("weight", *experts.WEIGHTS) if module in quantized else ()
         for name, weight in module.named_parameters(prefix, recurse=False):
-            if not (module in quantized and weight is module.weight):
+            if name.rpartition(".")[2] not in lost:
                 remaining.setdefault(id(weight), (name, _count(weight) * weight.itemsize))
     return dict(remaining.values())

@@ -1,0 +1,24 @@
+"""What `quantize=` means to `Decoder.load` and to `patch`."""
+
+from typing import Any
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "int8": {"bits": 8},
+    "int4": {"bits": 4},
+    "fp8": {"bits": "fp8", "group_size": None},
+}
+
+
+def check(function: str, quantize: Any) -> None:
+    if quantize is not None and not (isinstance(quantize, str) and quantize in _OPTIONS):
+        raise ValueError(f'{function}: quantize is {quantize!r}, but must be None, "int8", "int4" or "fp8"')
+
+
+def applied(quantize: str, is_head: bool) -> str:
+    """Return what a layer gets. A language model's output layer loses too much in 4 bits."""
+    return "int8" if is_head and quantize == "int4" else quantize
+
+
+def options(quantize: str, is_head: bool = False) -> dict[str, Any]:
+    """Return the keywords of `gokern.quantize`."""
+    return _OPTIONS[applied(quantize, is_head)]
