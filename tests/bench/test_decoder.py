@@ -12,8 +12,9 @@ pytest.importorskip("transformers")
 
 def test_the_decoder_is_checked_and_timed(tmp_path):
     assert main(["bench", "decoder", "--quick", "--json", str(tmp_path / "decoder")]) == 0
-    int4, sampled, many = json.loads((tmp_path / "decoder").read_text())["results"]
+    int4, sampled, mixture, many = json.loads((tmp_path / "decoder").read_text())["results"]
     assert 3 * int4["weight_bytes"] < sampled["weight_bytes"] and many["tokens_per_second"] > 0
+    assert sampled["weight_bytes"] - mixture["weight_bytes"] == 4 * 2 * 128 * (3 * (256 - 2 * 64) - 8)
 
 
 @pytest.mark.parametrize("row", ["sampled", "prompts"])

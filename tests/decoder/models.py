@@ -8,10 +8,9 @@ from unittest import mock
 import pytest
 import torch
 
-import gokern as gk
 from gokern._decoder._engine import Engine
-from gokern.torch import QuantizedLinear, patch
-from support.models import shaken, transformers
+from gokern.torch import patch
+from support.models import round_alike, shaken, transformers
 
 VOCABULARY = 256
 
@@ -31,6 +30,12 @@ _SETTINGS = {
     "gemma3_text": _GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "tie_word_embeddings": False},
     "phi3": {"partial_rotary_factor": 0.75, "sliding_window": 7, "original_max_position_embeddings": 256},
 }
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 64, "intermediate_size": 128}
+_SETTINGS |= {
+    "mixtral": _EXPERTS | {"sliding_window": 6},
+    "qwen3_moe": _EXPERTS | {"moe_intermediate_size": 64, "mlp_only_layers": [0]},
+    "gpt_oss": _EXPERTS | _MIXED | {"max_position_embeddings": 131072},
+}
 FAMILIES = [*_SETTINGS, "gemma3"]
 _IMAGES = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
 
@@ -48,9 +53,25 @@ def _made(family, **settings):
         settings = {"text_config": settings, "vision_config": _IMAGES | {"image_size": 2, "patch_size": 2}}
         settings |= {"mm_tokens_per_image": 1, "pad_token_id": 0, "tie_word_embeddings": False}
     torch.manual_seed(0)
-    return shaken(
-        transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
-    ).eval()
+    model = shaken(transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings)))
+    if "num_local_experts" in settings:
+        _mark_experts(model, settings["num_local_experts"], settings["num_experts_per_tok"])
+    return model.eval()
+
+
+@torch.no_grad()
+def _mark_experts(model, count, top_k):
+    """Keep rounding from changing a choice: a token's embedding marks its experts, where no layer writes."""
+    model.model.embed_tokens.weight[:, :count] = 12 * (torch.rand(VOCABULARY, count).argsort() < top_k)
+    for name, weight in model.named_parameters():
+        if name.endswith(("gate.weight", "router.weight")):
+            weight.mul_(0.5)[:, :count] = 1.5 * torch.eye(count)
+        elif name.endswith("post_attention_layernorm.weight"):
+            weight[:count] = 1
+        elif name.endswith(("o_proj.weight", "down_proj.weight")):
+            weight[:count] = 0
+        elif name.endswith("experts.down_proj"):
+            (weight.mT if model.config.model_type == "gpt_oss" else weight)[:, :count] = 0
 
 
 def twins(family="llama", device="cpu", dtype=torch.float32, quantize=None, **settings):
@@ -58,9 +79,7 @@ def twins(family="llama", device="cpu", dtype=torch.float32, quantize=None, **se
     model = make(family, **settings).to(dtype)
     reference = copy.deepcopy(model).float()
     assert patch(model.to(device), quantize=quantize, force=device == "cpu").generate == "the decoder"
-    for name, layer in model.named_modules():
-        if isinstance(layer, QuantizedLinear):
-            reference.get_submodule(name).weight = torch.nn.Parameter(gk.dequantize(layer.weight).float().cpu())
+    round_alike(reference, model)
     return model, reference
 
 

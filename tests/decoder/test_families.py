@@ -13,7 +13,9 @@ STEPS = 9
 
 CASES = [(family, "cpu", torch.float32, None) for family in FAMILIES]
 CASES += [("qwen2", "cpu", torch.bfloat16, None), ("gemma2", "cpu", torch.float32, "int4")]
-CASES += [("phi3", "cpu", torch.float32, "int8")]
+CASES += [("phi3", "cpu", torch.float32, "int8"), ("llama", "cpu", torch.float32, "fp8")]
+CASES += [("gpt_oss", "cpu", torch.float32, "int4"), ("mixtral", "cpu", torch.bfloat16, "fp8")]
+CASES += [on_gpu(family, "cuda", torch.bfloat16, "fp8") for family in ("llama", "qwen3_moe", "gpt_oss")]
 CASES += [
     on_gpu(family, "cuda", *form)
     for family in FAMILIES[:-1]

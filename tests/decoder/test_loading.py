@@ -41,6 +41,11 @@ TEXT = prompts(1)[0]
         ("gemma3_text", {"sliding_window_pattern": 3, "rope_theta": 1234.0}),
         ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 2047}),
         ("phi3", {"rope_scaling": {"type": "longrope"} | FACTORS, "max_position_embeddings": 131072}),
+        ("mixtral", {"router_jitter_noise": 0.01, "sliding_window": 9}),
+        ("qwen3_moe", {"num_experts": 9, "decoder_sparse_step": 2, "mlp_only_layers": [3], "max_window_layers": 2}),
+        ("qwen3_moe", {"norm_topk_prob": True, "use_sliding_window": True, "max_window_layers": 2}),
+        ("gpt_oss", {}),
+        ("gpt_oss", {"rope_scaling": YARN, "experts_per_token": 4, "initial_context_length": 8192, "swiglu_limit": 7}),
     ],
 )
 def test_old_and_new_spellings_mean_what_they_do_to_transformers(family, settings):
@@ -56,19 +61,26 @@ def test_old_and_new_spellings_mean_what_they_do_to_transformers(family, setting
     assert config.attention_scale == pytest.approx(body.layers[0].self_attn.scaling)
     assert (config.positions, config.eps) == (theirs.max_position_embeddings, theirs.rms_norm_eps)
     assert config.tied == theirs.tie_word_embeddings
+    if mixture := config.mixture:
+        mlps = {i: layer.mlp for i, layer in enumerate(body.layers) if hasattr(layer.mlp, "experts")}
+        assert mixture.layers == set(mlps) and mixture.normalized == getattr(theirs, "norm_topk_prob", True)
+        assert mlps[1].experts.down_proj.numel() == mixture.experts * mixture.intermediate * config.width
+        assert mixture.top_k == theirs.num_experts_per_tok
     rotary = type(body.rotary_emb)(theirs)
     for layer, rope in enumerate(config.ropes):
         kind = theirs.layer_types[layer : layer + 1] if family == "gemma3_text" else []
         for ours, wanted in zip(rope.tables(60), rotary(torch.zeros(1), torch.arange(60)[None], *kind), strict=True):
-            np.testing.assert_allclose(np.tile(ours, 2), wanted[0], atol=2e-5)
+            np.testing.assert_allclose(np.tile(ours, 1 if family == "gpt_oss" else 2), wanted[0], atol=2e-5)
 
 
 @each(
     "settings, words",
     [
-        ({"model_type": "mixtral"}, 'model_type .* is "mixtral"'),
+        ({"model_type": "olmoe"}, 'model_type .* is "olmoe"'),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 5.0}, "swiglu_limit"),
+        ({"num_local_experts": 4}, "sets num_local_experts"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
-        ({"quantization_config": {"bits": 4}}, "sets quantization_config"),
         ({"no_rope_layers": [1], "use_qk_norm": False}, "sets no_rope_layers, use_qk_norm"),
         ({"sliding_window": 5}, "sets sliding_window"),
         ({"rope_scaling": {"rope_type": "proportional"}}, 'rope_type in rope_scaling .* is "proportional"'),
@@ -177,6 +189,17 @@ def test_a_damaged_checkpoint_is_named(folder, damage, error, words):
     damage(folder)
     with pytest.raises(error, match=words):
         gk.Decoder.load(folder, device="cpu")
+
+
+@each("family, published", [("mixtral", "block_sparse_moe.experts.5.w3"), ("qwen3_moe", "mlp.experts.5.up_proj")])
+def test_experts_may_be_joined_or_apart(family, published, tmp_path):
+    (model := make(family)).save_pretrained(tmp_path)
+    wanted, name = gk.Decoder.load(tmp_path, device="cpu").logits(TEXT), f"model.layers.1.{published}.weight"
+    rewrite(tmp_path, lambda tensors: tensors.pop(name))
+    with pytest.raises(ValueError, match=f"{name} is missing"):
+        gk.Decoder.load(tmp_path, device="cpu")
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    np.testing.assert_array_equal(gk.Decoder.load(tmp_path, device="cpu").logits(TEXT), wanted)
 
 
 @each("option", [{"quantize": "int3"}, {"dtype": "float64"}, {"cache_tokens": 0}, {"device": "tpu"}])

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 import gokern as gk
-from gokern._decoder._description import Block, Description, Linear, Norm, Rotary
+from gokern._decoder._description import Block, Description, Linear, Mixture, Norm, Rotary
 
 VOCABULARY = 203
 
@@ -18,21 +18,30 @@ STYLES = {
     "normed": {"normed": True, "activation": "gelu_tanh"},
     "int4": {"bits": 4},
     "merged_int8": {"merged": True, "bits": 8, "activation": "gelu"},
+    # So many experts that a lane has two, and a width that ends within a warp
+    "experts": {"hidden": 320, "inner": 64, "experts": 37, "top_k": 3, "normalized": False},
+    "gpt_oss": {"inner": 64, "experts": 4, "top_k": 2, "bias": True, "bits": 8, "activation": "swiglu_oai"},
+    "normed_experts": {"inner": 64, "experts": 4, "top_k": 2, "normed": True},
 }
 
 
-def model(style="plain", dtype="float32", put=np.asarray, layers=2, positions=1200):
-    """Return the same model on any device. `put` takes a NumPy array there."""
-    options, rng = STYLES[style], np.random.default_rng(0)
-    hidden, inner, heads, kv_heads, dim = 128, 192, 4, 2, 64
-    normed = options.get("normed", False)
+def model(style="plain", dtype="float32", put=np.asarray, layers=2, positions=1200, **changes):
+    """Return the same model on any device. `put` takes a NumPy array there.
+
+    Rounding must not change which experts a token gets. So its embedding starts with a mark for each that it is to get,
+    which no layer writes to, and which outweighs the rest in the router's logits.
+    """
+    options, rng = STYLES[style] | changes, np.random.default_rng(0)
+    hidden, inner, heads, kv_heads, dim = options.get("hidden", 128), options.get("inner", 192), 4, 2, 64
+    normed, experts = options.get("normed", False), options.get("experts", 0)
 
     def array(*shape, scale=1.0, mean=0.0):
         return put((mean + scale * rng.standard_normal(shape)).astype(dtype))
 
-    def linear(outputs, inputs, gain=1.0):
-        weight = (gain * rng.standard_normal((outputs, inputs)) / math.sqrt(inputs)).astype(dtype)
-        bias = array(outputs, scale=0.1) if options.get("bias") else None
+    def linear(outputs, inputs, gain=1.0, stack=(), marks=0):
+        weight = (gain * rng.standard_normal((*stack, outputs, inputs)) / math.sqrt(inputs)).astype(dtype)
+        weight[..., :marks, :] = 0
+        bias = array(*stack, outputs, scale=0.1) if options.get("bias") else None
         if "bits" not in options:
             return Linear(put(weight), bias)
         weight = gk.quantize(weight, bits=options["bits"], group_size=64, device="cpu")
@@ -44,6 +53,19 @@ def model(style="plain", dtype="float32", put=np.asarray, layers=2, positions=12
     def norm(width=hidden):
         return Norm(array(width, scale=0.1, mean=float(not normed)), 1e-5, float(normed))
 
+    def mlp():
+        if not experts:
+            return {"gate_up": linears(inner, inner), "down": linear(hidden, inner)}
+        weight = 0.7 * rng.standard_normal((experts, hidden)) / math.sqrt(hidden)
+        weight[:, :experts] = np.eye(experts)
+        router = Linear(put(weight.astype(dtype)), array(experts, scale=0.3) if options.get("bias") else None)
+        gate = {"interleaved": True, "alpha": 1.702, "limit": 1.5} if style == "gpt_oss" else {}
+        return {
+            "gate_up": (linear(2 * inner, hidden, stack=[experts]),),
+            "down": linear(hidden, inner, 2.0, [experts], experts),
+            "mixture": Mixture(router=router, top_k=options["top_k"], normalized=options.get("normalized", True), **gate),
+        }
+
     def block(i):
         half = options.get("rotated", dim) // 2
         angles = np.arange(positions)[:, None] * (1000.0 * (i + 1)) ** -(np.arange(half) / half)
@@ -51,21 +73,25 @@ def model(style="plain", dtype="float32", put=np.asarray, layers=2, positions=12
         if normed:
             extras = {"q_norm": norm(dim), "k_norm": norm(dim), "post_attention_norm": norm(), "post_mlp_norm": norm()}
             extras |= {"softcap": 3.0, "window": None if i else 5}
+        if style == "gpt_oss":
+            extras = {"sinks": array(heads), "window": None if i else 5}
         return Block(
             input_norm=norm(),
             qkv=linears(heads * dim, kv_heads * dim, kv_heads * dim),
             rotary=Rotary(*(put(f(angles).astype(np.float32)) for f in (np.cos, np.sin))),
             scale=0.2,
-            output=linear(hidden, heads * dim),
+            output=linear(hidden, heads * dim, marks=experts),
             mlp_norm=norm(),
-            gate_up=linears(inner, inner),
             activation=options.get("activation", "silu"),
-            down=linear(hidden, inner),
+            **mlp(),
             **extras,
         )
 
+    embedding = rng.standard_normal((VOCABULARY, hidden))
+    if experts:
+        embedding[:, :experts] = 8 * (rng.random((VOCABULARY, experts)).argsort() < options["top_k"])
     return Description(
-        embedding=array(VOCABULARY, hidden),
+        embedding=put(embedding.astype(dtype)),
         embedding_scale=1.337 if normed else 1.0,
         heads=heads,
         kv_heads=kv_heads,
@@ -119,6 +145,27 @@ def _capped(x, cap):
     return x if cap is None else cap * np.tanh(x / cap)
 
 
+def _mlp(x, b):
+    if (mixture := b.mixture) is None:
+        gate, up = np.split(_linears(x, *b.gate_up), 2, -1)
+        return _linears(ACTIVATIONS[b.activation](gate) * up, b.down)
+
+    def of_each(x, layer):
+        return x @ _wide(layer.weight).swapaxes(1, 2) + (0 if layer.bias is None else _wide(layer.bias)[:, None])
+
+    odds = np.exp(_linears(x, mixture.router))
+    chosen = odds * (odds >= np.sort(odds)[:, [-mixture.top_k]])
+    shares = chosen / (chosen if mixture.normalized else odds).sum(1, keepdims=True)
+    both, limit = of_each(x, *b.gate_up), mixture.limit or np.inf
+    gate, up = (both[..., ::2], both[..., 1::2]) if mixture.interleaved else np.split(both, 2, -1)
+    gate, up = gate.clip(None, limit), up.clip(-limit, limit)
+    if b.activation == "swiglu_oai":
+        inner = gate / (1 + np.exp(-mixture.alpha * gate)) * (up + 1)
+    else:
+        inner = ACTIVATIONS[b.activation](gate) * up
+    return np.einsum("te,eth->th", shares, of_each(inner, b.down))
+
+
 def reference(description, tokens, cache=None):
     """Return every position's logits, for a model of NumPy arrays. `cache` gets each layer's keys and values."""
     d, count = description, len(tokens)
@@ -133,10 +180,10 @@ def reference(description, tokens, cache=None):
         k, v = (each.repeat(d.heads // d.kv_heads, 1).swapaxes(0, 1) for each in (k, v))
         scores = _capped(b.scale * q.swapaxes(0, 1) @ k.swapaxes(1, 2), b.softcap)
         weights = np.exp(scores) * ((behind >= 0) & (behind < (b.window or count)))
-        attended = (weights @ v / weights.sum(-1, keepdims=True)).swapaxes(0, 1).reshape(count, -1)
+        sinks = 0 if b.sinks is None else np.exp(_wide(b.sinks))[:, None, None]
+        attended = (weights @ v / (weights.sum(-1, keepdims=True) + sinks)).swapaxes(0, 1).reshape(count, -1)
         x = x + _norm(_linears(attended, b.output), b.post_attention_norm)
-        gate, up = np.split(_linears(_norm(x, b.mlp_norm), *b.gate_up), 2, -1)
-        x = x + _norm(_linears(ACTIVATIONS[b.activation](gate) * up, b.down), b.post_mlp_norm)
+        x = x + _norm(_mlp(_norm(x, b.mlp_norm), b), b.post_mlp_norm)
     return _capped(_linears(_norm(x, d.final_norm), d.head), d.softcap)
 
 

@@ -153,6 +153,25 @@ def test_sizes_and_explain():
     assert [call["operation"] for call in calls[-2:]] == ["sample", "advance_sequences"]
 
 
+def test_explain_counts_only_the_chosen_experts():
+    m = model("experts", layers=1)
+    one = sum(layer.weight[0].nbytes for layer in (*m.blocks[0].gate_up, m.blocks[0].down))
+    for batch, read in (1, 3), (4, 12), (16, 37):
+        (call,) = (call for call in Engine().explain(m, batch) if call["label"] == "experts")
+        assert call["bytes"] // one == read
+
+
+def test_a_router_takes_the_first_of_equal_experts_and_survives_nan():
+    m = model("experts", layers=1)
+    block = m.blocks[0]
+    block.mixture.router.weight[:] = 0
+    wanted = Engine().logits(m, prompt(3))
+    block.down.weight[3:] = np.nan
+    np.testing.assert_array_equal(Engine().logits(m, prompt(3)), wanted)
+    block.mixture.router.weight[5] = np.nan
+    assert np.isnan(Engine().logits(m, prompt(3))).all()
+
+
 @pytest.mark.parametrize(
     "request_, error, words",
     [

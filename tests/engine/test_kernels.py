@@ -53,6 +53,27 @@ def test_logits(device, style, dtype):
             job.supply(prompt(4)[3:])
 
 
+@pytest.mark.parametrize(
+    "device, style, changes, batch",
+    [
+        ("sim", "experts", {}, 1),
+        *(gpu(style, {}, batch) for style in ("experts", "gpt_oss", "normed_experts") for batch in (1, 3, 40)),
+        gpu("experts", {"hidden": 2048, "experts": 128, "top_k": 8, "normalized": True}, 2),
+        gpu("gpt_oss", {"hidden": 2880, "experts": 32, "top_k": 4}, 1),
+    ],
+)
+def test_every_step_of_a_mixture(device, style, changes, batch):
+    host, m = (model(style, "float16", put, 1, **changes) for put in (np.asarray, on(device)))
+    texts = [prompt(4, seed) for seed in range(batch)]
+    expected = np.stack([reference(host, text) for text in texts], 1)
+    with Engine().start_stepwise(m, [Request(text[:2], 3) for text in texts]) as job:
+        for position in 1, 2:
+            np.testing.assert_allclose(gk.asnumpy(job.logits()), expected[position], atol=TOLERANCES["float16"])
+            job.supply([text[position + 1] for text in texts])
+    if device == "sim":
+        assert Engine().explain(m)[4]["operation"] == "step_router"
+
+
 @pytest.mark.parametrize("device, new", [("sim:sm_75", 4), gpu(70)])
 def test_draws_are_the_cpus(device, new):
     requests = [Request(prompt(1), new, temperature=1.5, top_k=20)]

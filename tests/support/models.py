@@ -8,7 +8,9 @@ from unittest import mock
 import pytest
 import torch
 
+import gokern as gk
 from gokern._call import _entry
+from gokern.torch import QuantizedExperts, QuantizedLinear
 
 transformers = pytest.importorskip("transformers")
 
@@ -46,6 +48,21 @@ def shaken(model):
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.3 if parameter.dim() == 1 else 0.08)
     return model
+
+
+def round_alike(reference, model):
+    """Give a float32 model on the CPU the values of a quantised one's weights."""
+
+    def values(weight):
+        return gk.dequantize(weight).float().cpu()
+
+    for name, dense in reference.named_modules():
+        module = model.get_submodule(name) if not name.endswith("act_fn") else None
+        if isinstance(module, QuantizedLinear):
+            dense.weight = torch.nn.Parameter(values(module.weight))
+        elif isinstance(module, QuantizedExperts):
+            for parameter, stack in (dense.gate_up_proj, module.gate_up), (dense.down_proj, module.down):
+                (parameter.data.mT if dense.is_transposed else parameter.data).copy_(values(stack.weight))
 
 
 def twins(*args, **kwargs):

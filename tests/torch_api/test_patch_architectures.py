@@ -19,6 +19,7 @@ _IMAGES = {"image_size": 32, "patch_size": 8}
 
 _LLAMA = "multi_linear rotary attention add_rms_norm gated_linear residual rms_norm"
 _GEMMA = "multi_linear rotary attention add_rms_norm gated_linear rms_norm"
+_MIXTURE = "multi_linear rotary attention add_rms_norm moe rms_norm"
 _ENCODER = "multi_linear attention activation residual layer_norm add_layer_norm"
 _LATER = "attention" * transformers.GPTJModel._supports_sdpa  # once it uses the interface
 
@@ -47,8 +48,8 @@ TRANSFORMERS = {
     "gpt2": ({}, "attention activation residual layer_norm"),
     "opt": ({"ffn_dim": 96}, "multi_linear attention activation residual layer_norm"),
     "falcon": ({"multi_query": False}, "rotary attention activation layer_norm"),
-    "mixtral": (_EXPERTS, "multi_linear rotary attention add_rms_norm rms_norm"),
-    "gpt_oss": (_EXPERTS, "multi_linear rotary attention add_rms_norm rms_norm"),
+    "mixtral": (_EXPERTS, _MIXTURE),
+    "gpt_oss": (_EXPERTS, _MIXTURE),
     "bert": ({}, "multi_linear attention activation residual layer_norm"),
     "albert": ({}, _ENCODER.replace("activation", "gelu")),
     "modernbert": ({}, "rotary attention gated_linear residual layer_norm add_layer_norm"),

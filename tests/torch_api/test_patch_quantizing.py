@@ -111,10 +111,14 @@ def test_the_summary_has_shares_and_lists_what_was_not_quantised():
     model = transformers.MixtralForCausalLM(config)
     total, linear, experts = model.num_parameters(), 2 * 4 * 32 * 32 + 50 * 32, 2 * 4 * 3 * 32 * 64
     assert (patch(model).parameter_share, patch(model).flop_share, patch(model).unquantized) == (0, 0, {})
-    summary = patch(model, quantize="int4")
+    summary = patch(model, quantize="int4", skip="*.experts")
     assert summary.parameter_share == pytest.approx(linear / total)
     assert summary.flop_share == pytest.approx(linear / (linear + experts / 2 + 2 * 4 * 32))
     assert summary.unquantized == {name: parameter.nbytes for name, parameter in model.named_parameters()}
     assert "     2  131.07 kB  model.layers.*.mlp.experts.gate_up_proj" in repr(summary).splitlines()
-    assert patch(model, quantize="int4").flop_share == summary.flop_share
+    for _ in range(2):
+        summary = patch(model, quantize="int4")
+        assert summary.parameter_share == pytest.approx((linear + experts) / total)
+        assert summary.flop_share == pytest.approx((linear + experts / 2) / (linear + experts / 2 + 2 * 4 * 32))
+        assert summary.unquantized == {name: parameter.nbytes for name, parameter in model.named_parameters()}
     assert patch(make("qwen2"), force=True).flop_share == 1

@@ -33,12 +33,18 @@ def _shape(family: str, *sizes: int, **others: Any) -> dict[str, Any]:
     return {"model_type": family} | dict(zip(names.split(), sizes, strict=True)) | tokens | others
 
 
+def _experts(count: int, chosen: int, inner: int) -> dict[str, Any]:
+    return {"num_experts": count, "num_experts_per_tok": chosen, "moe_intermediate_size": inner, "norm_topk_prob": True}
+
+
 _SHAPES = {
     "Llama 3.2 1B": _shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, tie_word_embeddings=True),
     "Llama 3.1 8B": _shape("llama", 32, 4096, 14336, 32, 8, 128, 128256),
     "Qwen3 4B": _shape("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, tie_word_embeddings=True),
     "Gemma 3 4B": _shape("gemma3_text", 34, 2560, 10240, 8, 4, 256, 262208, sliding_window=1024),
+    "Qwen3 30B-A3B": _shape("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, **_experts(128, 8, 768)),
     "a small Llama": _shape("llama", 2, 128, 256, 2, 1, 64, 512),
+    "a small mixture": _shape("qwen3_moe", 2, 128, 256, 2, 1, 64, 512, **_experts(8, 2, 64)),
 }
 
 
@@ -56,7 +62,9 @@ class Row(NamedTuple):
 
 
 _ROWS = [Row("Llama 3.2 1B"), Row("Llama 3.2 1B", "int4"), Row("Llama 3.2 1B", batch=32)]
-_ROWS += [Row("Llama 3.1 8B"), Row("Llama 3.1 8B", "int4"), Row("Qwen3 4B"), Row("Gemma 3 4B")]
+_ROWS += [Row("Llama 3.1 8B"), Row("Llama 3.1 8B", "int4"), Row("Llama 3.1 8B", "fp8")]
+_ROWS += [Row("Qwen3 4B"), Row("Gemma 3 4B"), Row("Qwen3 30B-A3B")]
+_SERVED = [Row("Llama 3.1 8B"), Row("Llama 3.1 8B", "fp8")]  # to many prompts at once
 
 
 def jobs(bench: Bench) -> list[Job]:
@@ -64,10 +72,10 @@ def jobs(bench: Bench) -> list[Job]:
         return []
     on_gpu = "torch" in bench.frameworks
     device, dtype = (device_name(bench.device), "bfloat16") if on_gpu else ("cpu", "float32")
-    sizes, rows, served = Sizes(), _ROWS, "Llama 3.1 8B"
+    sizes, rows, served = Sizes(), _ROWS, _SERVED
     if not (on_gpu and bench.setup.full_size):
-        served = "a small Llama"
-        sizes, rows = Sizes(16, 2, 24, 6), [Row(served, "int4"), Row(served, batch=3)]
+        sizes, served = Sizes(16, 2, 24, 6), [Row("a small Llama", "fp8")]
+        rows = [Row("a small Llama", "int4"), Row("a small Llama", batch=3), Row("a small mixture")]
 
     def job(measure: Callable[..., Section], row: Row, what: str) -> Job:
         title = f"{row.shape} {row.quantize or dtype}, {what}"
@@ -81,7 +89,7 @@ def jobs(bench: Bench) -> list[Job]:
         return Job(title, run)
 
     listed = [job(_latency, row, f"batch {row.batch}, sampled" if row.batch > 1 else "one sequence") for row in rows]
-    return [*listed, job(_throughput, Row(served), f"{sizes.prompts} prompts")]
+    return listed + [job(_throughput, row, f"{sizes.prompts} prompts") for row in served]
 
 
 def _twins(torch: Any, row: Row, device: str, dtype: str) -> tuple[Any, Any]:
@@ -97,6 +105,21 @@ def _twins(torch: Any, row: Row, device: str, dtype: str) -> tuple[Any, Any]:
         if isinstance(layer, ours.QuantizedLinear):
             plain.get_submodule(name).weight = torch.nn.Parameter(gk.dequantize(layer.weight))
     return plain, patched
+
+
+def _described(patched: Any, positions: int) -> Any:
+    return importlib.import_module("gokern.torch._generation.serving").Server().describe(patched, True, positions)[0]
+
+
+def _weight_bytes(model: Any) -> int:
+    """Return the bytes of the weights that a token is multiplied by."""
+    total: int = model.head.weight.nbytes
+    for block in model.blocks:
+        mlp = sum(layer.weight.nbytes for layer in (*block.gate_up, block.down))
+        if mixture := block.mixture:
+            mlp = mlp // block.down.weight.shape[0] * mixture.top_k + mixture.router.weight.nbytes
+        total += mlp + sum(layer.weight.nbytes for layer in (*block.qkv, block.output))
+    return total
 
 
 def _text(torch: Any, model: Any, batch: int, length: int) -> Any:
@@ -146,7 +169,7 @@ def _latency(title: str, torch: Any, plain: Any, patched: Any, row: Row, sizes: 
 
     seconds = {"a token": token, "a token, unpatched": peer, f"the call of {sizes.long} tokens": whole}
     seconds["the first call's extra, with any compiling"] = first - whole
-    weight_bytes = sum(layer.weight.nbytes for layer in patched.modules() if isinstance(layer, torch.nn.Linear))
+    weight_bytes = _weight_bytes(_described(patched, 1))
     notes = [f"{'ok' if correct else 'WRONG'}: logits are off by {logit_error:.3f}, and tokens by {token_error:.3f}"]
     if prompt.is_cuda and (ceilings := _machine.ceilings(prompt.device.index)):
         least = seconds[f"reading {weight_bytes / 1e9:.2f} GB of weights"] = weight_bytes / (ceilings.gb_per_s * 1e9)
@@ -159,8 +182,7 @@ def _latency(title: str, torch: Any, plain: Any, patched: Any, row: Row, sizes: 
 
 
 def _throughput(title: str, torch: Any, plain: Any, patched: Any, row: Row, sizes: Sizes) -> Section:
-    server = importlib.import_module("gokern.torch._generation.serving").Server()
-    decoder = gk.Decoder(_model=server.describe(patched, True, 2 * sizes.long)[0])
+    decoder = gk.Decoder(_model=_described(patched, 2 * sizes.long))
     prompts = _text(torch, plain, sizes.prompts, sizes.long)
     work = functools.partial(decoder.generate, prompts.tolist(), sizes.long)
     (first, _), (seconds, new) = (_timed(torch, plain, work) for _ in range(2))
