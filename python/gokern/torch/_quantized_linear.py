@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._call._entry import caller
+from .._decoder._quantization import Activations
 from .._ops.quantized import QuantizedWeight, not_quantized, quantize, saved
 from .._ops.quantized.format import Format, parse, quantized
 from .._ops.quantized.parts import Reader
@@ -29,93 +30,22 @@ def _keys(weight: QuantizedWeight, prefix: str) -> list[str]:
     return [prefix + name for name in (*saved.header(*known), *saved.layouts(*known))]
 
 
-class QuantizedLinear(nn.Linear, nn.Module):
-    """A linear layer computed by `gokern.quantized_linear`. Its weight is fixed, and its bias is a parameter.
+class QuantizedModule(nn.Module):
+    """A module that holds a `QuantizedWeight`, and moves, casts, saves and loads it."""
 
-    `from_linear` and `from_weight` make one. The constructor makes one of zeros, for `load_state_dict`, which takes the
-    bits and groups from the checkpoint. It is an `nn.Linear` so that adapters, such as peft's, can be put around it.
-    """
-
-    __module__ = "gokern.torch"
-
-    bias: nn.Parameter | None  # type: ignore[assignment]
     _packed: Tensor
     _order: Tensor | None
     _text: str
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        bias: bool = True,
-        device: Any = None,
-        dtype: torch.dtype | None = None,
-        *,
-        bits: int = 4,
-        group_size: int | None = 128,
-        symmetric: bool = False,
-    ) -> None:
-        nn.Module.__init__(self)
-        read = Reader(_NAME)
-        for name, size in ("in_features", in_features), ("out_features", out_features):
-            if read.integer(name, size) < 0:
-                raise read.wrong(name, f"is {size}", "not be negative")
-        self.in_features, self.out_features = int(in_features), int(out_features)
-        dtype = torch.get_default_dtype() if dtype is None else dtype
-        options = read.dtype(dtype), read.bits(bits), read.group_size(group_size), read.flag("symmetric", symmetric)
-        format = quantized(self.out_features, self.in_features, *options)
-        zeros = nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
-        self.register_parameter("bias", zeros)
-        self._hold(torch.zeros(format.packed_shape, device=device, dtype=torch.uint8), None, format)
+    activations: Activations | None = None  # what the weight's checkpoint declared
 
     def _hold(self, packed: Tensor, order: Tensor | None, format: Format) -> None:
         self.register_buffer("_packed", packed, persistent=False)
         self.register_buffer("_order", order, persistent=False)
         self._text = format.text()
-        guard_against(QuantizedLinear)
-
-    @classmethod
-    def from_weight(cls, weight: QuantizedWeight, bias: Tensor | None = None) -> Self:
-        """Return a layer that shares a weight's memory. A `Parameter` for the bias is shared too."""
-        read = Reader("from_weight")
-        if not isinstance(weight, QuantizedWeight):
-            raise not_quantized("from_weight", "weight", weight)
-        if not isinstance(weight._packed, Tensor):
-            raise read.wrong("weight", f"lives in a {type(weight._packed).__name__}", "be made from tensors", TypeError)
-        if len(weight.shape) != 2:
-            raise read.wrong("weight", f"has shape {weight.shape}", "be (outputs, inputs)")
-        layer = cls(weight.shape[1], weight.shape[0], False, "meta")
-        layer._hold(weight._packed, weight._order, weight._format)
-        if bias is not None:
-            if not isinstance(bias, Tensor) or bias.dtype != weight.dtype:
-                found = type_name(bias.dtype) if isinstance(bias, Tensor) else f"of type {type(bias).__name__}"
-                raise read.wrong(
-                    "bias", f"is {found}", f"be a {weight._format.dtype} tensor, as the weight is", TypeError
-                )
-            if (bias.shape, bias.device) != (weight.shape[:1], weight.device):
-                found = f"has shape {tuple(bias.shape)} on {bias.device}"
-                raise read.wrong("bias", found, f"have shape {weight.shape[:1]} on {weight.device}")
-            layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, bias.requires_grad)
-        return layer
-
-    @classmethod
-    def from_linear(
-        cls, linear: nn.Linear, *, bits: int = 4, group_size: int | None = 128, symmetric: bool = False
-    ) -> Self:
-        """Return a layer with another's weight, by `gokern.quantize`, and its very bias. A quantised layer is kept."""
-        if isinstance(linear, cls):
-            return linear
-        if not isinstance(linear, nn.Linear):
-            raise TypeError(f"from_linear: linear is of type {type(linear).__name__}, but must be a torch.nn.Linear")
-        options: dict[str, Any] = {"bits": bits, "group_size": group_size, "symmetric": symmetric}
-        if linear.weight.is_meta:
-            weight = cls(linear.in_features, linear.out_features, False, "meta", linear.weight.dtype, **options).weight
-        else:
-            weight = quantize(linear.weight, **options)
-        return cls.from_weight(weight, linear.bias).train(linear.training)
+        guard_against(QuantizedModule)
 
     @property
-    def weight(self) -> QuantizedWeight:  # type: ignore[override]
+    def weight(self) -> QuantizedWeight:
         """The weight, over the layer's own memory."""
         return QuantizedWeight(_packed=self._packed, _order=self._order, _format=parse(self._text))
 
@@ -133,19 +63,6 @@ class QuantizedLinear(nn.Linear, nn.Module):
         if isinstance(value, Tensor):
             value = quantize(value, bits=held.bits, group_size=held.group_size, symmetric=held.signed)
         self._hold(value._packed, value._order, value._format)
-
-    def forward(self, input: Tensor) -> Any:
-        args = input, self._packed, self._order, self._text, self.bias, None, None, None
-        if _has_only_a_shape(_NAME, input):
-            return OPERATORS["quantized_linear"].operation.on_shapes(args)[0]
-        return caller()("quantized_linear", None, None, None, *args)
-
-    def extra_repr(self) -> str:
-        format = parse(self._text)
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"bits={format.bits}, group_size={format.group_size}"
-        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Let `half` and its like change the weight's type, and keep `type` from casting the packed bytes."""
@@ -249,3 +166,93 @@ class QuantizedLinear(nn.Linear, nn.Module):
         super().__setstate__({key: value for key, value in state.items() if key != "weight"})  # type: ignore[no-untyped-call]
         weight = state["weight"]
         self._hold(weight._packed, weight._order, weight._format)
+
+
+class QuantizedLinear(QuantizedModule, nn.Linear):
+    """A linear layer computed by `gokern.quantized_linear`. Its weight is fixed, and its bias is a parameter.
+
+    `from_linear` and `from_weight` make one. The constructor makes one of zeros, for `load_state_dict`, which takes the
+    bits and groups from the checkpoint. It is an `nn.Linear` so that adapters, such as peft's, can be put around it.
+    """
+
+    __module__ = "gokern.torch"
+
+    bias: nn.Parameter | None  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bits: int = 4,
+        group_size: int | None = 128,
+        symmetric: bool = False,
+    ) -> None:
+        nn.Module.__init__(self)
+        read = Reader(_NAME)
+        for name, size in ("in_features", in_features), ("out_features", out_features):
+            if read.integer(name, size) < 0:
+                raise read.wrong(name, f"is {size}", "not be negative")
+        self.in_features, self.out_features = int(in_features), int(out_features)
+        dtype = torch.get_default_dtype() if dtype is None else dtype
+        options = read.dtype(dtype), read.bits(bits), read.group_size(group_size), read.flag("symmetric", symmetric)
+        format = quantized(self.out_features, self.in_features, *options)
+        zeros = nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
+        self.register_parameter("bias", zeros)
+        self._hold(torch.zeros(format.packed_shape, device=device, dtype=torch.uint8), None, format)
+
+    @classmethod
+    def from_weight(cls, weight: QuantizedWeight, bias: Tensor | None = None) -> Self:
+        """Return a layer that shares a weight's memory. A `Parameter` for the bias is shared too."""
+        read = Reader("from_weight")
+        if not isinstance(weight, QuantizedWeight):
+            raise not_quantized("from_weight", "weight", weight)
+        if not isinstance(weight._packed, Tensor):
+            raise read.wrong("weight", f"lives in a {type(weight._packed).__name__}", "be made from tensors", TypeError)
+        if len(weight.shape) != 2:
+            raise read.wrong("weight", f"has shape {weight.shape}", "be (outputs, inputs)")
+        layer = cls(weight.shape[1], weight.shape[0], False, "meta")
+        layer._hold(weight._packed, weight._order, weight._format)
+        if bias is not None:
+            if not isinstance(bias, Tensor) or bias.dtype != weight.dtype:
+                found = type_name(bias.dtype) if isinstance(bias, Tensor) else f"of type {type(bias).__name__}"
+                raise read.wrong(
+                    "bias", f"is {found}", f"be a {weight._format.dtype} tensor, as the weight is", TypeError
+                )
+            if (bias.shape, bias.device) != (weight.shape[:1], weight.device):
+                found = f"has shape {tuple(bias.shape)} on {bias.device}"
+                raise read.wrong("bias", found, f"have shape {weight.shape[:1]} on {weight.device}")
+            layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, bias.requires_grad)
+        return layer
+
+    @classmethod
+    def from_linear(
+        cls, linear: nn.Linear, *, bits: int = 4, group_size: int | None = 128, symmetric: bool = False
+    ) -> Self:
+        """Return a layer with another's weight, by `gokern.quantize`, and its very bias. A quantised layer is kept."""
+        if isinstance(linear, cls):
+            return linear
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"from_linear: linear is of type {type(linear).__name__}, but must be a torch.nn.Linear")
+        options: dict[str, Any] = {"bits": bits, "group_size": group_size, "symmetric": symmetric}
+        if linear.weight.is_meta:
+            weight = cls(linear.in_features, linear.out_features, False, "meta", linear.weight.dtype, **options).weight
+        else:
+            weight = quantize(linear.weight, **options)
+        return cls.from_weight(weight, linear.bias).train(linear.training)
+
+    def forward(self, input: Tensor) -> Any:
+        args = input, self._packed, self._order, self._text, self.bias, None, None, None
+        if _has_only_a_shape(_NAME, input):
+            return OPERATORS["quantized_linear"].operation.on_shapes(args)[0]
+        return caller()("quantized_linear", None, None, None, *args)
+
+    def extra_repr(self) -> str:
+        format = parse(self._text)
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
+            f"bits={format.bits}, group_size={format.group_size}"
+        )
