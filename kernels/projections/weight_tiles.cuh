@@ -45,6 +45,7 @@ template <class Config> struct DenseTiles {
 };
 
 // A tile is a quarter of a slab, and so has 512 bytes of each piece, which a tensor map gathers. Records come whole.
+// GroupSize divides a warp's columns, or is a multiple of a stage's. One for the whole row is rounded up to that.
 template <class Config> struct QuantizedTiles {
   using T = typename Config::Element;
   using W = QuantizedWeight<Config>;
@@ -59,7 +60,7 @@ template <class Config> struct QuantizedTiles {
 
   struct alignas(128) Stage {
     Vec<u32, 4> codes[Config::Steps * pieces][32];
-    u8 records[columns / group][W::record_bytes];
+    u8 records[(columns + group - 1) / group][W::record_bytes];
   };
   using Decoder = RowPairDecoder<T, W>;
 

@@ -62,7 +62,7 @@ template <class Config> struct QuantizedMma : Config {
         int step = first + threadIdx.x / 128, remaining = k - column - 64 * step;
         typename Stage::Decoder decoder;
         Vec<u32, 4> fragments[4];
-        stages[stage].template decode<true>(job.w, 0, step, decoder, fragments);
+        stages[stage].template decode<true>(job.w, column, 0, step, decoder, fragments);
         if (remaining < 64) Stage::trim(fragments, remaining);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {

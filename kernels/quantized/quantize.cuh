@@ -14,8 +14,8 @@ template <class Config> struct QuantizeRecords {
   using W = QuantizedWeight<Config>;
   static constexpr int threads = 256, lanes = 8;
   using Params = ConversionParams<Config>;
-  using T = typename W::Value;
-  using C = compute_t<T>;
+  using T = typename W::Scale;
+  using C = typename W::Product;
   using Bits = bits_t<T>;
   using Lanes = LaneReduction<lanes>;
 
@@ -39,7 +39,7 @@ template <class Config> struct QuantizeRecords {
         below = fmax(below, -value), above = fmax(above, value), nan_if_not_finite += value - value;
       }
       below = Lanes::max(below), above = Lanes::max(above), nan_if_not_finite = Lanes::sum(nan_if_not_finite);
-      C step =
+      C step = W::fp8 ? fmax(above, below) / largest_fp8<e4m3>() :
           W::zeros == no_zeros ? fmax(above, below) / (W::max_code / 2) : above / W::max_code + below / W::max_code;
       T scale = scale_for(above == 0 && below == 0 ? 1 : step);
       if (nan_if_not_finite == 0) zeros |= int(fmin(rint(below / convert<C>(scale)), C(W::max_code))) << i * W::bits;
@@ -61,6 +61,10 @@ template <class Config> struct QuantizeCodes {
   __device__ static u32 code(const W &w, C value, const u8 *record, int row) {
     C scale = W::scale(record, row);
     if (scale != scale) return 0;
+    if constexpr (W::fp8) {
+      u32 nearest = saturate_fp8<e4m3>(f32(value / scale)).bits;
+      return nearest - (fabs(convert<C>(w.value(nearest, record, row))) == infinity<C>());
+    }
     int zero = w.zero(record, row), nearest = min(max(int(rint(value / scale)) + zero, 0), W::max_code);
     bool overflows = fabs(convert<C>(w.value(nearest, record, row))) == infinity<C>();
     return nearest + overflows * (nearest > zero ? -1 : 1);

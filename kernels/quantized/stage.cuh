@@ -14,7 +14,8 @@ template <class T> __device__ inline u32 pair_fma(u32 a, u32 b, u32 c) {
 
 // Turns pairs of codes of one row and group into values of T. Every step is exact but the last product.
 template <class T, class W> struct RowDecoder {
-  static constexpr bool native = same<typename W::Scale, T> && same<typename W::Value, T>;
+  static constexpr bool native = W::mxfp4 ? same<T, bf16> && !same<typename W::Value, f16>
+                                          : same<typename W::Scale, T> && same<typename W::Value, T>;
   static constexpr u32 both = 0x10001, signs = 0x8000 * both, one = (same<T, f16> ? 0x3c00 : 0x3f80) * both;
   u32 shift, scale;
 
@@ -33,14 +34,29 @@ template <class T, class W> struct RowDecoder {
     else return pair_fma<T>(lop3<127, 0x4300>(word), one, lop3<128, 0xc380>(word));
   }
 
-  __device__ u32 decode(u32 word) const {
-    u32 difference = pair_fma<T>(shift, one ^ signs, to_biased_float(word));
-    if constexpr (native) return pair_fma<T>(difference, scale, signs);
-    auto value = [&](u16 bits) {
-      f32 exact = product(widen(T{bits}), __uint_as_float(scale));
+  // Two values through float32, from what the scale multiplies.
+  __device__ u32 scaled(f32 first, f32 second) const {
+    auto value = [&](f32 unscaled) {
+      f32 exact = product(unscaled, __uint_as_float(scale));
       return same<typename W::Value, T> ? exact : convert<f32>(convert<typename W::Value>(exact));
     };
-    return narrow_pair<T>(value(difference), value(difference >> 16));
+    return narrow_pair<T>(value(first), value(second));
+  }
+
+  __device__ u32 decode(u32 word, int pair) const {
+    if constexpr (W::fp8) {
+      float2 codes = widen_fp8_pair_f32<e4m3>(__byte_perm(word, 0, 0x3120) >> 16 * pair);
+      return scaled(codes.x, codes.y);
+    } else if constexpr (W::mxfp4 && native) {  // as widen_e2m1 does. 2^126 times the scale could overflow.
+      u32 copies = (word >> pair / 2 * 8 & 15 * both << pair % 2 * 4) * (0x1040 >> pair % 2 * 4);
+      return pair_fma<T>(pair_fma<T>(copies & 0x81c0 * both, 0x7e80 * both, signs), scale, signs);
+    } else if constexpr (W::mxfp4) {
+      return scaled(widen_e2m1(word >> 4 * pair & 15), widen_e2m1(word >> 4 * pair + 16 & 15));
+    } else {
+      u32 difference = pair_fma<T>(shift, one ^ signs, to_biased_float(word >> pair * W::bits));
+      if constexpr (native) return pair_fma<T>(difference, scale, signs);
+      else return scaled(widen(T{u16(difference)}), widen(T{u16(difference >> 16)}));
+    }
   }
 };
 
@@ -48,6 +64,17 @@ template <class T, class W> struct RowDecoder {
 template <class T, class W> struct RowPairDecoder {
   using Row = RowDecoder<T, W>;
   Row rows[2];
+
+  // Two scales as a pair of T. MXFP4's are moved to the exponents' places, where 0 and 255 need mending.
+  __device__ static u32 native_pair(Vec<typename W::Scale, 2> scales) {
+    if constexpr (W::mxfp4) {
+      u32 powers = __byte_perm(bit_cast<u16>(scales), 0, 0x4140) << 7;
+      asm("max.bf16x2 %0, %0, %1;" : "+r"(powers) : "r"(0x0040 * Row::both));
+      return pair_fma<T>(powers, 0, powers);
+    } else {
+      return bit_cast<u32>(scales);
+    }
+  }
 
   __device__ void read(const u8 *record, int pair, u32 common_zero) {
     auto scales = load_run<2>(reinterpret_cast<const typename W::Scale *>(record) + 2 * pair);
@@ -58,23 +85,38 @@ template <class T, class W> struct RowPairDecoder {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       rows[i].shift = Row::to_biased_float(zeros >> i * W::bits);
-      if constexpr (Row::native) rows[i].scale = __byte_perm(bit_cast<u32>(scales), 0, i ? 0x3232 : 0x1010);
-      else rows[i].scale = __float_as_uint(convert<f32>(scales.at[i]));
+      if constexpr (Row::native) rows[i].scale = __byte_perm(native_pair(scales), 0, i ? 0x3232 : 0x1010);
+      else rows[i].scale = __float_as_uint(W::widened(scales.at[i]));
     }
   }
 
   // One of the 16 pairs of codes that a lane has of a step.
   __device__ u32 decode(const Vec<u32, 4> (&words)[W::bits / 4], int pair) const {
-    return rows[pair % 2].decode(words[pair / W::pairs / 4].at[pair / W::pairs % 4] >> pair % W::pairs * W::bits);
+    return rows[pair % 2].decode(words[pair / W::pairs / 4].at[pair / W::pairs % 4], pair % W::pairs);
   }
 };
 
-// Steps of Slabs slabs and of Tokens rows of x, in shared memory. GroupSize is no more than the stage's columns.
+// The groups that a stage of so many Columns meets. GroupSize is a multiple of 16. If stages do not start with groups,
+// then which record a column has is known only at run time.
+template <int Columns, int GroupSize> struct StagedGroups {
+  static constexpr bool regular = Columns % GroupSize == 0;
+  static constexpr int lowest_bit = (Columns | GroupSize) & -(Columns | GroupSize);
+  static constexpr int granule = regular ? GroupSize : lowest_bit;  // columns that always share a record
+  static constexpr int most = (GroupSize - granule + Columns - 1) / GroupSize + 1;
+
+  // Of a column of the stage that starts at the weight's column `start`.
+  __device__ static int record(u32 start, int column) {
+    return regular ? column / GroupSize : (start % GroupSize + column) / GroupSize;
+  }
+};
+
+// Steps of Slabs slabs and of Tokens rows of x, in shared memory.
 template <class Job, int Slabs, int Tokens, int Steps, int GroupSize> struct alignas(1024) QuantizedStage {
   using T = typename Job::T;
   using W = typename Job::W;
   using X = SharedTile<T, Tokens, true>;
-  static constexpr int columns = 64 * Steps, groups = columns / GroupSize;
+  using Groups = StagedGroups<64 * Steps, GroupSize>;
+  static constexpr int columns = 64 * Steps, groups = Groups::most;
 
   u8 x[Steps][X::bytes];
   u8 codes[Slabs][Steps * W::step_bytes];
@@ -95,10 +137,10 @@ template <class Job, int Slabs, int Tokens, int Steps, int GroupSize> struct ali
 
   using Decoder = RowPairDecoder<T, W>;
 
-  // The four fragments of a step, for a lane that has decoded the stage's earlier steps, or none if Fresh. `thread` is
-  // the one of a warpgroup whose codes it takes.
+  // The four fragments of a step, for a lane that has decoded the stage's earlier steps, or none if Fresh. The stage
+  // starts at the weight's column `start`. `thread` is the one of a warpgroup whose codes the lane takes.
   template <bool Fresh = false>
-  __device__ void decode(const W &w, int slab, int step, Decoder &decoder, Vec<u32, 4> (&fragments)[4],
+  __device__ void decode(const W &w, int start, int slab, int step, Decoder &decoder, Vec<u32, 4> (&fragments)[4],
                          u32 thread = threadIdx.x % 128) const {
     Vec<u32, 4> words[W::bits / 4];
 #pragma unroll
@@ -106,8 +148,8 @@ template <class Job, int Slabs, int Tokens, int Steps, int GroupSize> struct ali
       words[i] = load_run<4>(reinterpret_cast<const u32 *>(codes[slab] + step * W::step_bytes + i * 2048) + thread * 4);
 #pragma unroll
     for (int pair = 0; pair < 16; ++pair) {
-      if (int column = 64 * step + 4 * pair; Fresh ? 4 * pair % GroupSize == 0 : column % GroupSize == 0)
-        decoder.read(records[slab] + column / GroupSize * W::record_bytes, thread / 4, w.common_zero);
+      if (int column = 64 * step + 4 * pair; (Fresh ? 4 * pair : column) % Groups::granule == 0)
+        decoder.read(records[slab] + Groups::record(start, column) * W::record_bytes, thread / 4, w.common_zero);
       fragments[pair / 4].at[pair % 4] = decoder.decode(words, pair);
     }
   }

@@ -1,6 +1,7 @@
 // A prepacked weight, in the layout that Go's package ops/quantized describes. A slab is 64 rows, a step is a k-tile of
 // 64 columns of one, and a record is its scales and zero points for one group.
 #pragma once
+#include "common/fp8.cuh"
 #include "common/math.cuh"
 #include "common/tile_order.cuh"
 
@@ -8,12 +9,19 @@ namespace gk {
 
 enum Zeros { no_zeros, packed_zeros, wide_zeros };
 
-// Scale is the type of the scales, and Value that of the dequantised weight.
+// MXFP4's scale: 2^(exponent - 127), or NaN for 255. It is exact in bfloat16 too.
+__device__ inline f32 widen_e8m0(u32 exponent) { return __uint_as_float(max(exponent << 23, 1u << 22) | (exponent + 1 & 256) << 14); }
+
+// The product copies a code to the sign's place and to the exponent's last bits, where it is 2^126 times too small.
+__device__ inline f32 widen_e2m1(u32 code) { return __uint_as_float(code * 0x10400000 & 0x81c00000) * 0x1p126f; }
+
+// Scale is the type of the scales, and Value that of the dequantised weight. Floating codes are e4m3 or e2m1.
 template <class Config> struct QuantizedWeight {
   using Scale = typename Config::Scale;
   using Value = typename Config::Value;
   static constexpr Zeros zeros = Zeros(Config::ZeroPoints);
   static constexpr int bits = Config::Bits, max_code = (1 << bits) - 1, pairs = 16 / bits;
+  static constexpr bool floating = Config::Floating, fp8 = floating && bits == 8, mxfp4 = floating && bits == 4;
   static constexpr int step_bytes = 64 * 64 * bits / 8, scale_bytes = 64 * sizeof(Scale);
   static constexpr int record_bytes = scale_bytes + (zeros == no_zeros ? 0 : zeros == packed_zeros ? 8 * bits : 256);
   using Product = pick<same<Scale, f64> || same<Value, f64>, f64, f32>;
@@ -35,8 +43,13 @@ template <class Config> struct QuantizedWeight {
     return {word / 128 % 4 * 16 + lane / 4 * 2 + pair % 2, pair / 2 * 8 + lane % 4 * 2 + i / pairs};
   }
 
+  __device__ static Product widened(Scale stored) {
+    if constexpr (mxfp4) return widen_e8m0(stored);
+    else return convert<Product>(stored);
+  }
+
   __device__ static Product scale(const u8 *record, int row) {
-    return convert<Product>(reinterpret_cast<const Scale *>(record)[row]);
+    return widened(reinterpret_cast<const Scale *>(record)[row]);
   }
 
   __device__ int zero(const u8 *record, int row) const {
@@ -45,9 +58,15 @@ template <class Config> struct QuantizedWeight {
     else return record[scale_bytes + row * bits / 8] >> row * bits % 8 & max_code;
   }
 
+  // What the scale multiplies.
+  __device__ static Product unscaled(int code, int zero) {
+    if constexpr (fp8) return widen_fp8(e4m3{u8(code)});
+    else if constexpr (mxfp4) return widen_e2m1(code);
+    else return Product(pick<zeros == wide_zeros, i64, int>(code) - zero);
+  }
+
   __device__ Value value(int code, const u8 *record, int row) const {
-    using Difference = pick<zeros == wide_zeros, i64, int>;
-    return convert<Value>(product(Product(Difference(code) - zero(record, row)), scale(record, row)));
+    return convert<Value>(product(unscaled(code, zero(record, row)), scale(record, row)));
   }
 
   // A block of Threads visits each place of a step with its value, which is zero beyond the last column.

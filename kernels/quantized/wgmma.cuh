@@ -118,7 +118,7 @@ template <class Config, class Job = QuantizedJob<Config>> struct QuantizedWgmma 
           int step = n / Slabs, i = n % Slabs, remaining = int(job.w.k) - column - 64 * step;
           wgmma_wait<1>();
           if (n == 1) s.pipeline.consumer_release_each_if(column != begin, last);
-          stage.decode(job.w, codes.slab(i), step, decoders[i], fragments[n % 2], codes.thread(i));
+          stage.decode(job.w, column, codes.slab(i), step, decoders[i], fragments[n % 2], codes.thread(i));
           if (RaggedK && remaining < 64) Stage::trim(fragments[n % 2], remaining);
           fence_operand(fragments[n % 2]), wgmma_fence();
 #pragma unroll

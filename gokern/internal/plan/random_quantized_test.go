@@ -14,15 +14,21 @@ import (
 
 // weight returns a quantised weight of any format, as its operations take it, and how many groups a row has.
 func (d dice) weight(t tensor.DType, batch tensor.Shape, n, k int64) (args []ops.Arg, groups int64) {
-	bits, group := oneOf[int64](d, 4, 8), oneOf(d, 0, 32, 32, 64, 128, 128, 128+128*d.Int64N(8), d.length())
+	bits, group := oneOf[int64](d, 4, 8), oneOf(d, 0, 32, 32, 64, 128, 128, 128+128*d.Int64N(8), 16+16*d.Int64N(40), d.length())
 	zeros := oneOf(d, "none", "none", "packed", "packed", "packed", "packed", "wide")
 	scales := oneOf(d, t, t, t, t, tensor.Float32, tensor.Float32, tensor.Float64)
+	version, codes := 1, fmt.Sprint(oneOf(d, "int", "uint"), bits)
+	if d.IntN(3) == 0 {
+		if version, codes, zeros, scales = 2, "fp8", "none", tensor.Float32; bits == 4 {
+			codes, group, scales = "mxfp4", 32, tensor.Uint8
+		}
+	}
 	if groups = min(k, 1); group > 0 {
 		groups = ops.CeilDiv(k, group)
 	}
 	record := 64*scales.Size() + 8*map[string]int64{"packed": bits, "wide": 32}[zeros]
 	packed := slices.Concat(batch, tensor.Shape{ops.CeilDiv(n, 64), ops.CeilDiv(k, 64)*512*bits + groups*record})
-	format := fmt.Sprintf("v1 %d %d %s%d %d %s %v %v", n, k, oneOf(d, "int", "uint"), bits, group, zeros, scales, t)
+	format := fmt.Sprintf("v%d %d %d %s %d %s %v %v", version, n, k, codes, group, zeros, scales, t)
 	return []ops.Arg{samples.Array(tensor.Uint8, packed...), oneOf(d, ops.Arg{}, d.optional(d.array(tensor.Int32, k))), samples.Text(format)}, groups
 }
 
@@ -39,6 +45,7 @@ func (d dice) quantized() Request {
 	case 1:
 		return Request{Op: quantized.Quantize, Args: []ops.Arg{
 			d.array(t, append(batch, n, k)...), samples.Setting(oneOf[int64](d, 4, 8)), d.optional(samples.Setting(1 + d.length())), samples.Setting(d.Int64N(2)),
+			samples.Setting(0),
 		}}
 	}
 	x, xScales := d.array(t, append(d.broadcasting(batch), m, k)...), ops.Arg{}

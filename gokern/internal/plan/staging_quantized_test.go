@@ -27,7 +27,7 @@ func TestChunksKeepQuantizedWeightsAndSharedScalesWhole(t *testing.T) {
 		{quantized.QuantizedLinear, product(1), []bool{false, true}},
 		{quantized.QuantizedLinear, product(m / 2), []bool{true, true}},
 		{quantized.Dequantize, []ops.Arg{samples.Array(tensor.Uint8, 64, slabs, slabBytes), none, format}, []bool{false, true, true}},
-		{quantized.Quantize, []ops.Arg{samples.Array(tensor.Float32, 64, n, k), {Kind: ops.Int, Int: 4}, none, {Kind: ops.Int}},
+		{quantized.Quantize, []ops.Arg{samples.Array(tensor.Float32, 64, n, k), {Kind: ops.Int, Int: 4}, none, {Kind: ops.Int}, {Kind: ops.Int}},
 			[]bool{false, true, true}},
 	} {
 		op := withScratch(c.op, func([]ops.Arg, ops.View) int64 { return 0 })

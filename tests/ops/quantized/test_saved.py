@@ -130,7 +130,7 @@ def test_a_missing_field_is_named(name):
 @pytest.mark.parametrize(
     "name, value, words",
     [
-        ("version", np.array(2), "version is 2, but must be 1; a later version needs a later gokern"),
+        ("version", np.array(3), "version is 3, but must be 1 or 2; a later version needs a later gokern"),
         ("version", np.array(1.0), "version is float64"),
         ("version", np.array([1, 1]), r"version has shape \(2,\)"),
         ("shape", np.array([10]), r"shape is \[10\]"),
@@ -258,4 +258,4 @@ def test_an_exported_program_holds_the_documented_packing(backend, w, text):
 def test_a_later_packing_asks_for_a_later_release():
     packed = torch.zeros(1, 1, dtype=torch.uint8, device="meta")
     with pytest.raises(ValueError, match="a later one needs a later gokern"):
-        torch.ops.gokern.dequantize(packed, None, "v2 and so on")
+        torch.ops.gokern.dequantize(packed, None, "v3 and so on")

@@ -15,6 +15,7 @@ var Quantize = ops.Register(&ops.Op{
 	Params: []ops.Param{
 		{Name: "weight", Types: tensor.Floats}, {Name: "bits", Role: ops.Integer},
 		{Name: "group_size", Role: ops.Integer, Optional: true}, {Name: "symmetric", Role: ops.Flag},
+		{Name: "floating", Role: ops.Flag, Default: "0"}, // bits="fp8"
 	},
 	Results: []ops.Result{{Name: "q"}},
 	Refine: func(args []ops.Arg, spec *ops.Spec) error {
@@ -36,7 +37,9 @@ var Quantize = ops.Register(&ops.Op{
 		return func(m ops.Memory) error { return w.quantize(m, args[0].View) }
 	},
 	Samples: func(add func(...ops.Arg)) {
-		add(samples.Array(tensor.BFloat16, 4096, 4096), samples.Setting(4), samples.Setting(128), samples.Setting(0))
+		weight := samples.Array(tensor.BFloat16, 4096, 4096)
+		add(weight, samples.Setting(4), samples.Setting(128), samples.Setting(0), samples.Setting(0))
+		add(weight, samples.Setting(8), samples.None, samples.Setting(0), samples.Setting(1))
 	},
 })
 
@@ -69,18 +72,27 @@ var Dequantize = ops.Register(&ops.Op{
 
 // SampleWeight returns a weight with zero points.
 func SampleWeight(t tensor.DType, n, k, bits, group int64) (q, format ops.Arg) {
-	format = samples.Text(fmt.Sprintf("v1 %d %d uint%d %d packed %v %v", n, k, bits, group, t, t))
+	return sampleOf(fmt.Sprintf("v1 %d %d uint%d %d packed %v %v", n, k, bits, group, t, t))
+}
+
+// SampleFloating returns a weight of FP8, or at 4 bits of MXFP4, whose group must be 32.
+func SampleFloating(t tensor.DType, n, k, bits, group int64) (q, _ ops.Arg) {
+	return sampleOf(fmt.Sprintf("v2 %d %d %s %d none %v %v", n, k, format{bits: bits, floating: true}.name(), group, floatingScales(bits), t))
+}
+
+func sampleOf(text string) (q, format ops.Arg) {
+	format = samples.Text(text)
 	return ops.View{Layout: must(parseFormat(format)).packedLayout(nil)}.AsArg(), format
 }
 
 // quantizedFormat returns the format of what [Quantize] makes of its arguments.
 func quantizedFormat(args []ops.Arg) (format, error) {
-	from, bits, group, symmetric := args[0].View, args[1], args[2], args[3]
+	from, bits, group, symmetric, floating := args[0].View, args[1], args[2], args[3], args[4].Int == 1
 	switch {
 	case from.Rank() < 2 || max(rows(from), columns(from)) > longestSide:
 		return format{}, fault.New(fault.Value, "weight has shape %v, but must be (..., outputs, inputs), each at most 2^40", from.Shape)
-	case bits.Int != 4 && bits.Int != 8:
-		return format{}, fault.New(fault.Value, "bits is %s, but must be 4 or 8", bits.Spelled())
+	case (bits.Int != 4 || floating) && bits.Int != 8:
+		return format{}, fault.New(fault.Value, `bits is %s, but must be 4 or 8, or "fp8"`, bits.Spelled())
 	case group.Kind == ops.Int && group.Int < 1:
 		return format{}, fault.New(fault.Value, "group_size is %s, but must be positive, or None for the whole row", group.Spelled())
 	}
@@ -88,7 +100,9 @@ func quantizedFormat(args []ops.Arg) (format, error) {
 	if f.group = groupWithin(0, f.k); group.Kind == ops.Int {
 		f.group = groupWithin(group.Int, f.k)
 	}
-	if symmetric.Int == 1 {
+	if floating {
+		f.floating, f.zeros, f.scales = true, noZeros, floatingScales(f.bits)
+	} else if symmetric.Int == 1 {
 		f.signed, f.zeros = true, noZeros
 	}
 	return f, nil

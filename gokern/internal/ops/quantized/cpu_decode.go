@@ -1,6 +1,7 @@
 package quantized
 
 import (
+	"math"
 	"slices"
 	"unsafe"
 
@@ -14,6 +15,18 @@ import (
 const runColumns = 16
 
 const runSize = runColumns * slabRows
+
+// The values of MXFP4's codes and scales. The first is as long as a byte's range, to need no bounds checks.
+var (
+	e2m1 = [256]float32{0, .5, 1, 1.5, 2, 3, 4, 6, float32(math.Copysign(0, -1)), -.5, -1, -1.5, -2, -3, -4, -6}
+	e8m0 = func() (values [256]float32) {
+		for exponent := range values {
+			values[exponent] = float32(math.Ldexp(1, exponent-127))
+		}
+		values[255] = float32(math.NaN())
+		return values
+	}()
+)
 
 // decoder turns steps of slabs into panels of values. It serves one goroutine.
 type decoder interface {
@@ -53,7 +66,7 @@ func (d *decoderIn[T]) decode(panel unsafe.Pointer, s slab, start int64) {
 		for column < stop {
 			width := min(runColumns, stop-column)
 			first := (column - start) * slabRows
-			d.run(unsafe.Add(panel, first*size), d.codes[first:][:width*slabRows], s.zeros == wideZeros)
+			d.run(unsafe.Add(panel, first*size), d.codes[first:][:width*slabRows], s.format)
 			column += width
 		}
 	}
@@ -65,7 +78,13 @@ func (d *decoderIn[T]) loadRecord(r record) {
 	}
 	d.cached = &r.scaleBytes[0]
 	r.readZeros(&d.zeros)
-	vec.Convert(d.types[0], unsafe.Pointer(&d.scales), r.scales, unsafe.Pointer(d.cached), slabRows)
+	if r.isMXFP4() {
+		for row, exponent := range r.scaleBytes {
+			d.scales[row] = T(e8m0[exponent])
+		}
+	} else {
+		vec.Convert(d.types[0], unsafe.Pointer(&d.scales), r.scales, unsafe.Pointer(d.cached), slabRows)
+	}
 	for row, zero := range &d.zeros {
 		d.shifts[row] = -T(zero)
 	}
@@ -75,18 +94,27 @@ func (d *decoderIn[T]) loadRecord(r record) {
 	}
 }
 
-func (d *decoderIn[T]) run(to unsafe.Pointer, codes []uint8, wide bool) {
+func (d *decoderIn[T]) run(to unsafe.Pointer, codes []uint8, f *format) {
 	n, last := len(codes), len(d.types)-1
 	values := d.values[:n]
 	if last == 0 {
 		values = vec.View[T](to, n)
 	}
 	from := unsafe.Pointer(&values[0])
-	if wide { // T may not hold the zero point
+	switch {
+	case f.floating:
+		table := &e2m1
+		if f.isFP8() {
+			table = &vec.E4M3.Values
+		}
+		for i, code := range codes {
+			values[i] = T(table[code])
+		}
+	case f.zeros == wideZeros: // T may not hold the zero point
 		for i, code := range codes {
 			values[i] = T(int64(code) - int64(d.zeros[i%slabRows]))
 		}
-	} else {
+	default:
 		vec.Convert(d.types[0], from, tensor.Uint8, unsafe.Pointer(&codes[0]), n)
 		vec.Add(values, values, d.shifts[:])
 	}

@@ -79,9 +79,12 @@ func (q *quantizer[T]) round(codes []uint8, values []T, r record, row int64) {
 		cpu.Clear(q.scope, codes)
 		return
 	}
-	if r.signed {
+	switch {
+	case r.floating:
+		q.chooseScale(r.scales, max(hi, -lo)/T(vec.E4M3.Largest), hi == lo)
+	case r.signed:
 		q.chooseScale(r.scales, max(hi, -lo)/(zero-1), hi == lo)
-	} else {
+	default:
 		q.chooseScale(r.scales, hi/top-lo/top, hi == lo)
 		zero = min(rint(-lo/q.scale), top)
 	}
@@ -89,7 +92,19 @@ func (q *quantizer[T]) round(codes []uint8, values []T, r record, row int64) {
 	r.setZero(row, int32(zero))
 
 	for start, end := range cpu.Steps(q.scope, len(values)) {
-		q.encode(codes[start:end], values[start:end], zero, top)
+		if r.floating {
+			q.encodeFP8(codes[start:end], values[start:end])
+		} else {
+			q.encode(codes[start:end], values[start:end], zero, top)
+		}
+	}
+}
+
+// encodeFP8 takes the next smaller code for one whose value would overflow.
+func (q *quantizer[T]) encodeFP8(codes []uint8, values []T) {
+	for i, value := range values {
+		code := vec.E4M3.Saturate(float32(value / q.scale))
+		codes[i] = code - uint8(ops.Bit(T(T(vec.E4M3.Values[code&0x7f])*q.scale) >= q.overflow))
 	}
 }
 
@@ -144,7 +159,7 @@ func (q *quantizer[T]) chooseScale(t tensor.DType, step T, allZero bool) {
 	if allZero {
 		step = 1
 	}
-	compute, scale, bits := t.Compute(), unsafe.Pointer(&q.scale), unsafe.Pointer(&q.bits)
+	compute, scale, bits := vec.TypeOf[T](), unsafe.Pointer(&q.scale), unsafe.Pointer(&q.bits)
 	q.scale, q.bits = step, 0
 	vec.Convert(t, bits, compute, scale, 1)
 	if vec.Convert(compute, scale, t, bits, 1); q.scale < step || q.scale == 0 {

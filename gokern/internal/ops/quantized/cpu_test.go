@@ -185,7 +185,7 @@ func TestAWeightThatDoesNotFitItsFormatIsRefused(t *testing.T) {
 	packed := cputest.Dense(tensor.Uint8, 1, 2368)
 	gapped := cputest.New(tensor.Layout{Type: tensor.Uint8, Shape: packed.Shape, Strides: []int64{0, 2}})
 	for want, given := range map[string][]any{
-		"needs a later gokern":  {packed, nil, "v2 and so on"},
+		"needs a later gokern":  {packed, nil, "v3 and so on"},
 		"that of a Quantized":   {packed, nil, text + " more"},
 		`uint3 32`:              {packed, nil, strings.Replace(text, "uint4", "uint3", 1)},
 		`v1 -3`:                 {packed, nil, strings.Replace(text, " 3", " -3", 1)},
@@ -226,7 +226,7 @@ func BenchmarkCPU(b *testing.B) {
 	for i := range weight.Count() {
 		*(*uint16)(unsafe.Add(weight.Data, 2*i)) = 0x3c00 + uint16(rng.Uint32()&0x83ff)
 	}
-	quantize, packed := prepare(b, nil, Quantize, weight, 4, 128, 0)
+	quantize, packed := prepare(b, nil, Quantize, weight, 4, 128, 0, 0)
 	cputest.Benchmark(b, "quantize", quantize, weight)
 	dequantize, _ := prepare(b, nil, Dequantize, packed[0], nil, text)
 	cputest.Benchmark(b, "dequantize", dequantize, weight)
@@ -244,7 +244,7 @@ func TestCPULongSumsDoNotDrift(t *testing.T) {
 		x := s.Terms(7, 1<<17, 3<<18)
 		ones := cputest.Of(s.Type, tensor.Shape{1}, 1)
 		ones.Layout = ones.BroadcastTo(tensor.Shape{1, x.Shape[1]})
-		quantize, packed := prepare(s, nil, Quantize, ones, 4, nil, 0)
+		quantize, packed := prepare(s, nil, Quantize, ones, 4, nil, 0, 0)
 		text := fmt.Sprintf("v1 1 %d uint4 %[1]d packed %v %[2]v", x.Shape[1], s.Type)
 		dequantize, values := prepare(s, nil, Dequantize, packed[0], nil, text)
 		multiply, out := prepare(s, nil, QuantizedLinear, x.Array, packed[0], nil, text, nil, nil, nil, nil)

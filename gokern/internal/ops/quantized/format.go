@@ -10,6 +10,9 @@
 //
 // A record is the rows' scales and then their zero points, as [zeroKind] says. All padding is zero.
 //
+// Version 2 adds floating-point codes, whose bits lie in the same places, and which have no zero points. FP8 is e4m3 with
+// float32 scales. MXFP4 is e2m1 in groups of 32, and its scales are e8m0: a byte s stands for 2^(s-127), and 255 for NaN.
+//
 // If the weight has an order, stored column j is its column order[j], and groups run along the stored columns.
 //
 // Exported programs hold this packing, so it is stored data: another layout needs another version, and has to read this one.
@@ -28,11 +31,12 @@ import (
 const (
 	family = "quantized"
 
-	layoutVersion = 1
+	latestVersion = 2
 
 	slabRows    = 64
 	stepColumns = 64 // k is padded to whole steps
 	pieceBytes  = 2048
+	mxGroup     = 32
 
 	longestSide = 1 << 40 // keeps a slab's size from overflowing
 )
@@ -51,7 +55,8 @@ var zeroNames = []string{"none", "packed", "wide"}
 // format is all that is known of a weight but its bytes, its batch and its order.
 type format struct {
 	n, k, bits, group int64 // group is from 1 to k, or 1 if k is 0
-	signed            bool
+	signed            bool // integers
+	floating          bool // the codes are e4m3 or e2m1
 	zeros             zeroKind
 	scales, dtype     tensor.DType // a weight's value is rounded to dtype
 }
@@ -62,19 +67,46 @@ func parseFormat(arg ops.Arg) (f format, err error) {
 	var version int
 	var codes, zeros, scales, dtype string
 	count, err := fmt.Sscanf(arg.Text, "v%d %d %d %s %d %s %s %s\n", &version, &f.n, &f.k, &codes, &f.group, &zeros, &scales, &dtype)
-	if count > 0 && version != layoutVersion {
-		return f, fault.New(fault.Value, "format is %s, but must be v%d; a later one needs a later gokern",
-			arg.Spelled(), layoutVersion)
+	if count > 0 && (version < 1 || version > latestVersion) {
+		return f, fault.New(fault.Value, "format is %s, but must be from v1 to v%d; a later one needs a later gokern",
+			arg.Spelled(), latestVersion)
 	}
 	kind := slices.Index([]string{"uint4", "int4", "uint8", "int8"}, codes)
 	f.bits, f.signed = 4+4*ops.Bit(kind >= 2), kind%2 == 1
-	f.zeros, f.scales, f.dtype = zeroKind(slices.Index(zeroNames, zeros)), tensor.Floats.Named(scales), tensor.Floats.Named(dtype)
-	if err != nil || kind < 0 || f.zeros < 0 || f.scales == tensor.Invalid || f.dtype == tensor.Invalid ||
+	scaleTypes, zeroKinds := tensor.Floats, zeroNames
+	if version == 2 {
+		kind = slices.Index([]string{"mxfp4", "fp8"}, codes)
+		f.bits, f.signed, f.floating = 4+4*ops.Bit(kind == 1), false, true
+		scaleTypes, zeroKinds = tensor.Types{floatingScales(f.bits)}, zeroNames[:packedZeros]
+	}
+	f.zeros, f.scales, f.dtype = zeroKind(slices.Index(zeroKinds, zeros)), scaleTypes.Named(scales), tensor.Floats.Named(dtype)
+	if err != nil || kind < 0 || f.zeros < 0 || (f.isMXFP4() && f.group != mxGroup) || f.scales == tensor.Invalid || f.dtype == tensor.Invalid ||
 		min(f.n, f.k, f.group) < 0 || max(f.n, f.k) > longestSide {
 		return f, fault.New(fault.Value, "format is %s, but must be that of a QuantizedWeight", arg.Spelled())
 	}
 	f.group = groupWithin(f.group, f.k)
 	return f, nil
+}
+
+func floatingScales(bits int64) tensor.DType {
+	if bits == 4 {
+		return tensor.Uint8
+	}
+	return tensor.Float32
+}
+
+func (f format) isFP8() bool   { return f.floating && f.bits == 8 }
+func (f format) isMXFP4() bool { return f.floating && f.bits == 4 }
+
+// name returns that of the codes, whatever their sign.
+func (f format) name() string {
+	switch {
+	case f.isFP8():
+		return "fp8"
+	case f.isMXFP4():
+		return "mxfp4"
+	}
+	return fmt.Sprint("int", f.bits)
 }
 
 // groupWithin returns the columns that a group of the given size has in a row of k. A size of 0 is the whole row.
@@ -101,7 +133,12 @@ func (f format) recordBytes() int64 {
 func (f format) middle() int64 { return 1 << (f.bits - 1) }
 
 // product returns the type in which a code is multiplied by its scale.
-func (f format) product() tensor.DType { return max(f.scales.Compute(), f.dtype.Compute()) }
+func (f format) product() tensor.DType {
+	if f.scales == tensor.Float64 {
+		return f.scales
+	}
+	return f.dtype.Compute()
+}
 
 // weight is a checked weight. order is (k,), or has an Invalid type.
 type weight struct {

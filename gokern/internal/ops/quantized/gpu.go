@@ -56,8 +56,8 @@ func (j job) refusal(gpu *driver.Properties, variant ops.Variant) string {
 		return "does not take x_scales"
 	case w.k == 0 || max(j.m(), w.n, w.k) > maxSide:
 		return fmt.Sprintf("needs each dimension to be from 1 to %d", maxSide)
-	case w.groups() > 1 && w.group != 32 && w.group != 64 && w.group%128 != 0:
-		return fmt.Sprintf("needs groups of 32, 64, a multiple of 128 or a whole row, but they are of %d", w.group)
+	case w.groups() > 1 && w.group%16 != 0:
+		return fmt.Sprintf("needs groups of a multiple of 16 or a whole row, but they are of %d", w.group)
 	case w.zeros == wideZeros:
 		return "needs zero points within the codes' range"
 	case w.product() == tensor.Float64:
@@ -104,7 +104,7 @@ func (j job) pairedOutputs() bool {
 
 func (j job) kernel(variant ops.Variant, design string, config ops.Config) ops.Kernel {
 	return ops.Kernel{
-		Name:   fmt.Sprintf("quantized_linear_%s_int%d_%s", variant, j.w.bits, j.x.Type.Short()),
+		Name:   fmt.Sprintf("quantized_linear_%s_%s_%s", variant, j.w.name(), j.x.Type.Short()),
 		Header: fmt.Sprintf("quantized/%s.cuh", variant), Design: design,
 		Config: config.With(j.w.config()).With(ops.Config{
 			"X": j.x.Type, "Out": j.out.Type, "PairedOutputs": variant != reference && j.pairedOutputs(), "BatchRank": j.batchLoops().KernelRank(),
@@ -140,17 +140,24 @@ func (j job) planReference(b *ops.Builder) {
 			Divisor("x_rows", max(j.xRows, 1)).Divisor("x_group", max(j.xGroup, 1)))
 }
 
-// maxSteps returns the steps that a stage may have, for no group to straddle two.
+// maxSteps returns the steps that a stage may have. With two, no multiple of 128 straddles stages.
 func (f format) maxSteps() int64 {
 	return 4 - 2*ops.Bit(f.groups() > 1 && f.group > 128 && f.group%256 != 0)
 }
 
-// stagedGroup returns the columns that share a record within a stage.
+// stagedGroup returns a QuantizedStage's GroupSize. All groups that are whole stages share a kernel.
 func (f format) stagedGroup(steps int64) int64 {
-	if f.groups() == 1 {
+	if f.groups() == 1 || f.group%(steps*stepColumns) == 0 {
 		return steps * stepColumns
 	}
-	return min(f.group, steps*stepColumns)
+	return f.group
+}
+
+// stagedRecords returns the most groups that a stage meets. Its steps are a power of two.
+func (f format) stagedRecords(steps int64) int64 {
+	group, columns := f.stagedGroup(steps), steps*stepColumns
+	granule := min(group&-group, columns)
+	return ops.CeilDiv(group-granule+columns, group)
 }
 
 // promotionInterval returns the stages between promotions, for an accumulator that takes so many steps of each and one of so
@@ -161,7 +168,7 @@ func (j job) promotionInterval(b *ops.Builder, steps, parts int64) int64 {
 
 // stageBytes returns the size of a QuantizedStage.
 func (f format) stageBytes(slabs, tokens, steps int64) int64 {
-	records := steps * stepColumns / f.stagedGroup(steps)
+	records := f.stagedRecords(steps)
 	return ops.RoundUp(steps*tokens*2*stepColumns+slabs*(steps*f.stepBytes()+records*f.recordBytes()), 1024)
 }
 

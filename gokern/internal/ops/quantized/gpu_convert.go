@@ -14,7 +14,7 @@ type zerosName string
 // config returns a QuantizedWeight's arguments.
 func (f format) config() ops.Config {
 	kinds := [...]zerosName{noZeros: "no_zeros", packedZeros: "packed_zeros", wideZeros: "wide_zeros"}
-	return ops.Config{"Bits": f.bits, "ZeroPoints": kinds[f.zeros], "Scale": f.scales, "Value": f.dtype}
+	return ops.Config{"Bits": f.bits, "Floating": f.floating, "ZeroPoints": kinds[f.zeros], "Scale": f.scales, "Value": f.dtype}
 }
 
 // params returns a QuantizedWeight.
@@ -36,7 +36,7 @@ func (w weight) launchConversion(b *ops.Builder, name, header, design string, de
 	loops := ops.NewLoops(-1, ops.BatchOf(w.packed), ops.BatchOf(dense))
 	tiles := ops.NewTileScheduler(dense.Shape, slabRows, columns, 1)
 	b.Launch(ops.Kernel{
-		Name: fmt.Sprintf("%s_int%d_%s", name, w.bits, w.dtype.Short()), Header: header, Design: design,
+		Name: fmt.Sprintf("%s_%s_%s", name, w.name(), w.dtype.Short()), Header: header, Design: design,
 		Config: w.config().With(ops.Config{"BatchRank": loops.KernelRank()}),
 	}, ops.Grid(tiles.Count(), 1, 256),
 		new(ops.Params).Struct("w", w.params()).Matrix("dense", dense).Walk("batch", loops).TileScheduler("tiles", tiles).Struct("order", w.columnOrder()))

@@ -54,7 +54,7 @@ func (p Product) Plan(b *ops.Builder) error {
 // addLayers turns the kernel and the QuantizedJob for one weight into those for the layers.
 func (j job) addLayers(kernel *ops.Kernel, params *ops.Params) {
 	p := j.joined
-	kernel.Name = fmt.Sprintf("%s_%s_int%d_%s", p.Name, wgmma, j.w.bits, j.x.Type.Short())
+	kernel.Name = fmt.Sprintf("%s_%s_%s_%s", p.Name, wgmma, j.w.name(), j.x.Type.Short())
 	kernel.Header, kernel.Design = "quantized/layers.cuh", "QuantizedLayersWgmma"
 	kernel.Config.With(ops.Config{"Layers": len(p.Layers), "Gated": p.Gated})
 	for _, l := range p.Layers {

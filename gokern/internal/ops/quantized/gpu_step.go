@@ -13,16 +13,24 @@ const TileRows = 16
 
 // TilesRefusal returns why the weights cannot be loaded in those tiles, if they cannot.
 func (p Product) TilesRefusal(gpu *driver.Properties) string {
-	if group := p.weight(0).group; group != 32 && group != 64 && group != 128 {
-		return "needs groups of 32, 64 or 128"
+	if w := p.weight(0); w.groups() > 1 && 128%w.group != 0 {
+		return "needs groups that divide 128, or a whole row"
 	}
 	return p.Refusal(gpu)
+}
+
+// tileGroup returns the GroupSize for stages of so many steps.
+func (f format) tileGroup(steps int64) int64 {
+	if f.groups() == 1 {
+		return ops.RoundUp(f.k, steps*stepColumns)
+	}
+	return f.group
 }
 
 // TileStageBytes returns the size of a stage of so many steps, which must be even.
 func (p Product) TileStageBytes(steps int64) int64 {
 	w := p.weight(0)
-	return ops.RoundUp(steps*w.stepBytes()*TileRows/slabRows+steps*stepColumns/w.group*w.recordBytes(), 128)
+	return ops.RoundUp(steps*w.stepBytes()*TileRows/slabRows+ops.CeilDiv(steps*stepColumns, w.tileGroup(steps))*w.recordBytes(), 128)
 }
 
 // TileParams returns the QuantizedTiles for stages of so many steps, and its part of the kernel's Config.
@@ -41,5 +49,5 @@ func (p Product) TileParams(steps int64) (*ops.Params, ops.Config) {
 		params.Address("data", l.Weight)
 	}
 	params.Int("pitch", first.slabBytes()).Int("common_zero", first.middle()*ops.Bit(first.signed)).Int("padding", make([]int64, 6-len(p.Layers))...)
-	return params, first.config().With(ops.Config{"GroupSize": first.group})
+	return params, first.config().With(ops.Config{"GroupSize": first.tileGroup(steps)})
 }

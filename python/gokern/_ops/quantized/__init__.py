@@ -26,7 +26,7 @@ def not_quantized(operation: str, name: str, value: Any) -> TypeError:
 def quantize(
     weight: Any,
     *,
-    bits: int = 4,
+    bits: int | str = 4,
     group_size: int | None = 128,
     symmetric: bool = False,
     out: QuantizedWeight | None = None,
@@ -36,22 +36,26 @@ def quantize(
     """Return a weight `(..., N, K)` rounded to the nearest of `2**bits` even steps, chosen for each group of a row.
 
     `group_size=None` is the whole row. The steps span the group and zero, with a zero point; `symmetric` ones have
-    signed codes and none. `out` is an earlier result of the same call. No gradient passes through.
+    signed codes and none. `bits="fp8"` rounds to e4m3 instead, with a float32 scale. `out` is an earlier result of the
+    same call. No gradient passes through.
     """
     weight = detached(Reader("quantize").floats("weight", weight) if isinstance(weight, (list, tuple)) else weight)
     if group_size is True:
         raise TypeError("quantize: group_size is True, but must be an integer or None")
     flag = int(symmetric) if isinstance(symmetric, (bool, np.bool_)) else symmetric
+    fp8 = isinstance(bits, str) and Reader("quantize").bits_or_fp8(bits) == "fp8"
     if out is not None:
         _check_out(out, weight, bits, group_size, flag)
-    packed = caller()("quantize", None if out is None else out._packed, device, variant, weight, bits, group_size, flag)
+    settings = 8 if fp8 else bits, group_size, flag, int(fp8)
+    packed = caller()("quantize", None if out is None else out._packed, device, variant, weight, *settings)
     if isinstance(packed, dict):  # the plan, for `explain`
         return packed  # type: ignore[return-value]
     if out is not None:
         return out
     shape, dtype = _shape_and_type(weight)
     n, k, size = operator.index(shape[-2]), operator.index(shape[-1]), group_size and operator.index(group_size)
-    return QuantizedWeight(_packed=packed, _format=quantized(n, k, dtype, operator.index(bits), size, bool(flag)))
+    bits = bits if isinstance(bits, str) else operator.index(bits)
+    return QuantizedWeight(_packed=packed, _format=quantized(n, k, dtype, bits, size, bool(flag)))
 
 
 def _shape_and_type(array: Any, operation: str = "quantize", name: str = "weight") -> tuple[tuple[int, ...], str]:
@@ -61,7 +65,7 @@ def _shape_and_type(array: Any, operation: str = "quantize", name: str = "weight
     return found.shape, _dtypes.NAMES[found.dtype]
 
 
-def _check_out(out: Any, weight: Any, bits: int, group_size: int | None, symmetric: int) -> None:
+def _check_out(out: Any, weight: Any, bits: int | str, group_size: int | None, symmetric: int) -> None:
     if not isinstance(out, QuantizedWeight):
         raise not_quantized("quantize", "out", out)
     shape, dtype = _shape_and_type(weight)

@@ -94,6 +94,12 @@ class Reader:
             raise self.wrong(name, f"is {array.dtype}", "hold integers", TypeError)
         return array
 
+    def bytes(self, name: str, value: Any) -> Host:
+        array = self.array(name, value)
+        if array.dtype != np.uint8:
+            raise self.wrong(name, f"is {array.dtype}", "be uint8", TypeError)
+        return array
+
     def floats(self, name: str, value: Any) -> Host:
         array = self.array(name, value)
         if isinstance(value, list | tuple | int) and array.dtype.kind == "i":
@@ -131,6 +137,12 @@ class Reader:
     def bits(self, value: Any, name: str = "bits") -> int:
         if (bits := self.integer(name, value)) not in (4, 8):
             raise self.wrong(name, f"is {bits}", "be 4 or 8")
+        return bits
+
+    def bits_or_fp8(self, value: Any) -> int | str:
+        """Check the `bits` of `quantize`."""
+        if (bits := value if isinstance(value, str) else self.integer("bits", value)) not in (4, 8, "fp8"):
+            raise self.wrong("bits", f"is {bits!r}", 'be 4 or 8, or "fp8"')
         return bits
 
     def group_size(self, value: Any) -> int | None:

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 
 from ..._runtime import _dtypes
-from .format import Format
+from .format import MX_GROUP, Format, floating
 from .parts import Host, Parts, Reader, groups_of, join_nibbles, split_nibbles
 
-VERSION = 1
+_EXPONENT_BITS = {8: 4, 4: 2}  # of a floating-point code, by all its bits
 FIELDS = (
-    *("version", "shape", "bits", "group_size", "signed", "has_zeros", "has_g_idx", "dtype"),
+    *("version", "shape", "bits", "group_size", "signed", "has_zeros", "has_g_idx", "exponent_bits", "dtype"),
     *("codes", "scales", "zeros", "g_idx"),
 )
 
 
 def header(format: Format, batch: tuple[int, ...], has_g_idx: bool) -> dict[str, Host]:
     numbers = {
-        "version": VERSION,
+        "version": format.version,
         "shape": (*batch, format.n, format.k),
         "bits": format.bits,
         "group_size": format.group_size or 0,
@@ -26,6 +26,8 @@ def header(format: Format, batch: tuple[int, ...], has_g_idx: bool) -> dict[str,
         "has_zeros": format.zeros != "none",
         "has_g_idx": has_g_idx,
     }
+    if format.floating:
+        numbers["exponent_bits"] = _EXPONENT_BITS[format.bits]
     fields = {name: np.array(value, np.int64) for name, value in numbers.items()}
     return fields | {"dtype": np.zeros((), _dtypes.as_numpy(_dtypes.CODES[format.dtype]))}
 
@@ -76,6 +78,19 @@ class _Fields:
             raise self.read.wrong(self.prefix + name, "is present", f"not be, since has_{name} is 0")
         return bool(wanted)
 
+    def floating(self, n: int, k: int, dtype: str, bits: int, group_size: int | None) -> tuple[Format, Host]:
+        """Return the format and the scales of version 2, whose other numbers follow from its bits."""
+        format = floating(n, k, dtype, bits, group_size)
+        fixed = {"exponent_bits": _EXPONENT_BITS[bits], "signed": 1, "has_zeros": 0, "has_g_idx": 0}
+        for name, value in (fixed | ({"group_size": MX_GROUP} if bits == 4 else {})).items():
+            self.number(name, value, value, f"{value} for {format.name}")
+        if bits == 4 and k % MX_GROUP:
+            raise self.read.wrong(self.prefix + "shape", f"ends in {k}", f"end in a multiple of {MX_GROUP} for mxfp4")
+        key, value = self["scales"]
+        if (scales := self.read.array(key, value)).dtype.name != format.scales:
+            raise self.read.wrong(key, f"is {scales.dtype}", f"be {format.scales} for {format.name}", TypeError)
+        return format, scales
+
 
 def from_fields(caller: str, arrays: Any, prefix: str) -> tuple[Parts, Any]:
     """Return the parts, and the array whose kind and device they should take."""
@@ -83,7 +98,7 @@ def from_fields(caller: str, arrays: Any, prefix: str) -> tuple[Parts, Any]:
     if not isinstance(arrays, Mapping):
         raise read.wrong("arrays", f"is of type {type(arrays).__name__}", "map names to arrays", TypeError)
     fields = _Fields(read, arrays, prefix)
-    fields.number("version", VERSION, VERSION, f"{VERSION}; a later version needs a later gokern")
+    version = fields.number("version", 1, 2, "1 or 2; a later version needs a later gokern")
     key, value = fields["shape"]
     shape = read.within(key, read.integers(key, value), 0, 2**40)
     if shape.ndim != 1 or shape.size < 2:
@@ -91,15 +106,18 @@ def from_fields(caller: str, arrays: Any, prefix: str) -> tuple[Parts, Any]:
     *batch, n, k = shape.tolist()
     bits = read.bits(fields.number("bits", 4, 8, "4 or 8"), prefix + "bits")
     group_size = fields.number("group_size", 0, 2**63 - 1, "positive, or 0 for the whole row") or None
-    signed, scales = bool(fields.number("signed", 0, 1, "0 or 1")), read.floats(*fields["scales"])
-    types = scales.dtype.name, read.floats(*fields["dtype"]).dtype.name
-    format = Format(n, k, bits, signed, group_size, "none", *types)
+    dtype = read.floats(*fields["dtype"]).dtype.name
+    if version == 2:
+        format, scales = fields.floating(n, k, dtype, bits, group_size)
+    elif prefix + "exponent_bits" in arrays:
+        raise read.wrong(prefix + "exponent_bits", "is present", "not be, since version is 1")
+    else:
+        signed, scales = bool(fields.number("signed", 0, 1, "0 or 1")), read.floats(*fields["scales"])
+        format = Format(n, k, bits, signed, group_size, "none", scales.dtype.name, dtype)
 
     why = f" for a shape of {(*batch, n, k)}, {bits} bits and a group_size of {group_size or 0}"
     wanted, (key, value) = layouts(format, tuple(batch), False), fields["codes"]
-    codes, zeros = read.array(key, value), None
-    if codes.dtype != np.uint8:
-        raise read.wrong(key, f"is {codes.dtype}", "be uint8", TypeError)
+    codes, zeros = read.bytes(key, value), None
     read.shaped(key, codes, wanted["codes"][0], why)
     read.shaped(prefix + "scales", scales, wanted["scales"][0], why)
     if fields.optional("zeros"):

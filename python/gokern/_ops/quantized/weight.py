@@ -13,7 +13,7 @@ from ..._arrays._frameworks import describe
 from ..._runtime import _devices, _dtypes
 from ..._runtime._dynamo import loaded_torch, opaque
 from ..._runtime._operand import CPU, Operand, device_name
-from . import checkpoints, parts, saved
+from . import checkpoints, floating, parts, saved
 from .format import Format
 from .parts import Parts, Reader, placed
 
@@ -44,7 +44,7 @@ def _duplicate(array: Any, memo: dict[int, Any]) -> Any:
 
 
 class QuantizedWeight:
-    """A weight `(..., N, K)` whose elements are `(code - zero) * scale`, with codes of 4 or 8 bits.
+    """A weight `(..., N, K)` whose elements are `(code - zero) * scale`, with codes of int4, int8, FP8 or MXFP4.
 
     It comes from `gokern.quantize` or a `from_` method, and lives in arrays of the kind and on the device of those that
     it came from. It is packed there for the kernels; `to_parts` and `to_dict` give plain arrays.
@@ -81,6 +81,29 @@ class QuantizedWeight:
         """
         read = Reader("from_parts")
         return cls._of(parts.from_arrays(read, codes, scales, zeros, g_idx, bits, group_size, signed, dtype), read.like)
+
+    @classmethod
+    @opaque
+    def from_fp8(
+        cls, codes: Any, scales: Any, *, block: tuple[int | None, int | None] | None = None, dtype: Any = "bfloat16"
+    ) -> "QuantizedWeight":
+        """Pack float8_e4m3fn `codes` `(..., N, K)`, with `scales` that multiply blocks of them.
+
+        The scales' shape says the blocks: one for all, for each matrix or for each row, or of 1x128 or 128x128.
+        `block=(rows, columns)` names others, where None is a whole axis. Values are rounded to `dtype`.
+        """
+        read = Reader("from_fp8")
+        return cls._of(floating.fp8(read, codes, scales, block, dtype), read.like)
+
+    @classmethod
+    @opaque
+    def from_mxfp4(cls, blocks: Any, scales: Any, *, dtype: Any = "bfloat16") -> "QuantizedWeight":
+        """Pack uint8 `blocks` `(..., N, K/32, 16)` of e2m1 codes, low nibble first, times `2 ** (scales - 127)`.
+
+        `scales` are uint8 `(..., N, K/32)`. Values are rounded to `dtype`.
+        """
+        read = Reader("from_mxfp4")
+        return cls._of(floating.mxfp4(read, blocks, scales, dtype), read.like)
 
     @classmethod
     @opaque
@@ -147,9 +170,12 @@ class QuantizedWeight:
         """Return `(codes, scales, zeros)` as `from_parts` takes them, with a row for each of the weight's.
 
         Codes are uint8, or int8 if signed. Zero points are None, of the codes' type if they fit their bits, or int32.
+        An FP8 or MXFP4 weight gives what `from_fp8` or `from_mxfp4` takes, and None.
         """
         like = describe(self._packed, "to_parts", "q")
-        format, codes, scales, zeros, _ = parts.unpack(self._packed, self._order, self._format)
+        format, codes, scales, zeros, _ = found = parts.unpack(self._packed, self._order, self._format)
+        if format.floating:
+            return placed(floating.published_codes(found), like), placed(scales, like), None
         narrow = np.int8 if format.signed else np.uint8
         if zeros is not None:
             zeros = placed((zeros - format.offset).astype(np.int32 if format.zeros == "wide" else narrow), like)
@@ -201,8 +227,9 @@ class QuantizedWeight:
         return device_name(describe(self._packed, "device", "q").device)
 
     @property
-    def bits(self) -> int:
-        return self._format.bits
+    def bits(self) -> int | str:
+        """4 or 8 for integer codes, and else "fp8" or "mxfp4"."""
+        return self._format.shown_bits
 
     @property
     def group_size(self) -> int | None:
@@ -233,7 +260,7 @@ class QuantizedWeight:
 
     def __repr__(self) -> str:
         return (
-            f"gokern.QuantizedWeight(shape={self.shape}, dtype={self._format.dtype}, bits={self.bits}, "
+            f"gokern.QuantizedWeight(shape={self.shape}, dtype={self._format.dtype}, bits={self.bits!r}, "
             f"group_size={self.group_size}, signed={self.signed}, device={str(self.device)!r})"
         )
 
