@@ -1,5 +1,6 @@
 // The inputs and formulas of elementwise kernels.
 #pragma once
+#include "common/fp8.cuh"
 #include "common/vector.cuh"
 
 namespace gk {

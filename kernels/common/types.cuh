@@ -21,6 +21,14 @@ struct bf16 {
   u16 bits;
 };
 
+// Storage only too. common/fp8.cuh converts them.
+struct e4m3 {
+  u8 bits;
+};
+struct e5m2 {
+  u8 bits;
+};
+
 // A bool in memory. Any byte but zero is true: Pillow's are 255.
 struct b8 {
   u8 bits;
@@ -29,6 +37,7 @@ struct b8 {
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class T> constexpr bool is_half = same<T, f16> || same<T, bf16>;
+template <class T> constexpr bool is_fp8 = same<T, e4m3> || same<T, e5m2>;
 template <class T> constexpr bool is_float = is_half<T> || same<T, f32> || same<T, f64>;
 
 template <bool First, class A, class B> struct Pick {
@@ -109,11 +118,17 @@ template <class Int, class Float> __device__ inline Int round_saturating(Float x
   }
 }
 
+template <class Fp8> __device__ inline f32 widen_fp8(Fp8 x);
+template <class Fp8> __device__ inline Fp8 narrow_fp8(f32 x);
+
 // To a float type: rounds once. Float to integer: rounds and saturates. Between integers: wraps.
 template <class To, class From> __device__ inline To convert(From x) {
   if constexpr (same<To, From>) return x;
   else if constexpr (same<From, b8>) return convert<To>(u8(x.bits != 0));
   else if constexpr (is_half<From>) return convert<To>(widen(x));
+  else if constexpr (is_fp8<From>) return convert<To>(widen_fp8(x));
+  else if constexpr (is_fp8<To> && same<From, f64>) return narrow_fp8<To>(round_to_odd(x));
+  else if constexpr (is_fp8<To>) return narrow_fp8<To>(f32(x));
   else if constexpr (is_half<To> && (same<From, f32> || same<From, u8>)) return narrow<To>(x);
   else if constexpr (is_half<To>) return narrow<To>(round_to_odd(x));
   else if constexpr (is_float<From> && !is_float<To>) return round_saturating<To>(x);

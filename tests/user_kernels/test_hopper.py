@@ -143,9 +143,8 @@ def test_fp8_arrays_are_arguments(device):
 
 def test_operations_do_not_compute_with_fp8():
     x = np.zeros(2, ml_dtypes.float8_e5m2)
-    for call in (lambda: gk.add(x, x)), (lambda: gk.astype(x, "float32")), (lambda: gk.astype(np.zeros(2), x.dtype)):
-        with pytest.raises((TypeError, ValueError), match="float8_e5m2"):
-            call()
+    with pytest.raises(TypeError, match="float8_e5m2"):
+        gk.add(x, x)
 
 
 def test_variables_are_arrays(device):

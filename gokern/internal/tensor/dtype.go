@@ -79,8 +79,8 @@ var traits = [...]Traits{
 	Uint64:     {Name: "uint64", Size: 8, Category: Unsigned, DLPack: 1},
 	Complex64:  {Name: "complex64", Size: 8, Category: Complex, DLPack: 5, part: Float32},
 	Complex128: {Name: "complex128", Size: 16, Category: Complex, DLPack: 5, part: Float64},
-	Float8E4M3: {Name: "float8_e4m3fn", Size: 1, Category: Floating, DLPack: 10},
-	Float8E5M2: {Name: "float8_e5m2", Size: 1, Category: Floating, DLPack: 12},
+	Float8E4M3: {Name: "float8_e4m3fn", Short: "e4m3", Size: 1, Category: Floating, DLPack: 10},
+	Float8E5M2: {Name: "float8_e5m2", Short: "e5m2", Size: 1, Category: Floating, DLPack: 12},
 }
 
 // Table returns the traits of every type, by its number.
@@ -95,6 +95,9 @@ var (
 	Floats   = where(func(t DType) bool { return t.Computed() && t.IsFloat() })
 	Integers = where(func(t DType) bool { return t.Computed() && !t.IsFloat() })
 )
+
+// Float8s are the two FP8 types.
+var Float8s = where(DType.IsFloat8)
 
 func where(wanted func(DType) bool) (types Types) {
 	for t := range DType(len(traits)) {
@@ -149,6 +152,9 @@ func (t DType) Computed() bool { return traits[t].Rank > 0 }
 
 // IsFloat reports whether t is a floating-point type.
 func (t DType) IsFloat() bool { return traits[t].Category == Floating }
+
+// IsFloat8 reports whether t is e4m3 or e5m2.
+func (t DType) IsFloat8() bool { return t == Float8E4M3 || t == Float8E5M2 }
 
 // IsComplex reports whether t is a complex type.
 func (t DType) IsComplex() bool { return traits[t].Category == Complex }

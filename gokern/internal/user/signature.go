@@ -59,7 +59,7 @@ func paramOf(digits string) Param {
 
 // isNumber reports whether the parameter takes a number, as a pointer, a vector, a struct and FP8 do not.
 func (p Param) isNumber() bool {
-	return !p.Pointer && p.Type != tensor.Invalid && p.Size == p.Type.Size() && !isFloat8(p.Type)
+	return !p.Pointer && p.Type != tensor.Invalid && p.Size == p.Type.Size() && !p.Type.IsFloat8()
 }
 
 // String spells the parameter with the element types' names, such as "const float32x4*".
@@ -84,8 +84,6 @@ func (p Param) String() string {
 	return name
 }
 
-func isFloat8(t tensor.DType) bool { return t == tensor.Float8E4M3 || t == tensor.Float8E5M2 }
-
 // holds reports whether an array of the given type is what a pointer points to.
 func (p Param) holds(t tensor.DType) bool {
 	switch {
@@ -93,9 +91,9 @@ func (p Param) holds(t tensor.DType) bool {
 		return t == tensor.Int64 || t == tensor.Uint64
 	case p.Type == tensor.Invalid || p.Type == t:
 		return true
-	case isFloat8(p.Type): // integers are taken for its codes
+	case p.Type.IsFloat8(): // integers are taken for its codes
 		return !t.IsFloat() && !t.IsComplex()
-	case isFloat8(t): // __nv_fp8_storage_t is unsigned char
+	case t.IsFloat8(): // __nv_fp8_storage_t is unsigned char
 		return p.anySign || p.Type == tensor.Uint8
 	case p.anySign:
 		return t == tensor.Uint8

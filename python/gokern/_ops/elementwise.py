@@ -43,7 +43,8 @@ def astype(x: Any, dtype: Any, *, out: Any = None, device: Any = None, variant: 
     """Return a copy of `x` in another type, given by name or as any framework spells it.
 
     To a float type, values are rounded once, to nearest even. Float to integer rounds likewise and
-    saturates, and NaN gives 0. Integer to integer wraps.
+    saturates, and NaN gives 0. Integer to integer wraps. As in torch, what overflows float8_e4m3fn is NaN;
+    `quantize_fp8` scales values to fit.
     """
     return caller()("astype", out, device, variant, x, _dtypes.name_of(dtype))
 

@@ -285,8 +285,8 @@ DECLARATIONS: list[dict[str, Any]] = [
         'family': 'elementwise',
         'shapes': 'x[*shape] -> [*shape]',
         'params': [
-            {'name': 'x', 'role': 'tensor', 'types': ['uint8', 'int32', 'int64', 'float16', 'bfloat16', 'float32', 'float64']},
-            {'name': 'dtype', 'role': 'dtype', 'types': ['uint8', 'int32', 'int64', 'float16', 'bfloat16', 'float32', 'float64'], 'accepts': 'one of uint8, int32, int64, float16, bfloat16, float32, float64'},
+            {'name': 'x', 'role': 'tensor', 'types': ['uint8', 'int32', 'int64', 'float16', 'bfloat16', 'float32', 'float64', 'float8_e4m3fn', 'float8_e5m2']},
+            {'name': 'dtype', 'role': 'dtype', 'types': ['uint8', 'int32', 'int64', 'float16', 'bfloat16', 'float32', 'float64', 'float8_e4m3fn', 'float8_e5m2'], 'accepts': 'one of uint8, int32, int64, float16, bfloat16, float32, float64, float8_e4m3fn, float8_e5m2'},
         ],
         'results': [
             {'name': 'out', 'like': 'dtype', 'order': ['x']},

@@ -15,7 +15,7 @@ import (
 //
 // The same type is copied bit for bit. Integer to integer wraps. Float to integer rounds to nearest
 // even and saturates, and NaN gives 0. Anything to a float is rounded once, to nearest even, keeping
-// subnormals and overflowing to infinity. Bools go only to int64, and any byte but zero gives 1.
+// subnormals and overflowing to infinity, or to NaN in e4m3. Bools go only to int64, and any byte but zero gives 1.
 func Convert(to tensor.DType, dst unsafe.Pointer, from tensor.DType, src unsafe.Pointer, n int) {
 	if to == from {
 		size := n * int(to.Size())
@@ -26,8 +26,8 @@ func Convert(to tensor.DType, dst unsafe.Pointer, from tensor.DType, src unsafe.
 		count(View[int64](dst, n), View[uint8](src, n))
 		return
 	}
-	if routine := simd.convert[from][to]; routine != nil {
-		done := routine(dst, src, n)
+	if max(from, to) < typeCount && simd.convert[from][to] != nil {
+		done := simd.convert[from][to](dst, src, n)
 		if done == n {
 			return
 		}
@@ -38,7 +38,11 @@ func Convert(to tensor.DType, dst unsafe.Pointer, from tensor.DType, src unsafe.
 		widen(View[float32](dst, n), from, View[uint16](src, n))
 	case isHalf(to) && from == tensor.Float32:
 		narrow(to, View[uint16](dst, n), View[float32](src, n))
-	case isHalf(from) || isHalf(to):
+	case from.IsFloat8() && to == tensor.Float32:
+		FP8Of(from).Widen(View[float32](dst, n), View[uint8](src, n))
+	case to.IsFloat8() && from == tensor.Float32:
+		FP8Of(to).narrow(View[uint8](dst, n), View[float32](src, n))
+	case isHalf(from) || isHalf(to) || from.IsFloat8() || to.IsFloat8():
 		convertThroughFloat32(to, dst, from, src, n)
 	case from == tensor.Uint8:
 		convertNative(to, dst, View[uint8](src, n))
@@ -134,7 +138,7 @@ type relay [512]float32
 
 var relays = sync.Pool{New: func() any { return new(relay) }}
 
-// convertThroughFloat32 serves the pairs with a 16-bit float on one side and no float32 on the other.
+// convertThroughFloat32 serves the pairs with a narrower float on one side and no float32 on the other.
 // Sources that float32 cannot hold are rounded to odd, which makes the second rounding the only one.
 func convertThroughFloat32(to tensor.DType, dst unsafe.Pointer, from tensor.DType, src unsafe.Pointer, n int) {
 	buffer := relays.Get().(*relay)

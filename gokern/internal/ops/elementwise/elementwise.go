@@ -55,10 +55,12 @@ var Saxpy = ops.Register(arithmetic{
 	},
 }.op())
 
+var castTypes = tensor.DTypes.And(tensor.Float8s...)
+
 // Astype is x in another type.
 var Astype = ops.Register(&ops.Op{
 	Name: "astype", Family: family, InPlace: true,
-	Params:  []ops.Param{{Name: "x"}, {Name: "dtype", Role: ops.DType}},
+	Params:  []ops.Param{{Name: "x", Types: castTypes}, {Name: "dtype", Role: ops.DType, Types: castTypes}},
 	Results: []ops.Result{{Name: "out", Like: "dtype", Order: []string{"x"}}},
 	Shapes:  "x[*shape] -> [*shape]",
 	Refine: func(_ []ops.Arg, spec *ops.Spec) error {
@@ -78,5 +80,7 @@ var Astype = ops.Register(&ops.Op{
 				add(samples.Array(from, 64, 256), samples.Text(to.String()))
 			}
 		}
+		add(samples.Array(tensor.BFloat16, 64, 256), samples.Text(tensor.Float8E4M3.String()))
+		add(samples.Array(tensor.Float8E4M3, 64, 256), samples.Text(tensor.Float8E5M2.String()))
 	},
 })
