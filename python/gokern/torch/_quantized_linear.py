@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from .._call._entry import caller
-from .._decoder._quantization import Activations
 from .._ops.quantized import QuantizedWeight, not_quantized, quantize, saved
 from .._ops.quantized.format import Format, parse, quantized
 from .._ops.quantized.parts import Reader
@@ -36,7 +35,8 @@ class QuantizedModule(nn.Module):
     _packed: Tensor
     _order: Tensor | None
     _text: str
-    activations: Activations | None = None  # what the weight's checkpoint declared
+    # How the weight's checkpoint would have the input quantised: the fields of an `Activations`, as plain data.
+    activations: tuple[Any, ...] | None = None
 
     def _hold(self, packed: Tensor, order: Tensor | None, format: Format) -> None:
         self.register_buffer("_packed", packed, persistent=False)
@@ -187,7 +187,7 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
         device: Any = None,
         dtype: torch.dtype | None = None,
         *,
-        bits: int = 4,
+        bits: int | str = 4,
         group_size: int | None = 128,
         symmetric: bool = False,
     ) -> None:
@@ -198,8 +198,8 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
                 raise read.wrong(name, f"is {size}", "not be negative")
         self.in_features, self.out_features = int(in_features), int(out_features)
         dtype = torch.get_default_dtype() if dtype is None else dtype
-        options = read.dtype(dtype), read.bits(bits), read.group_size(group_size), read.flag("symmetric", symmetric)
-        format = quantized(self.out_features, self.in_features, *options)
+        options = read.dtype(dtype), read.bits_or_fp8(bits), read.group_size(group_size)
+        format = quantized(self.out_features, self.in_features, *options, read.flag("symmetric", symmetric))
         zeros = nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
         self.register_parameter("bias", zeros)
         self._hold(torch.zeros(format.packed_shape, device=device, dtype=torch.uint8), None, format)
@@ -230,7 +230,7 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
 
     @classmethod
     def from_linear(
-        cls, linear: nn.Linear, *, bits: int = 4, group_size: int | None = 128, symmetric: bool = False
+        cls, linear: nn.Linear, *, bits: int | str = 4, group_size: int | None = 128, symmetric: bool = False
     ) -> Self:
         """Return a layer with another's weight, by `gokern.quantize`, and its very bias. A quantised layer is kept."""
         if isinstance(linear, cls):
@@ -254,5 +254,5 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
         format = parse(self._text)
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"bits={format.bits}, group_size={format.group_size}"
+            f"bits={format.shown_bits!r}, group_size={format.group_size}"
         )
