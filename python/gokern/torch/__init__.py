@@ -10,11 +10,12 @@ except ImportError as error:
 
 from .._runtime import _dynamo
 from . import _compile_cache, _flops, _released_operators, _user_formulas, _user_kernels  # noqa: F401
+from ._loading import from_pretrained
 from ._modules import LayerNorm, Linear, RMSNorm
 from ._patching import PatchSummary, patch, unpatch
 from ._quantized_linear import QuantizedLinear
 
-__all__ = ["LayerNorm", "Linear", "PatchSummary", "QuantizedLinear", "RMSNorm", "patch", "unpatch"]
+__all__ = ["LayerNorm", "Linear", "PatchSummary", "QuantizedLinear", "RMSNorm", "from_pretrained", "patch", "unpatch"]
 
 _dynamo.hide()
 _compile_cache.follow_the_build()

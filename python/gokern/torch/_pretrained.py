@@ -1,58 +1,50 @@
-"""Makes transformers refuse, before it changes anything, what it would get wrong in a model with quantised layers.
+"""Makes transformers' own methods right for a model with quantised layers.
 
-A layer does not know which models hold it, so the checks go on their base class. They pass other models' calls on.
+A layer does not know which models hold it, and transformers asks no layer before it writes or resizes. So the methods
+are wrapped on the models' base class, and pass other models' calls on.
 """
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch import nn
 
-GUARDED = "_gokern_guarded"  # marks the class that has the checks
+from . import _saving
+
+GUARDED = "_gokern_guarded"  # marks the class whose methods are wrapped
 
 
 def refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    """Stand in for a quantised model's `save_pretrained`. Pickled models hold this function's name."""
-    raise ValueError(
-        "save_pretrained: the model is quantised, and from_pretrained would give its layers random weights. "
-        "Save its state_dict(), and load that into a model that is patched alike."
-    )
-
-
-def _refuse_to_resize() -> NoReturn:
-    raise ValueError(
-        "resize_token_embeddings: the output layer is quantised. Resize the model first, or skip that layer."
-    )
-
-
-def _saved_part(model: Any) -> Any:
-    """After `add_adapter`, transformers saves only the adapters."""
-    return None if getattr(model, "_hf_peft_config_loaded", False) else model
+    """Stand in for the `save_pretrained` of another library's model. Pickled models hold this function's name."""
+    raise _saving.refusal("the model is quantised, and from_pretrained would give its layers random weights")
 
 
 def guard_against(quantized: type[nn.Module]) -> None:
-    """Add the checks, if transformers' models are in use and do not have them yet."""
-    models = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    if models is not None and GUARDED not in vars(models):
-        setattr(models, GUARDED, True)
-        _guard(models, "save_pretrained", quantized, _saved_part, refuse_to_save)
-        _guard(
-            models, "resize_token_embeddings", quantized, lambda model: model.get_output_embeddings(), _refuse_to_resize
-        )
+    """Wrap the methods, if transformers' models are in use and that has not been done."""
+    models: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    if models is None or GUARDED in vars(models):
+        return
+    save, resize = models.save_pretrained, models.resize_token_embeddings
 
+    def within(part: Any) -> dict[str, nn.Module]:
+        modules = part.named_modules(remove_duplicate=False) if isinstance(part, nn.Module) else ()
+        return {name: module for name, module in modules if isinstance(module, quantized)}
 
-def _guard(
-    models: type, name: str, quantized: type[nn.Module], part_of: Callable[[Any], Any], refuse: Callable[[], NoReturn]
-) -> None:
-    method = getattr(models, name)
+    @functools.wraps(save)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        only_adapters = getattr(self, "_hf_peft_config_loaded", False)  # which is so after `add_adapter`
+        if only_adapters or not (layers := within(self)):
+            return save(self, *args, **kwargs)
+        return _saving.save(save, self, layers, *args, **kwargs)
 
-    @functools.wraps(method)
-    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
-        part = part_of(self)
-        if isinstance(part, nn.Module) and any(isinstance(module, quantized) for module in part.modules()):
-            refuse()
-        return method(self, *args, **kwargs)
+    @functools.wraps(resize)
+    def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if within(self.get_output_embeddings()):
+            raise ValueError(
+                "resize_token_embeddings: the output layer is quantised. Resize the model first, or skip that layer."
+            )
+        return resize(self, *args, **kwargs)
 
-    setattr(models, name, guarded)
+    models.save_pretrained, models.resize_token_embeddings = save_pretrained, resize_token_embeddings
+    setattr(models, GUARDED, True)

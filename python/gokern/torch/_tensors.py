@@ -1,8 +1,11 @@
-"""Questions about tensors whose sizes may be symbolic."""
+"""Small helpers for tensors. Those that ask about sizes take symbolic ones."""
 
 from typing import Any
 
 import torch
+
+from .._arrays._frameworks import describe
+from .._ops.quantized.parts import Host, placed
 
 
 def listed_axes(dim: int | str | None) -> list[int] | None:
@@ -28,3 +31,9 @@ def surely(condition: Any) -> bool:
 
 def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def from_host(array: Host) -> torch.Tensor:
+    """Return a copy of a NumPy array, which may be of bfloat16 or FP8, as a contiguous tensor on the CPU."""
+    tensor: torch.Tensor = placed(array, describe(torch.empty(0, device="cpu"), "from_host", "array"))
+    return tensor
