@@ -94,6 +94,7 @@ GIVEN = {
     "README": readme,
     "attention": operations,
     "benchmarking": lambda device, folder: {},
+    "checkpoints": lambda device, folder: {"name": patching(device, folder)["name"], "folder": folder / "int4"},
     "conv": convolution,
     "decoder": lambda device, folder: {"folder": patching(device, folder)["name"]},
     "fft": lambda device, folder: tensors(device, x=(2, 100), response=1025),

@@ -106,14 +106,6 @@ def test_a_quantised_state_dict_loads_into_a_model_patched_alike():
     assert is_fused(other) and torch.equal(logits(other), logits(model))
 
 
-def test_save_pretrained_refuses_a_quantised_model(tmp_path):
-    """from_pretrained would find no weights for its layers, and make random ones."""
-    model, _ = patched(quantize="int4")
-    with pytest.raises(ValueError, match="state_dict"):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
-
-
 EDITS = {
     "in place": lambda block, name: getattr(block, name).weight.data.mul_(2),
     "new data": lambda block, name: setattr(getattr(block, name).weight, "data", getattr(block, name).weight * 2),

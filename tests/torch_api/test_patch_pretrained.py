@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
-from gokern.torch import patch
+from gokern.torch import from_pretrained, patch
 from support.harness import each
 from support.models import assert_same_logits, counts, generated, transformers
 
@@ -29,10 +29,10 @@ def test_text_and_perplexity(name, products):
     assert generated(model, inputs, 6) == generated(model, inputs, 6, cache_implementation="static") == wanted
 
     text, perplexity = tokenizer(" ".join(topics["execmodel"].split()), return_tensors="pt").input_ids[:, :256], {}
-    for quantize in None, "int8", "int4":
-        model = copy.deepcopy(reference)
-        patch(model, quantize=quantize, force=True)
+    for quantize in None, "int8", "fp8", "int4":
+        model = from_pretrained(name, dtype=torch.float32, quantize=quantize, force=True)
         with torch.no_grad():
             perplexity[quantize] = model(text, labels=text).loss.exp().item()
     print(name, perplexity)
     assert perplexity["int8"] < 1.02 * perplexity[None] and perplexity["int4"] < 1.6 * perplexity[None]
+    assert perplexity["fp8"] < perplexity["int4"]

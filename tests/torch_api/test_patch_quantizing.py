@@ -69,17 +69,6 @@ def test_weights_that_are_read_or_trained_stay_floats():
     assert list(quantized_layers(layer)) == ["linear1", "linear2"] and layer(torch.ones(2, 1, 16)).isfinite().all()
 
 
-def test_a_model_around_a_quantised_one_is_not_saved(tmp_path):
-    model = make()
-    patch(model.model, quantize="int8")
-    for options in {}, {"state_dict": model.state_dict()}:
-        with pytest.raises(ValueError, match="state_dict"):
-            model.save_pretrained(tmp_path, **options)
-    assert not list(tmp_path.iterdir())
-    make().save_pretrained(tmp_path)
-    assert (tmp_path / "model.safetensors").exists()
-
-
 def test_tying_quantises_the_embedding_again():
     model, other = make("qwen2"), make("qwen2")
     patch(model, quantize="int4")
