@@ -155,7 +155,7 @@ def assert_refused(folder, words):
         ("gptq", {"dynamic": {"+:(": {}}}, "regular expressions"),
         ("awq", {"version": "gemv"}, "gemv"),
         ("awq", {"zero_point": False}, "zero_point"),
-        ("awq", {"quant_method": "fp8"}, "sets bits"),
+        ("awq", {"quant_method": "fp8"}, "sets .*bits"),
         ("fp8 blocks", {"fmt": "e5m2"}, "e5m2"),
         ("fp8 blocks", {"weight_block_size": [64, 64]}, "weight_scale_inv .* has shape"),
         ("fp8 blocks", {"activation_scheme": "static"}, "input_scale is missing"),

@@ -79,7 +79,8 @@ def test_transformers_reads_symmetric_experts(format, rtol, tmp_path):
 @each("format", ["gptq v2 act-order", "awq", "fp8 blocks", "fp8 static", "int8", "packed mxfp4"])
 def test_a_model_that_was_loaded_quantised(format, tmp_path):
     publish(tmp_path, format)
-    assert_comes_back(model := from_pretrained(tmp_path), tmp_path)
+    model = from_pretrained(tmp_path, dtype="bfloat16" if "mxfp4" in format else None)  # as the library decompresses it
+    assert_comes_back(model, tmp_path)
     if "act-order" not in format:  # which compressed-tensors no longer reads
         assert_transformers_reads(tmp_path, model)
 

@@ -56,14 +56,15 @@ class Checkpoint:
         if name not in self.files:
             raise ValueError(f"Decoder.load: the tensor {name} is missing from {self._folder}")
         if name not in self._layers:
-            self.dtype(name)
+            self._dense[name].require(*FLOATS)
         if self.shapes[name] != shape:
             found = f"{name} in {self.files[name]} has shape {self.shapes[name]}"
             raise ValueError(f"Decoder.load: {found}, but config.json calls for {shape}")
 
     def dtype(self, name: str) -> str:
+        """Return a tensor's type, which must be one that the decoder computes in."""
         self._refuse_if_quantized(name)
-        return FLOATS[self._dense[name].require(*FLOATS).type]
+        return FLOATS[self._dense[name].require("F32", "BF16", "F16").type]
 
     def read(self, name: str) -> Host:
         """Return a tensor that is not quantised."""

@@ -10,9 +10,8 @@ import numpy as np
 from ._settings import read_json
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-_TYPES = FLOATS | {"F64": "float64", "BOOL": "bool"}
-_TYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
+FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
+_TYPES = FLOATS | {"BOOL": "bool", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 _TYPES |= {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 
 

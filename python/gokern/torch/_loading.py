@@ -142,7 +142,7 @@ def _check_shapes(skeleton: Any, checkpoint: Checkpoint, sources: dict[str, Sour
     for target, each in sources.items():
         shape, module = tuple(parameters[target].shape), skeleton.get_submodule(target.rpartition(".")[0])
         names = [name for names in each.lists for name in names]
-        if each.are_experts():
+        if each.are_experts() and len(shape) == 3:
             if not all(each.lists):
                 raise ValueError(f"from_pretrained: of the tensors of {target}, those beside {names[0]} are missing")
             for first, *_ in each.lists:
@@ -155,7 +155,7 @@ def _check_shapes(skeleton: Any, checkpoint: Checkpoint, sources: dict[str, Sour
                 raise ValueError(f"from_pretrained: {name} is quantised, but transformers rearranges it into {target}")
         elif checkpoint.is_quantized(names[0]):
             checkpoint.check(names[0], shape[::-1] if type(module).__name__ == "Conv1D" else shape)
-        elif parameters[target].is_floating_point() and checkpoint.shapes[names[0]] != shape:
+        elif parameters[target].is_floating_point():
             checkpoint.check(names[0], shape)
 
 
