@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from . import _rope
+from . import _quantization, _rope
 from ._settings import Settings
 
 DTYPES = "float32", "bfloat16", "float16"
@@ -50,7 +50,7 @@ _HARMLESS = frozenset(
     no_repeat_ngram_size encoder_no_repeat_ngram_size num_return_sequences output_scores return_dict_in_generate
     remove_invalid_values output_router_logits router_aux_loss_coef router_jitter_noise""".split()  # noqa: SIM905
 )
-_HARMLESS |= {"quantization_config", "compression_config"}  # which `Checkpoint` reads
+_HARMLESS |= set(_quantization.KEYS)  # which `Checkpoint` reads
 _OF_IMAGES = "vision_config", "mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index"
 # Published checkpoints have these, though their families do not read them.
 _MUST_BE_OFF = "attention_bias", "mlp_bias", "lm_head_bias", "rope_interleaved", "use_mrope", "is_encoder_decoder"

@@ -10,7 +10,7 @@ from typing import Any, Self
 from .._runtime import _devices, _dtypes, _library
 from .._runtime._operand import CPU, device_name, is_simulated
 from .._runtime._progress import Progress
-from . import _config, _quantizations, _request
+from . import _config, _rounding, _request
 from ._checkpoint import Checkpoint
 from ._description import Description
 from ._engine import Engine, Job
@@ -56,7 +56,7 @@ class Decoder:
         `quantize` is "int8", "int4" or "fp8", as for `gokern.torch.patch`. `dtype` is by default the checkpoint's.
         `cache_tokens` limits the keys and values that a call keeps, by default to what fits in memory.
         """
-        _quantizations.check("Decoder.load", quantize)
+        _rounding.check("Decoder.load", quantize)
         if dtype is not None and (dtype := _dtypes.name_of(dtype)) not in _config.DTYPES:
             raise ValueError(f"Decoder.load: dtype is {dtype}, but must be one of {', '.join(_config.DTYPES)}")
         if cache_tokens is not None:

@@ -10,7 +10,7 @@ from .._arrays._memory import asarray
 from .._ops.elementwise import astype
 from .._ops.quantized import QuantizedWeight, quantize
 from .._runtime._progress import Progress
-from . import _experts, _quantizations
+from . import _experts, _rounding
 from ._checkpoint import Checkpoint
 from ._config import GPT_OSS_ALPHA, GPT_OSS_LIMIT, Config
 from ._description import Block, Description, Linear, Mixture, Norm, Rotary
@@ -172,7 +172,7 @@ class Loader:
     def _quantized(self, weight: Any, is_head: bool = False) -> Any:
         if not self._quantize:
             return weight
-        return quantize(weight, **_quantizations.options(self._quantize, is_head), device=self._device)
+        return quantize(weight, **_rounding.options(self._quantize, is_head), device=self._device)
 
     def _weight(self, name: str, transposed: bool = False) -> Any:
         self._advance(1)

@@ -6,16 +6,16 @@ from torch import Tensor, nn
 
 from .._ops.experts import moe
 from .._ops.quantized import QuantizedWeight
-from ._quantized_linear import QuantizedLinear
+from ._quantized_linear import QuantizedModule
 
 
-class QuantizedStack(QuantizedLinear):
+class QuantizedStack(QuantizedModule):
     """Holds one quantised weight `(experts, outputs, inputs)`."""
 
     __module__ = "gokern.torch"
 
     def __init__(self, weight: QuantizedWeight) -> None:
-        nn.Module.__init__(self)
+        super().__init__()
         self._hold(weight._packed, weight._order, weight._format)
 
     def extra_repr(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._decoder import _quantizations
+from ..._decoder import _rounding
 from .. import _generation
 from . import attention, blocks, classes, quantizing, reasons
 from .classes import Plan
@@ -37,7 +37,7 @@ def patch(
     Without it, the state dict's keys are unchanged.
     """
     _check_model("patch", model)
-    _quantizations.check("patch", quantize)
+    _rounding.check("patch", quantize)
     if not isinstance(force, bool):
         raise TypeError(f"patch: force is {force!r}, but must be True or False")
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._decoder import _quantizations
+from ..._decoder import _rounding
 from ..._ops import quantized as _quantized
 from .._pretrained import GUARDED
 from .._pretrained import refuse_to_save as refuse_to_save
@@ -26,7 +26,7 @@ def prepare(model: nn.Module, formulas: dict[nn.Module, Any], quantize: str | No
     heads, spared = _output_layers(model), _spared(model) | _routers(model)
     for module, formula in formulas.items():
         if names := () if module in spared else _weights(module, formula):
-            options = _quantizations.options(quantize, module in heads)
+            options = _rounding.options(quantize, module in heads)
             weights = (module.get_parameter(name).detach() for name in names)
             packed[module] = tuple(_quantized.quantize(w.mT if formula.transposed else w, **options) for w in weights)
     return packed

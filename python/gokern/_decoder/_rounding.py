@@ -14,11 +14,6 @@ def check(function: str, quantize: Any) -> None:
         raise ValueError(f'{function}: quantize is {quantize!r}, but must be None, "int8", "int4" or "fp8"')
 
 
-def applied(quantize: str, is_head: bool) -> str:
-    """Return what a layer gets. A language model's output layer loses too much in 4 bits."""
-    return "int8" if is_head and quantize == "int4" else quantize
-
-
 def options(quantize: str, is_head: bool = False) -> dict[str, Any]:
-    """Return the keywords of `gokern.quantize`."""
-    return _OPTIONS[applied(quantize, is_head)]
+    """Return the keywords of `gokern.quantize`. A language model's output layer loses too much in 4 bits."""
+    return _OPTIONS["int8" if is_head and quantize == "int4" else quantize]
