@@ -142,6 +142,6 @@ def against_torch(
 
 def _described(array: Any) -> str:
     if isinstance(array, gk.QuantizedWeight):
-        return f"{array.shape} int{array.bits}"
+        return f"{array.shape} {array._format.name}"
     tensor = as_torch(array)
     return f"{tuple(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"

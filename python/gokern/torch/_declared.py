@@ -840,6 +840,7 @@ DECLARATIONS: list[dict[str, Any]] = [
             {'name': 'bits', 'role': 'integer', 'accepts': 'an integer'},
             {'name': 'group_size', 'role': 'integer', 'optional': True, 'accepts': 'an integer or None'},
             {'name': 'symmetric', 'role': 'flag', 'accepts': 'True or False'},
+            {'name': 'floating', 'role': 'flag', 'default': '0', 'accepts': 'True or False'},
         ],
         'results': [
             {'name': 'q'},

@@ -16,10 +16,10 @@ from support.layouts import holding
 class Layers(Case):
     """A case whose weights have so many bits, or are dense."""
 
-    bits: int = 0
+    bits: int | str = 0
 
     def __str__(self):
-        return super().__str__() + f"-int{self.bits}" * bool(self.bits)
+        return super().__str__() + f"-{self.bits}" * bool(self.bits)
 
     @property
     def gated(self):

@@ -30,6 +30,7 @@ SMALL = {
     "dense residual": Step(4, 192, (1500,), "residual", dtype="float16"),
     "int4 gate": Step(1, 2240, (82, 82), "norm bias gate", {"bits": 4}, knobs=FEW_STAGES),
     "int8": Step(2, 320, (66, 16), "norm", {"bits": 8, "group_size": 32, "symmetric": True}, "float16"),
+    "fp8 by rows": Step(2, 2240, (66,), "residual", {"bits": "fp8", "group_size": None}, knobs=FEW_STAGES),
 }
 LARGE = {
     "qkv": Step(1, 4096, (4096, 1024, 1024), "norm bias"),
@@ -38,6 +39,9 @@ LARGE = {
     "head": Step(4, 576, (49154,), "norm", dtype="float16"),
     "int4 qkv": Step(4, 2048, (2048, 512, 512), "norm delta", {"bits": 4, "group_size": 64}),
     "int4 down": Step(1, 14336, (4096,), "residual", {"bits": 4}),
+    "fp8 gate": Step(1, 4096, (14336, 14336), "norm gate", {"bits": "fp8", "group_size": None}),
+    "fp8 qkv": Step(3, 2880, (4096, 512, 512), "norm bias", {"bits": "fp8"}, "float16"),
+    "int4 by 16": Step(1, 2880, (2880,), "residual", {"bits": 4, "group_size": 16}),
     "int8 head": Step(1, 1152, (32002,), "norm", {"bits": 8}),
 }
 

@@ -6,10 +6,13 @@ case's own format, unless it is about another.
 
 import dataclasses
 
+import numpy as np
+
+import gokern as gk
 from gokern.bench._ops.quantized import QUANTIZED_LINEAR, Weight, weight
 from gokern.bench._record.values import whole
 from support.backends import NUMPY, TORCH
-from support.harness import Case
+from support.harness import Case, assert_matches
 from support.layouts import GUARD, holding
 
 ROWS = 13
@@ -20,12 +23,13 @@ TUNED = ("mma", "wgmma")
 class Layer(Case):
     """A case of `quantized_linear`, with a format for its weights. Its methods take a `Weight` for `q`."""
 
-    bits: int = 4
+    bits: int | str = 4
     group_size: int | None = 128
     zeros: bool = True
 
     def __str__(self):
-        format = f"int{self.bits}-{self.group_size or 'row'}{'-zeros' * self.zeros}"
+        codes = self.bits if isinstance(self.bits, str) else f"int{self.bits}"
+        format = f"{codes}-{self.group_size or 'row'}{'-zeros' * self.zeros}"
         return f"{self.backend}-{self.variant}-{self.dtype}-{format}"
 
     def weight(self, *shape, **options):
@@ -50,6 +54,17 @@ def check_epilogue(case, m, n, k):
     residual = holding(whole((m, n), case.dtype, 3), guard=0)
     for out in "dense", residual:
         case.check_exactly(*args, activation="relu", residual=residual, out=out, guard=0)
+
+
+def check_an_identity_gives_the_weight(case, w):
+    """A few rows at a time, which one kernel serves."""
+    q, k = w.on(case.backend), w.codes.shape[-1]
+    values = case.backend.to_numpy(gk.dequantize(q, **case.backend.options))
+    assert_matches(values, w.values)
+    identity = np.eye(-(-k // ROWS) * ROWS, k, dtype=case.dtype)
+    x = case.backend.put(identity)
+    got = [case.backend.to_numpy(case.call(x[top : top + ROWS], q)) for top in range(0, k, ROWS)]
+    assert_matches(np.concatenate(got), case.expected(identity, w, exact=True))
 
 
 def layer(backend, dtype, variant="default", **format):

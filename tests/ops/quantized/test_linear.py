@@ -9,7 +9,7 @@ import torch
 import gokern as gk
 from gokern.bench._ops.quantized import Weight, powers, uneven
 from gokern.bench._record.values import FLOATS, HALVES, normal, whole
-from ops.quantized.cases import DEFAULT, DESIGNS, GENERAL, ON_CPU, ROWS, TUNED, VARIANTS, layer
+from ops.quantized.cases import DEFAULT, DESIGNS, GENERAL, ON_CPU, ROWS, TUNED, VARIANTS, check_an_identity_gives_the_weight, layer
 from support.backends import BACKENDS, NUMPY, STAGED, TORCH, TORCH_CPU
 from support.harness import assert_matches, each, in_layouts
 from support.layouts import FORWARD, LAYOUTS, holding
@@ -23,17 +23,6 @@ FORMATS = [
     for i, (bits, group_size, zeros) in enumerate(_FORMATS)
 ] + [case.but(bits=bits, group_size=size, zeros=bits == 4) for case in GENERAL for bits, size in [(4, 7), (8, 48)]]
 EIGHT_BITS = [case.but(bits=8) for case in (ON_CPU, DEFAULT)]
-
-
-def check_an_identity_gives_the_weight(case, w):
-    """A few rows at a time, which one kernel serves."""
-    q, k = w.on(case.backend), w.codes.shape[-1]
-    values = case.backend.to_numpy(gk.dequantize(q, **case.backend.options))
-    assert_matches(values, w.values)
-    identity = np.eye(-(-k // ROWS) * ROWS, k, dtype=case.dtype)
-    x = case.backend.put(identity)
-    got = [case.backend.to_numpy(case.call(x[top : top + ROWS], q)) for top in range(0, k, ROWS)]
-    assert_matches(np.concatenate(got), case.expected(identity, w, exact=True))
 
 
 @each("case", FORMATS)

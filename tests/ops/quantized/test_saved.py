@@ -165,8 +165,8 @@ def test_a_damaged_field_is_named(name, value, words):
 def test_a_pickle_is_checked_as_a_dict_is():
     state = QuantizedWeight.from_dict(FIELDS).__getstate__()
     assert set(state) == {*FIELDS, "like"}
-    with pytest.raises(ValueError, match="QuantizedWeight: version is 2"):
-        object.__new__(QuantizedWeight).__setstate__(state | {"version": np.array(2)})
+    with pytest.raises(ValueError, match="QuantizedWeight: version is 3"):
+        object.__new__(QuantizedWeight).__setstate__(state | {"version": np.array(3)})
 
 
 def test_attributes():

@@ -88,8 +88,8 @@ def test_plain_tensors_take_the_fast_path(backend):
 
 
 def test_shape_rules():
-    for dtype, bits, group_size, symmetric in (torch.float16, 4, 32, 0), (torch.float64, 8, None, 1):
-        assert_rule_holds("quantize", torch.ones(2, 130, 65, dtype=dtype).mT, bits, group_size, symmetric)
+    for dtype, *settings in (torch.float16, 4, 32, 0, 0), (torch.float64, 8, None, 1, 0), (torch.float16, 8, 32, 0, 1):
+        assert_rule_holds("quantize", torch.ones(2, 130, 65, dtype=dtype).mT, *settings)
     for q in sample((5, 10)), sample((2, 1, 5, 10), dtype="float16"):
         packed = q._packed, None, q._text
         assert_rule_holds("dequantize", *packed)

@@ -183,7 +183,7 @@ class _OneProduct(_Joining):
     def bind(self, shared: Arguments) -> tuple[tuple[Any, ...], dict[str, Any]]:
         (x, weight, bias, _), first = self.joined(shared), _given(shared, self.operation)[1][0]
         if isinstance(first, gk.QuantizedWeight):
-            weight = gk.quantize(weight, bits=first.bits, group_size=first.group_size)
+            weight = gk.quantize(weight, bits=4 if first.bits == "mxfp4" else first.bits, group_size=first.group_size)
         return (x, weight, bias), {}
 
 

@@ -10,6 +10,7 @@ import random
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 import gokern as gk
@@ -33,12 +34,15 @@ _TRACED_APART: Mapping[Topic, str] = {"tracing": "a QuantizedWeight is no tensor
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """The arguments of `from_parts`, on the host. In a sample it stands for the `QuantizedWeight`."""
+    """The arguments of `from_parts`, on the host. In a sample it stands for the `QuantizedWeight`.
+
+    With `bits` of "fp8" or "mxfp4", a code is a byte of such bits. MXFP4's scales are its exponents.
+    """
 
     codes: Any
     scales: Any
     zeros: Any
-    bits: int
+    bits: Any
     group_size: int | None
     signed: bool = False
     dtype: str | None = None
@@ -49,6 +53,12 @@ class Weight:
 
     def on(self, backend: Any) -> gk.QuantizedWeight:
         """Return the weight itself, given something whose `hold` makes arrays of NumPy's."""
+        if self.bits == "fp8":
+            codes, scales = backend.hold(self.codes), backend.hold(self.scales)
+            return gk.QuantizedWeight.from_fp8(codes, scales, block=(1, self.group_size), dtype=self.dtype)
+        if self.bits == "mxfp4":
+            blocks = backend.hold(self.codes[..., ::2] | self.codes[..., 1::2] << 4)
+            return gk.QuantizedWeight.from_mxfp4(blocks, backend.hold(self.scales), dtype=self.dtype)
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         parts: dict[str, Any] = {
             name: backend.hold(x) if isinstance(x, np.ndarray) else x for name, x in fields.items()
@@ -67,9 +77,13 @@ class Weight:
     def values(self) -> Any:
         dtype = self.dtype or self.scales.dtype.name
         product = "float64" if "float64" in (dtype, self.scales.dtype.name) else "float32"
-        steps = self.codes.astype(np.int64) - (0 if self.zeros is None else self.spread(self.zeros))
+        steps, scales = self.codes.astype(np.int64) - (0 if self.zeros is None else self.spread(self.zeros)), self.scales
+        if self.bits == "fp8":
+            steps = self.codes.view(ml_dtypes.float8_e4m3fn)
+        elif self.bits == "mxfp4":
+            steps, scales = self.codes.view(ml_dtypes.float4_e2m1fn), scales.view(ml_dtypes.float8_e8m0fnu)
         with np.errstate(all="ignore"):
-            return convert(steps.astype(product) * self.spread(self.scales).astype(product), dtype)
+            return convert(steps.astype(product) * self.spread(scales).astype(product), dtype)
 
 
 def powers(shape: Shape, dtype: str, seed: Any = 0) -> Any:
@@ -84,15 +98,22 @@ def uneven(shape: Shape, dtype: str, seed: Any = 0) -> Any:
 def weight(
     shape: Shape,
     dtype: str = "float32",
-    bits: int = 4,
+    bits: Any = 4,
     group_size: int | None = 128,
     zeros: bool = True,
     signed: bool = False,
     scales: Values = powers,
     shuffled: bool = False,
 ) -> Weight:
-    """Return a weight with random codes and zero points."""
+    """Return a weight with random codes and zero points. FP8's are eighths up to 15, which float32 sums exactly."""
     rng: Any = np.random.default_rng(7)
+    if bits == "mxfp4":
+        exponents = rng.integers(120, 124, (*shape[:-1], shape[-1] // 32), "uint8")
+        return Weight(rng.integers(0, 16, shape, "uint8"), exponents, None, bits, 32, dtype=dtype)
+    if bits == "fp8":
+        codes = rng.integers(0x38, 0x58, shape, "uint8") | rng.integers(0, 2, shape, "uint8") << 7
+        each = (*shape[:-1], -(-shape[-1] // group_size) if group_size else 1)
+        return Weight(codes, scales(each, "float32", 0), None, bits, group_size, dtype=dtype)
     low, k, group = -(2 ** (bits - 1)) if signed else 0, shape[-1], group_size or max(shape[-1], 1)
     each = (*shape[:-1], -(-k // group))
     codes, points = (rng.integers(low, low + 2**bits, size, "int8" if signed else "uint8") for size in (shape, each))
@@ -109,7 +130,7 @@ def _matrix(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _rounded(
-    _: Formula, weight: Any, *, bits: int = 4, group_size: int | None = 128, symmetric: bool = False
+    _: Formula, weight: Any, *, bits: Any = 4, group_size: int | None = 128, symmetric: bool = False
 ) -> Expected:
     """A value may move by half a step, rounded up to its type. A group with NaN or infinity becomes NaN."""
     dtype, wide, k = weight.dtype.name, weight.astype(np.longdouble), weight.shape[-1]
@@ -117,8 +138,12 @@ def _rounded(
         return Expected(np.empty(weight.shape, dtype))
     starts = np.arange(0, k, group_size or k)
     low, high = (extreme(extreme.reduceat(wide, starts, -1), 0) for extreme in (np.minimum, np.maximum))
-    step = np.maximum(high, -low) / (2 ** (bits - 1) - 1) if symmetric else (high - low) / (2**bits - 1)
-    step = step[..., np.arange(k) // (group_size or k)]
+    low, high = (each[..., np.arange(k) // (group_size or k)] for each in (low, high))
+    if bits == "fp8":  # whose steps are at most an eighth of the value, and at least 2^-9 scales
+        scale = np.maximum(high, -low) / 448
+        step = np.maximum(np.abs(wide) / 8, (scale + ulp(scale, "float32")) / 512)
+    else:
+        step = np.maximum(high, -low) / (2 ** (bits - 1) - 1) if symmetric else (high - low) / (2**bits - 1)
     wide = np.where(np.isfinite(step), wide, np.nan)
     bound = (0.5 + 2.0**-14) * (step + 2 * ulp(step, dtype)) + ulp(wide, dtype)  # the division is rounded too
     return Expected(wide.astype(np.float64).astype(dtype), wide, np.where(wide == 0, 0, bound))
@@ -127,7 +152,7 @@ def _rounded(
 def _draw_format(dice: Dice) -> tuple[tuple[int, ...], dict[str, Any], bool]:
     """Return a shape, a format, and whether its codes are signed."""
     shape = dice.shape(30_000, (2, 2, 3))
-    format = {"bits": dice.choice((4, 8)), "group_size": dice.choice((32, 128, None, dice.size(shape[-1])))}
+    format = {"bits": dice.choice((4, 4, 8, 8, "fp8")), "group_size": dice.choice((32, 128, None, dice.size(shape[-1])))}
     return shape, format, dice.random() < 0.4
 
 
@@ -246,8 +271,9 @@ def _linear_sample(new: New, shape: tuple[int, ...]) -> Sample:
 
 
 def _draw_linear(dice: Dice) -> Sample:
-    bits, group_size, zeros = dice.choice((4, 4, 8)), dice.choice((32, 64, 128, None)), dice.random() < 0.6
-    m, n, k = dice.size(300), dice.size(500), dice.size(700)
+    bits, group_size = dice.choice((4, 4, 8, "fp8", "mxfp4")), dice.choice((16, 32, 48, 64, 128, None))
+    m, n, k, zeros = dice.size(300), dice.size(500), dice.size(700), dice.random() < 0.6
+    k += -k % 32 * (bits == "mxfp4")
     x, bias = dice.array((m, k), whole), dice.choice((None, dice.array((n,), whole)))
     epilogue = dice.maybe(activation="relu", residual=dice.array((m, n), whole))
     return exact(
