@@ -26,6 +26,9 @@ func TestAFolderIncludesOnlyWhatIsBelowIt(t *testing.T) {
 		if folder == "projections" { // whose weights may be packed
 			allowed = append(allowed, "quantized")
 		}
+		if folder == "experts" { // whose products are theirs, and whose gate has the activations' derivatives
+			allowed = append(allowed, "matmul", "quantized", "projections", "elementwise")
+		}
 		text, _ := Files.ReadFile(name)
 		for _, match := range include.FindAllSubmatch(text, -1) {
 			if header := string(match[1]); !slices.Contains(names, header) || !slices.Contains(allowed, path.Dir(header)) {

@@ -29,6 +29,7 @@ from ._ops.attention import attention, attention_varlen, paged_attention
 from ._ops.blur import blur1d
 from ._ops.conv import conv1d, conv2d
 from ._ops.elementwise import add, astype, bias_gelu, gelu, gelu_mul, mul, rotary, saxpy, silu_mul
+from ._ops.experts import grouped_linear, moe
 from ._ops.fft import fft, fft2, ifft, ifft2, irfft, rfft
 from ._ops.gray import rgb_to_gray
 from ._ops.indexing import embedding, write_cache
@@ -102,6 +103,7 @@ __all__ = [
     "gated_linear",
     "gelu",
     "gelu_mul",
+    "grouped_linear",
     "ifft",
     "ifft2",
     "irfft",
@@ -111,6 +113,7 @@ __all__ = [
     "linear_cross_entropy",
     "log_softmax",
     "matmul",
+    "moe",
     "mul",
     "multi_linear",
     "paged_attention",

@@ -9,6 +9,7 @@ import (
 	_ "gokern/gokern/internal/ops/conv"
 	_ "gokern/gokern/internal/ops/decoding"
 	_ "gokern/gokern/internal/ops/elementwise"
+	_ "gokern/gokern/internal/ops/experts"
 	_ "gokern/gokern/internal/ops/fft"
 	_ "gokern/gokern/internal/ops/gray"
 	_ "gokern/gokern/internal/ops/indexing"

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils import flop_counter
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from .._ops.quantized.format import parse
 from . import _calls  # noqa: F401  # it defines the operators
 
 
@@ -21,6 +22,16 @@ def _product(x: Tensor, *rest: Any, out_val: Tensor, **options: Any) -> Any:
 
 def _two_products(*args: Any, **options: Any) -> Any:
     return 2 * _product(*args, **options)
+
+
+def _grouped_sums(grad: Tensor, x: Tensor, *rest: Any, **options: Any) -> Any:
+    return 2 * grad.numel() * x.size(1)
+
+
+def _moe(x: Tensor, *args: Any, **options: Any) -> Any:
+    """Every choice is taken to name an expert."""
+    down, format, experts = args[4], args[6], args[8]
+    return 6 * x.numel() * experts.size(1) * (down.size(2) if format is None else parse(format).k)
 
 
 def _convolution(x: Tensor, weight: Tensor, *rest: Any, out_val: Tensor, **options: Any) -> Any:
@@ -76,6 +87,9 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "quantized_linear": _product,
     "multi_linear": _product,
     "gated_linear": _two_products,
+    "grouped_linear": _product,
+    "grouped_weight_gradient": _grouped_sums,
+    "moe": _moe,
     "conv1d": _convolution,
     "conv2d": _convolution,
     "conv_backward": _convolution_backward,

@@ -238,3 +238,8 @@ func operandMaps(v ops.View, tileRows, multicast int64) *ops.Params {
 	whole.Promote256, edge.Promote256 = promotes256(v), promotes256(v)
 	return new(ops.Params).TensorMap("whole", whole).TensorMap("edge", edge)
 }
+
+// OperandMaps returns those of an operand that is aligned either way round, for the kernels of other families.
+func OperandMaps(v ops.View, tileRows, multicast int64) *ops.Params {
+	return operandMaps(v, tileRows, multicast)
+}

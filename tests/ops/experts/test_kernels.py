@@ -1,0 +1,197 @@
+"""Each route and tiling of the grouped products, on skewed loads and ragged edges."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import gokern as gk
+from gokern._call._entry import caller
+from gokern.bench._ops import quantized
+from gokern.bench._ops.experts import GROUPED_LINEAR, MOE
+from gokern.bench._record.rounding import convert
+from gokern.bench._record.values import normal, whole
+from support.harness import assert_matches
+from support.hopper import on_hopper, put
+
+
+class Holder(NamedTuple):
+    device: str
+
+    def hold(self, array):
+        return array
+
+
+def placed(device, *values):
+    """Keep the order of an array's axes in memory."""
+
+    def place(value):
+        if isinstance(value, quantized.Weight):
+            return value.on(Holder(device)).to(device)
+        if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
+            return put(device, value.mT)[0].transpose(0, 2, 1)
+        return put(device, value)[0]
+
+    return [place(value) for value in values]
+
+
+def weight_of(shape, kind, dtype, values, seed):
+    if kind not in ("dense", "transposed"):
+        return quantized.weight(shape, dtype, kind, 64)
+    dense = values(shape, dtype, seed)
+    return dense if kind == "dense" else dense.mT.copy().mT
+
+
+class Grouped(NamedTuple):
+    counts: tuple[int, ...]
+    n: int
+    k: int
+    kind: object = "dense"
+    variant: str = "default"
+    dtype: str = "bfloat16"
+
+    def offsets(self):
+        return np.cumsum([2, *self.counts]).astype("int32")
+
+
+SKEWED = 0, 131, 1, 0, 70
+FEW = 3, 0, 17, 1
+PRODUCTS = {
+    "few rows": Grouped(FEW * 3, 712, 200, variant="wgmma(tile_n=64, stages=3)"),
+    "cluster": Grouped((300, 0, 70, 3), 136, 72, "transposed", "wgmma(cluster_m=2, tile_n=256)", "float16"),
+    "int4": Grouped(SKEWED, 258, 328, 4, "wgmma(tokens=128, slabs=2, stages=3)"),
+    "mma": Grouped(SKEWED, 137, 200, "transposed", "mma(tokens=64)"),
+    "mma mxfp4": Grouped(FEW, 70, 544, "mxfp4", "mma"),
+    "tiled int8": Grouped(FEW, 67, 100, 8, dtype="float32"),
+}
+LARGE_PRODUCTS = {
+    f"{kind} {variant} {name}": Grouped(counts, n, 1120, kind, variant)
+    for kind, variant in [("dense", "wgmma"), ("transposed", "wgmma"), ("dense", "mma"), (4, "wgmma"), ("fp8", "wgmma")]
+    for name, counts, n in (("few", FEW * 16, 1032), ("many", (0, 5000, 1, 700), 2056))
+}
+
+
+@on_hopper(PRODUCTS, LARGE_PRODUCTS)
+def test_a_grouped_product_is_exact(device, case):
+    offsets, shape = case.offsets(), (len(case.counts), case.n, case.k)
+    x, bias = whole((offsets[-1] + 3, case.k), case.dtype), whole(shape[:2], case.dtype, 1)
+    x[1] = x[offsets[2] - 1, 5] = np.nan  # which must stay in their rows
+    args = x, weight_of(shape, case.kind, case.dtype, whole, 2), offsets, bias
+    got = gk.grouped_linear(*placed(device, *args), variant=case.variant)
+    assert_matches(gk.asnumpy(got), GROUPED_LINEAR.expected(*args, exact=True))
+
+
+GRADIENTS = {
+    "wgmma": Grouped(SKEWED, 136, 264, variant="wgmma(tile_n=256, stages=3)"),
+    "mma": Grouped(SKEWED, 131, 70, variant="mma", dtype="float16"),
+    "tiled": Grouped(FEW, 67, 70, dtype="float32"),
+}
+
+
+@on_hopper(GRADIENTS, {"large": Grouped((0, 5000, 1, 64, 700) * 2, 1544, 2056)})
+def test_the_weights_gradient_takes_only_each_experts_rows(device, case):
+    offsets = np.append(case.offsets(), np.int32(-1))
+    grad, x = (whole((offsets[-2] + 3, width), case.dtype, width) for width in (case.n, case.k))
+    grad[[1, -3]] = x[[1, -3]] = np.nan
+    args = *put(device, grad, x, offsets), len(offsets) - 1
+    got = gk.asnumpy(caller()("grouped_weight_gradient", None, None, case.variant, *args))
+    spans = map(slice, offsets[:-2], offsets[1:-1])
+    want = [grad[rows].astype("float32").T @ x[rows].astype("float32") for rows in spans]
+    np.testing.assert_array_equal(got[:-1].astype("float32"), convert(want, case.dtype).astype("float32"))
+    assert np.isnan(got[-1].astype("float32")).all()
+
+
+@on_hopper({"one block": (70, 3, 40), "chunks": (2300, 4, 600)}, {"large": (100_000, 8, 128), "wide": (5000, 2, 4096)})
+def test_the_sort_is_stable(device, case):
+    tokens, top_k, count = case
+    experts = np.random.default_rng(0).integers(-1, count + 2, (tokens, top_k))
+    offsets, order, positions = map(gk.asnumpy, caller()("moe_sort", None, None, None, *put(device, experts), count))
+    keys = np.where(experts < 0, count, np.minimum(experts, count)).ravel()
+    np.testing.assert_array_equal(order.ravel(), keys.argsort(kind="stable"))
+    np.testing.assert_array_equal(positions.ravel(), order.ravel().argsort())
+    np.testing.assert_array_equal(offsets, np.searchsorted(np.sort(keys), np.arange(count + 1)))
+
+
+class Mixture(NamedTuple):
+    tokens: int
+    top_k: int
+    experts: int
+    width: int
+    inner: int
+    kinds: tuple = ("dense", "dense")
+    oai: bool = False
+    variant: str = "default"
+    launches: int = 4
+
+
+TRANSPOSED, INT4, MXFP4 = ("transposed",) * 2, (4, 4), ("mxfp4",) * 2
+MIXTURES = {
+    "step": Mixture(4, 6, 7, 576, 192, variant="default(stages=2, stage_kib=16)", launches=2),
+    "step mxfp4": Mixture(3, 3, 4, 192, 64, MXFP4, True, launches=2),
+    "halves": Mixture(150, 2, 3, 264, 136, variant="wgmma(tile_n=256)"),
+    "interleaved": Mixture(9, 3, 5, 136, 72, TRANSPOSED, True),
+    "fp8 and dense": Mixture(20, 2, 5, 320, 72, ("fp8", "dense"), launches=6),
+}
+LARGE_MIXTURES = {
+    "step of one": Mixture(1, 8, 16, 2048, 768, launches=2),
+    "step of eight": Mixture(8, 4, 8, 2880, 960, oai=True, launches=2),
+    "step int4": Mixture(2, 8, 12, 2048, 768, INT4, launches=2),
+    "step fp8": Mixture(1, 2, 4, 1024, 3584, ("fp8", "fp8"), launches=2),
+    "few": Mixture(32, 8, 64, 1024, 384),
+    "few mxfp4": Mixture(32, 4, 32, 960, 960, MXFP4, True, launches=5),
+    "many": Mixture(2100, 4, 16, 1024, 768, launches=5),
+    "many transposed": Mixture(2100, 2, 4, 960, 960, TRANSPOSED, True),
+    "many in clusters": Mixture(2100, 2, 4, 1024, 1024),
+    "many int4": Mixture(1000, 2, 8, 1024, 768, INT4, launches=5),
+    "many by mma": Mixture(1000, 2, 8, 1024, 768, variant="mma", launches=5),
+}
+
+
+def mixture(case, dtype="bfloat16"):
+    """The first token's choices are alike, the second has one of none, and the third an invalid one."""
+    tokens, top_k, count, width, inner = case[:5]
+
+    def unit(shape, dtype, seed):
+        return (normal(shape, "float32", seed) / shape[-1] ** 0.5).astype(dtype)
+
+    shapes = (count, 2 * inner, width), (count, width, inner)
+    layers = [weight_of(shape, kind, dtype, unit, 1) for shape, kind in zip(shapes, case.kinds, strict=True)]
+    experts = np.random.default_rng(0).integers(0, count, (tokens, top_k))
+    weights = normal(experts.shape, "float32", 3)
+    if tokens > 2:
+        experts[0], experts[1, 0], weights[1, 0], experts[2, -1] = 1, count, np.nan, count + 1
+    biases = [normal(shape[:2], dtype, 4) for shape in shapes if case.oai]
+    gate = {"activation": "swiglu_oai", "interleaved": True, "limit": 1.5} if case.oai else {}
+    return [normal((tokens, width), dtype), *layers, experts, weights, *biases], gate
+
+
+@on_hopper(MIXTURES, LARGE_MIXTURES)
+def test_a_mixture_is_its_formula(device, case):
+    args, gate = mixture(case)
+    residual = normal(args[0].shape, "bfloat16", 5)
+    given, (out,) = placed(device, *args), put(device, residual)
+    assert len(gk.explain("moe", *given, variant=case.variant, **gate).launches) == case.launches
+    gk.moe(*given, residual=out, out=out, variant=case.variant, **gate)
+    got, want = gk.asnumpy(out), MOE.expected(*args, residual=residual, **gate)
+    assert_matches(got, want)
+    # The bound lets all roundings go one way. Four independent ones, of 2^-9 at most, are far less.
+    assert np.nanmean((got.astype("float64") - want.wide) ** 2) < 2**-14 * np.nanmean(want.wide**2)
+
+
+@pytest.mark.gpu("torch")
+@pytest.mark.parametrize("name", ["step of eight", "few", "many"])
+def test_a_graph_follows_the_routing_and_repeats_its_bits(name):
+    import torch
+
+    from support.backends import TORCH
+    from support.graphs import Graph
+
+    args, gate = mixture(LARGE_MIXTURES[name])
+    given, graph = [TORCH.put(arg) for arg in args], Graph(TORCH)
+    gk.moe(*given, **gate)
+    with graph.capture():
+        out = gk.moe(*given, **gate)
+    for below in len(args[1]), 2, 1:
+        given[3].random_(below), given[4].normal_()
+        graph.replay()
+        assert out.isfinite().all() and torch.equal(out, gk.moe(*given, **gate))
