@@ -3,6 +3,7 @@
 #pragma once
 #include "common/kernel.cuh"
 #include "common/index.cuh"
+#include "common/operand.cuh"
 #include "common/team.cuh"
 #include "elementwise/activation_backward.cuh"
 
