@@ -65,8 +65,8 @@ def test_a_model_that_patch_quantised(family, quantize, settings, tmp_path):
 
 @each("family, quantize", [("mixtral", "int4"), ("qwen3_moe", "fp8")])
 def test_experts_that_patch_quantised(family, quantize, tmp_path):
-    patch(model := make(family, intermediate_size=192).bfloat16(), quantize=quantize)
-    assert_comes_back(model, tmp_path)
+    make(family, intermediate_size=192).save_pretrained(tmp_path)
+    assert_comes_back(from_pretrained(tmp_path, dtype="bfloat16", quantize=quantize), tmp_path)
 
 
 @each("format, rtol", [("packed int4", 0), ("fp8 by channel", 2**-8)])  # transformers rounds the latter to bfloat16
