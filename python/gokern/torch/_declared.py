@@ -151,7 +151,7 @@ DECLARATIONS: list[dict[str, Any]] = [
     {
         'name': 'step_attention',
         'family': 'attention',
-        'shapes': 'q[batch,heads%kv_heads,dim] k[batch,kv_heads,dim] v[batch,kv_heads,dim] k_cache[pages,page_size,kv_heads,dim] v_cache[pages,page_size,kv_heads,dim] page_table[batch,most_pages] kv_lengths[batch] cos[positions,pairs] sin[positions,pairs] q_norm[dim] k_norm[dim] -> [batch,heads,dim]',
+        'shapes': 'q[batch,heads%kv_heads,dim] k[batch,kv_heads,dim] v[batch,kv_heads,dim] k_cache[pages,page_size,kv_heads,dim] v_cache[pages,page_size,kv_heads,dim] page_table[batch,most_pages] kv_lengths[batch] cos[positions,pairs] sin[positions,pairs] q_norm[dim] k_norm[dim] sinks[heads] -> [batch,heads,dim]',
         'internal': True,
         'one_device': True,
         'params': [
@@ -171,6 +171,7 @@ DECLARATIONS: list[dict[str, Any]] = [
             {'name': 'window', 'role': 'size', 'optional': True, 'accepts': 'an integer or None'},
             {'name': 'scale', 'role': 'scalar'},
             {'name': 'softcap', 'role': 'scalar', 'optional': True},
+            {'name': 'sinks', 'role': 'tensor', 'optional': True, 'like': 'q'},
         ],
         'results': [
             {'name': 'out', 'like': 'q'},
