@@ -202,13 +202,21 @@ def shard(folder):
 
 def publish(folder, format, family="llama", layers=PROJECTIONS, **settings):
     """Write a checkpoint in which the `layers` are quantised, and return transformers' model of the same values."""
-    (write, config), model, stored = FORMATS[format]() if isinstance(format, str) else format, make(family, **settings), {}
+    (write, config), model, stored = (
+        FORMATS[format]() if isinstance(format, str) else format,
+        make(family, **settings),
+        {},
+    )
     model.save_pretrained(folder)
     dense = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
     for name, tensor in dense.items():
         if tensor.ndim == 2 and re.fullmatch(layers, layer := name.removesuffix(".weight")) and "vision" not in name:
             tensors, dense[name] = write(tensor)
-            stored |= {f"{layer}.{ending}": each for ending, each in tensors.items() if f"{layer}.bias" not in stored or ending != "bias"}
+            stored |= {
+                f"{layer}.{ending}": each
+                for ending, each in tensors.items()
+                if f"{layer}.bias" not in stored or ending != "bias"
+            }
         else:
             stored[name] = tensor
     save_file({name: each.contiguous() for name, each in stored.items()}, folder / "model.safetensors")

@@ -48,6 +48,7 @@ def assert_loads(folder, reference, layers, device="cpu"):
 def test_each_format(format, device, tmp_path):
     reference = publish(tmp_path, format)
     shard(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
     assert_loads(tmp_path, reference, 7, device)
 
 
@@ -85,7 +86,7 @@ def test_a_quantised_router_is_dequantised(tmp_path):
 def test_gptq_with_other_bits_for_some_layers(tmp_path):
     (write, config), wide = gptq(), gptq(8, 32)[0]
     config["dynamic"] = {"+:.*down_proj": {"bits": 8, "group_size": 32}, "-:.*o_proj": {}}
-    format = lambda weight: (wide if weight.size(1) == 256 else write)(weight), config  # noqa: E731
+    format = lambda weight: (wide if weight.size(1) == 256 else write)(weight), config
     assert_loads(tmp_path, publish(tmp_path, format, layers=r".*\.(q|k|v|gate|up|down)_proj"), 6)
 
 
@@ -229,7 +230,9 @@ def test_no_quantised_weight_is_ever_held_in_floats(originals, tmp_path, monkeyp
 
     def watched(*args, **kwargs):
         model, report = load(*args, **kwargs)
-        held.update({name: each.untyped_storage().nbytes() for name, each in model.named_parameters() if "proj" in name})
+        held.update(
+            {name: each.untyped_storage().nbytes() for name, each in model.named_parameters() if "proj" in name}
+        )
         return model, report
 
     folder = originals("awq", tmp_path, "mixtral")

@@ -53,10 +53,12 @@ def assert_transformers_reads(folder, model, rtol=0):
         ("qwen2", "int8", {}),  # tied
         ("llama", "fp8", {}),
         ("gemma3", "int4", {}),  # whose names change
+        ("mixtral", "int4", {}),  # with its experts left out
     ],
 )
 def test_a_model_that_patch_quantised(family, quantize, settings, tmp_path):
-    patch(model := make(family, **settings), quantize=quantize, skip=["*.o_proj"] + ["*tower"] * (family == "gemma3"))
+    skip = {"gemma3": "*tower", "mixtral": "*.experts"}.get(family, "*.o_proj")
+    patch(model := make(family, **settings), quantize=quantize, skip=skip)
     assert_comes_back(model, tmp_path, max_shard_size="60KB")
     assert_transformers_reads(tmp_path, model)
     decoded = gk.Decoder.load(tmp_path, device="cpu").logits(TEXT)

@@ -89,11 +89,11 @@ class StoredLayer:
         """Take the tensors of any other layout, and return the same."""
         scheme, shape = self._scheme, self.codes.shape
         if scheme.layout == "mxfp4":
-            rows = shape[:2] if self.transposed else shape[:1]
-            k = 2 * math.prod(shape[len(rows) :])
+            outputs = shape[:2] if self.transposed else shape[:1]
+            k = 2 * math.prod(shape[len(outputs) :])
             self._scales = self._take("_scales" if self.transposed else ".weight_scale", types=("U8", "F8_E8M0"))
-            self._expect(self._scales, (*rows, k // 32))
-            return rows[-1], k
+            self._expect(self._scales, (*outputs, k // 32))
+            return outputs[-1], k
         n, k = shape
         if scheme.layout == "packed":
             self._expect(sizes := self._take(".weight_shape", types=("I32", "I64")), (2,))

@@ -18,7 +18,15 @@ from ._quantized_experts import QuantizedStack as QuantizedStack
 from ._quantized_linear import QuantizedLinear
 
 __all__ = [
-    "LayerNorm", "Linear", "PatchSummary", "QuantizedExperts", "QuantizedLinear", "RMSNorm", "from_pretrained", "patch", "unpatch"
+    "LayerNorm",
+    "Linear",
+    "PatchSummary",
+    "QuantizedExperts",
+    "QuantizedLinear",
+    "RMSNorm",
+    "from_pretrained",
+    "patch",
+    "unpatch",
 ]
 
 _dynamo.hide()

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+_WHOLE = "gokern_whole_"
+
 
 class Sources(NamedTuple):
     """The tensors that make one parameter. Of several, each list has one for each expert."""
@@ -64,7 +66,9 @@ def of_expert(name: str, expert: int) -> str:
     return re.sub(r"\.\d+(?=\.\D[^.]*\.weight$)", f".{expert}", name)
 
 
-def as_published(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def as_published(model: Any, tensors: dict[str, Tensor], *, split_experts: bool = True) -> dict[str, Tensor]:
     """Rename and split a model's tensors as its checkpoints have them."""
+    if not split_experts:  # under another name, a stack meets only the rules that rename its module
+        tensors = {re.sub(r"(?<=\.experts\.)(?=(gate_up|down)_proj$)", _WHOLE, name): t for name, t in tensors.items()}
     loading = importlib.import_module("transformers.core_model_loading")
-    return dict(loading.revert_weight_conversion(model, tensors))
+    return {name.replace(_WHOLE, ""): each for name, each in loading.revert_weight_conversion(model, tensors).items()}

@@ -37,7 +37,12 @@ def _scales(parts: Parts, group: int) -> tuple[Parts, dict[str, Any]]:
 
 
 def _inputs(kind: str, block: tuple[int | None, int | None], scale: float | None) -> dict[str, Any]:
-    arguments = {"num_bits": 8, "type": "float" if kind == "fp8" else "int", "symmetric": True, "dynamic": scale is None}
+    arguments = {
+        "num_bits": 8,
+        "type": "float" if kind == "fp8" else "int",
+        "symmetric": True,
+        "dynamic": scale is None,
+    }
     if block[1] is not None:
         return arguments | {"strategy": "group", "group_size": block[1]}
     return arguments | {"strategy": "token" if block[0] else "tensor"}

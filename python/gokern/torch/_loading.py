@@ -147,7 +147,9 @@ def _check_shapes(skeleton: Any, checkpoint: Checkpoint, sources: dict[str, Sour
                 raise ValueError(f"from_pretrained: of the tensors of {target}, those beside {names[0]} are missing")
             for first, *_ in each.lists:
                 for expert in range(shape[0]):
-                    checkpoint.check(_checkpoint_names.of_expert(first, expert), (shape[1] // len(each.lists), shape[2]))
+                    checkpoint.check(
+                        _checkpoint_names.of_expert(first, expert), (shape[1] // len(each.lists), shape[2])
+                    )
             if len(names) != shape[0] * len(each.lists):
                 raise ValueError(f"from_pretrained: {target} has more experts than the {shape[0]} of config.json")
         elif each.operations or len(names) > 1:

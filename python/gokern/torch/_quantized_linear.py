@@ -168,7 +168,7 @@ class QuantizedModule(nn.Module):
         self._hold(weight._packed, weight._order, weight._format)
 
 
-class QuantizedLinear(QuantizedModule, nn.Linear):
+class QuantizedLinear(QuantizedModule, nn.Linear, nn.Module):  # type: ignore[misc]
     """A linear layer computed by `gokern.quantized_linear`. Its weight is fixed, and its bias is a parameter.
 
     `from_linear` and `from_weight` make one. The constructor makes one of zeros, for `load_state_dict`, which takes the

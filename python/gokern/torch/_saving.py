@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,7 +27,9 @@ _REFUSED = "push_to_hub", "variant", "distributed_checkpoint"
 
 
 def refusal(why: str) -> ValueError:
-    return ValueError(f"save_pretrained: {why}. Save its state_dict(), and load that into a model that is patched alike.")
+    return ValueError(
+        f"save_pretrained: {why}. Save its state_dict(), and load that into a model that is patched alike."
+    )
 
 
 def save(original: Callable[..., Any], model: Any, layers: dict[str, Any], /, *args: Any, **kwargs: Any) -> None:
@@ -45,7 +48,9 @@ def save(original: Callable[..., Any], model: Any, layers: dict[str, Any], /, *a
     unties = _unties(skeleton, weights)
     state = importlib.import_module("transformers.modeling_utils").remove_tied_weights_from_state_dict(state, model)
     dense = [name for name, tensor in state.items() if tensor.ndim == 2]
-    state = _checkpoint_names.as_published(skeleton, state)
+    # Beside packed weights, transformers takes any expert that is stored by itself to be packed too.
+    all_fp8 = all(parts.format.name == "fp8" for parts in weights.values())
+    state = _checkpoint_names.as_published(skeleton, state, split_experts=all_fp8)
     dense += [name for name, tensor in state.items() if tensor.ndim == 2]
     dense += [name for name in skeleton.all_tied_weights_keys if name not in weights]
     activations = {_parameter_name(name, layer): layer.activations for name, layer in layers.items()}
@@ -86,7 +91,9 @@ def _check_against(skeleton: Any, state: dict[str, Tensor], weights: dict[str, P
         module = skeleton.get_submodule(name.rpartition(".")[0])
         if parts.codes.ndim == 2 and not isinstance(module, nn.Linear):
             raise refusal(f"{name} is a {type(module).__name__}'s, and compressed-tensors has only linear layers")
-    for name, shape in ({n: t.shape for n, t in state.items()} | {n: w.codes.shape for n, w in weights.items()}).items():
+    for name, shape in (
+        {n: t.shape for n, t in state.items()} | {n: w.codes.shape for n, w in weights.items()}
+    ).items():
         if sorted(shape) != sorted(built[name].shape):  # some experts are transposed
             raise refusal(f"the model is quantised, and {name} has shape {tuple(shape)}, unlike its configuration's")
 
@@ -111,7 +118,7 @@ def _pieces(skeleton: Any, weights: dict[str, Parts]) -> Iterator[tuple[str, str
         rows = torch.arange(math.prod(shape := weights[name].codes.shape[:-1]), device="cpu").view(shape)
         labels[name] = torch.stack([torch.full_like(rows, place), rows], -1)
     for piece, label in _checkpoint_names.as_published(skeleton, labels).items():
-        if label.size(-1) != 2 or len(places := label[..., 0].unique()) != 1:
+        if label.size(-1) != 2 or len(places := torch.unique(label[..., 0])) != 1:
             raise refusal(f"the model is quantised, and transformers rearranges {piece} to save it")
         yield piece, names[int(places)], label[..., 1]
 
@@ -133,11 +140,10 @@ def _published(
     last = {name: piece for piece, name, _ in pieces}
     for piece, name, rows in pieces:
         parts = weights.pop(name) if last[name] == piece else weights[name]
-        if parts.codes.ndim > 2:
-            alias, group, index = None, of_experts, divmod(rows.numpy(), parts.format.n)
-        else:
-            alias, group, index = name.removesuffix(".weight"), _compressed_tensors.whole_group([parts]), (rows.numpy(),)
-        writer.add(piece.removesuffix(".weight"), alias, regrouping.indexed(parts, index), group, activations[name])
+        alias = None if parts.codes.ndim > 2 else name.removesuffix(".weight")
+        group = of_experts if alias is None else _compressed_tensors.whole_group([parts])
+        parts = regrouping.indexed(parts, np.unravel_index(rows.numpy(), parts.codes.shape[:-1]))
+        writer.add(piece.removesuffix(".weight"), alias, parts, group, activations[name])
     if len(writer.schemes_of_experts) > 1:
         raise refusal("the model's experts are quantised in several ways, and transformers would read all in one")
     return writer.tensors, writer.config(dense)
