@@ -71,7 +71,8 @@ def experts_with(gate, scale=1.0):
             self.gate_up_proj, self.down_proj = nn.Parameter(torch.randn(3, 8, 12)), nn.Parameter(torch.randn(3, 12, 4))
 
         def _apply_gate(self, both):
-            return gate(self, *both.chunk(2, -1))
+            first, second = both.chunk(2, -1)
+            return gate(self, first, second)
 
         def forward(self, x, chosen, shares):
             inner = self._apply_gate(torch.einsum("tknh,th->tkn", self.gate_up_proj[chosen], x))
@@ -178,6 +179,7 @@ def test_routers_stay_dense_and_skipped_experts_keep_their_keys():
     assert {key for key in reference.state_dict() if ".mlp." in key} < set(model.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
 def test_adapters_go_round_quantised_experts():
     peft, (model, _) = pytest.importorskip("peft"), twins()
     patch(model, quantize="int8")

@@ -32,10 +32,11 @@ def prepare(model: nn.Module, formulas: dict[nn.Module, Any], quantize: str | No
     return packed
 
 
-def _weights(module: nn.Module, formula: Any) -> tuple[str, ...]:
+def _weights(module: Any, formula: Any) -> tuple[str, ...]:
     """Return the names of the weights that a module would lose."""
     if isinstance(formula, Experts):
-        return experts.WEIGHTS if all(map(is_unobserved, module.children())) else ()
+        known = module.config._experts_implementation in formula.implementations
+        return experts.WEIGHTS if known and all(map(is_unobserved, module.children())) else ()
     named = isinstance(formula, Product) and (formula.weight, formula.bias or "bias") == ("weight", "bias")
     return ("weight",) if named and hasattr(module, "bias") else ()
 
