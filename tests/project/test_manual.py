@@ -63,6 +63,14 @@ def quantization(device, folder):
     return tensors(device, x=(2, 128), weight=(8, 128), bias=8) | checkpoint
 
 
+def experts(device, folder):
+    given = tensors(device, x=(5, 8), gate_up=(3, 8, 8), down=(3, 8, 4))
+    return given | {
+        "router": torch.nn.Linear(8, 3, device=device),
+        "offsets": torch.tensor([0, 2, 2, 5], device=device),
+    }
+
+
 def modules(device, folder):
     from gokern.torch import QuantizedLinear
 
@@ -97,6 +105,7 @@ GIVEN = {
     "checkpoints": lambda device, folder: {"name": patching(device, folder)["name"], "folder": folder / "int4"},
     "conv": convolution,
     "decoder": lambda device, folder: {"folder": patching(device, folder)["name"]},
+    "experts": experts,
     "fft": lambda device, folder: tensors(device, x=(2, 100), response=1025),
     "indexing": lambda device, folder: {},
     "kernels-in-models": lambda device, folder: tensors(device, x=40),
