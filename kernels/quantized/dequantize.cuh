@@ -10,7 +10,7 @@ namespace gk {
 template <class Config> struct Dequantize {
   using W = QuantizedWeight<Config>;
   static constexpr int threads = 256;
-  using T = typename W::Value;
+  using T = typename Config::Dense;
   using Params = ConversionParams<Config>;
 
   __device__ static void run(const Params &p) {
@@ -18,7 +18,7 @@ template <class Config> struct Dequantize {
     auto tile = p.tiles.locate(blockIdx.x);
     auto place = p.batch.locate(tile.matrix);
     p.w.template for_each_value<threads>(p.w.slab(place.offset[0], tile.row), tile.column,
-                                         [&](auto at, T value) { values[at.row][at.column] = value; });
+                                         [&](auto at, auto value) { values[at.row][at.column] = convert<T>(value); });
     __syncthreads();
     i64 first_row = i64(tile.row) * 64, stored = i64(tile.column) * 64 + threadIdx.x % 64;
     if (stored >= p.w.k) return;

@@ -10,6 +10,12 @@
 
 namespace gk {
 
+// narrow_pair, for sm_75 too.
+template <class T> __device__ inline u32 rounded_pair(f32 first, f32 second) {
+  if constexpr (__CUDA_ARCH__ >= 800) return narrow_pair<T>(first, second);
+  else return narrow<T>(first).bits | u32(narrow<T>(second).bits) << 16;
+}
+
 template <class T, bool Present> struct QuantizedResidual {};
 template <class T> struct QuantizedResidual<T, true> {
   Matrix<const T> residual;
@@ -112,7 +118,7 @@ template <class Config> struct QuantizedJob : QuantizedResidual<typename Config:
       f32 values[] = {Activation::apply(acc[i / 2 * 4 + i % 2] + added[0]),
                       Activation::apply(acc[i / 2 * 4 + i % 2 + 2] + added[1])};
       residual.add(i, valid, values);
-      u32 pair = narrow_pair<T>(values[0], values[1]);
+      u32 pair = rounded_pair<T>(values[0], values[1]);
       if constexpr (Config::PairedOutputs) store_if(later < valid[0], reinterpret_cast<u32 *>(to), pair);
       else
         store_if(later < valid[0], to, T{u16(pair)}), store_if(later < valid[1], to + out.column, T{u16(pair >> 16)});

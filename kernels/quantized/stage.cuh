@@ -40,7 +40,7 @@ template <class T, class W> struct RowDecoder {
       f32 exact = product(unscaled, __uint_as_float(scale));
       return same<typename W::Value, T> ? exact : convert<f32>(convert<typename W::Value>(exact));
     };
-    return narrow_pair<T>(value(first), value(second));
+    return rounded_pair<T>(value(first), value(second));
   }
 
   __device__ u32 decode(u32 word, int pair) const {
@@ -135,6 +135,12 @@ template <class Job, int Slabs, int Tokens, int Steps, int GroupSize> struct ali
     }
   };
 
+  __device__ void read_codes(int slab, int step, u32 thread, Vec<u32, 4> (&words)[W::bits / 4]) const {
+#pragma unroll
+    for (int i = 0; i < W::bits / 4; ++i)
+      words[i] = load_run<4>(reinterpret_cast<const u32 *>(codes[slab] + step * W::step_bytes + i * 2048) + thread * 4);
+  }
+
   using Decoder = RowPairDecoder<T, W>;
 
   // The four fragments of a step, for a lane that has decoded the stage's earlier steps, or none if Fresh. The stage
@@ -143,9 +149,7 @@ template <class Job, int Slabs, int Tokens, int Steps, int GroupSize> struct ali
   __device__ void decode(const W &w, int start, int slab, int step, Decoder &decoder, Vec<u32, 4> (&fragments)[4],
                          u32 thread = threadIdx.x % 128) const {
     Vec<u32, 4> words[W::bits / 4];
-#pragma unroll
-    for (int i = 0; i < W::bits / 4; ++i)
-      words[i] = load_run<4>(reinterpret_cast<const u32 *>(codes[slab] + step * W::step_bytes + i * 2048) + thread * 4);
+    read_codes(slab, step, thread, words);
 #pragma unroll
     for (int pair = 0; pair < 16; ++pair) {
       if (int column = 64 * step + 4 * pair; (Fresh ? 4 * pair : column) % Groups::granule == 0)

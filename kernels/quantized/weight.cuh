@@ -65,8 +65,12 @@ template <class Config> struct QuantizedWeight {
     else return Product(pick<zeros == wide_zeros, i64, int>(code) - zero);
   }
 
+  __device__ static Value scaled(int code, int zero, Product scale) {
+    return convert<Value>(product(unscaled(code, zero), scale));
+  }
+
   __device__ Value value(int code, const u8 *record, int row) const {
-    return convert<Value>(product(unscaled(code, zero(record, row)), scale(record, row)));
+    return scaled(code, zero(record, row), scale(record, row));
   }
 
   // A block of Threads visits each place of a step with its value, which is zero beyond the last column.
@@ -103,7 +107,7 @@ template <class Config> struct ConversionParams {
   using W = QuantizedWeight<Config>;
 
   W w;
-  Matrix<typename W::Value> dense;
+  Matrix<typename Config::Dense> dense;
   Walk<Config::BatchRank, 2> batch;
   TileScheduler tiles;
   ColumnOrder order;

@@ -14,6 +14,7 @@
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
 #include "quantized/stage.cuh"
+#include "quantized/sums.cuh"
 
 namespace gk {
 
@@ -176,5 +177,7 @@ template <class Config, class Job = QuantizedJob<Config>> struct QuantizedWgmma 
     }
   }
 };
+
+template <class Config> using QuantizedSumsWgmma = QuantizedWgmma<Config, QuantizedSumsJob<Config>>;
 
 }  // namespace gk

@@ -850,7 +850,7 @@ DECLARATIONS: list[dict[str, Any]] = [
         'name': 'quantized_linear',
         'family': 'quantized',
         'autocast': ['x', 'bias', 'residual'],
-        'variants': ['reference', 'mma', 'wgmma'],
+        'variants': ['reference', 'dequantized', 'few_rows', 'mma', 'wgmma'],
         'params': [
             {'name': 'x', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64', 'int8']},
             {'name': 'q', 'role': 'tensor', 'types': ['uint8']},

@@ -58,7 +58,8 @@ var Dequantize = ops.Register(&ops.Op{
 		if err := w.checkAligned(); err != nil {
 			return err
 		}
-		return w.planDequantize(b, out[0])
+		w.planDequantize(b, out[0])
+		return nil
 	},
 	CPU: func(args []ops.Arg, out []ops.View) ops.Task {
 		w := must(readWeight(args))

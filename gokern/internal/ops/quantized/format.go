@@ -55,8 +55,8 @@ var zeroNames = []string{"none", "packed", "wide"}
 // format is all that is known of a weight but its bytes, its batch and its order.
 type format struct {
 	n, k, bits, group int64 // group is from 1 to k, or 1 if k is 0
-	signed            bool // integers
-	floating          bool // the codes are e4m3 or e2m1
+	signed            bool  // integers
+	floating          bool  // the codes are e4m3 or e2m1
 	zeros             zeroKind
 	scales, dtype     tensor.DType // a weight's value is rounded to dtype
 }

@@ -37,14 +37,13 @@ func (w weight) launchConversion(b *ops.Builder, name, header, design string, de
 	tiles := ops.NewTileScheduler(dense.Shape, slabRows, columns, 1)
 	b.Launch(ops.Kernel{
 		Name: fmt.Sprintf("%s_%s_%s", name, w.name(), w.dtype.Short()), Header: header, Design: design,
-		Config: w.config().With(ops.Config{"BatchRank": loops.KernelRank()}),
+		Config: w.config().With(ops.Config{"Dense": dense.Type, "BatchRank": loops.KernelRank()}),
 	}, ops.Grid(tiles.Count(), 1, 256),
 		new(ops.Params).Struct("w", w.params()).Matrix("dense", dense).Walk("batch", loops).TileScheduler("tiles", tiles).Struct("order", w.columnOrder()))
 }
 
-func (w weight) planDequantize(b *ops.Builder, out ops.View) error {
+func (w weight) planDequantize(b *ops.Builder, out ops.View) {
 	w.launchConversion(b, "dequantize", "quantized/dequantize.cuh", "Dequantize", out, stepColumns)
-	return nil
 }
 
 func (w weight) planQuantize(b *ops.Builder, from ops.View) error {

@@ -91,6 +91,8 @@ func (j job) planWgmma(b *ops.Builder) error {
 	params := j.params(tiles)
 	if kernel.Ranking = ranking; j.joined.Layers != nil {
 		j.addLayers(&kernel, params)
+	} else if j.leavesSums() {
+		kernel.Design = "QuantizedSumsWgmma"
 	}
 	b.Launch(kernel, g, new(ops.Params).Struct("x", maps).Struct("job", params).Int("prefetch_stages", prefetchStages))
 	return nil

@@ -12,9 +12,11 @@ import (
 
 // The variants.
 const (
-	reference ops.Variant = "reference"
-	mma       ops.Variant = "mma"
-	wgmma     ops.Variant = "wgmma"
+	reference   ops.Variant = "reference"
+	dequantized ops.Variant = "dequantized"
+	fewRows     ops.Variant = "few_rows"
+	mma         ops.Variant = "mma"
+	wgmma       ops.Variant = "wgmma"
 )
 
 // QuantizedLinear multiplies by a weight's values, as they are in x's type if that is a float.
@@ -30,7 +32,7 @@ var QuantizedLinear = ops.Register(&ops.Op{
 		return err
 	},
 	Autocast: []string{"x", "bias", "residual"},
-	Variants: []ops.Variant{reference, mma, wgmma},
+	Variants: []ops.Variant{reference, dequantized, fewRows, mma, wgmma},
 	GPU: func(b *ops.Builder, args []ops.Arg, out []ops.View) error {
 		c := must(readCall(args))
 		if err := c.w.checkAligned(); err != nil {
@@ -48,6 +50,10 @@ var QuantizedLinear = ops.Register(&ops.Op{
 		sample(tensor.BFloat16, 2048, 14335, 4000, 8, 32, samples.None)
 		sample(tensor.Float16, 2048, 4096, samples.Long, 4, 128, samples.None)
 		t := tensor.BFloat16
+		fp8, byRows := SampleFloating(t, 4096, 4096, 8, 0)
+		add(samples.Array(tensor.Int8, 2048, 4096), fp8, samples.None, byRows, samples.None, samples.Array(t, 2048, 1), samples.None, samples.None)
+		mxfp4, format := SampleFloating(tensor.Float32, 2880, 2880, 4, mxGroup)
+		add(samples.Array(tensor.Float32, 16, 2880), mxfp4, samples.None, format, samples.None, samples.Array(tensor.Float32, 16, 90), samples.None, samples.None)
 		q, format := SampleWeight(t, 4096, 4096, 4, 128)
 		add(samples.Array(t, 4096, 4096), q, samples.None, format, samples.Array(t, 4096), samples.None, samples.Text("gelu"), samples.Array(t, 4096, 4096))
 	},
@@ -174,6 +180,10 @@ type job struct {
 	activation            string
 	joined                matmul.Product // if it has layers, what w stands for
 	xRows, xGroup         int64          // the rows and columns of x that share one of xScales
+
+	// If out takes only the float32 sums: the elements between those of k's splits, and the type that they will be rounded to.
+	splitStride int64
+	result      tensor.DType
 }
 
 func (c call) job(out ops.View) job {

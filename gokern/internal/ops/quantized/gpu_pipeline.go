@@ -1,0 +1,65 @@
+package quantized
+
+import (
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
+)
+
+// This file plans the kernels of kernels/quantized/pipeline.cuh.
+
+// pipelined is the shape of one.
+type pipelined struct {
+	variant                ops.Variant
+	design                 string
+	config                 ops.Config
+	tokens, steps, kSlices int64
+	stages                 int64   // that it would like
+	stepNs                 float64 // that a step keeps an SM busy
+	sums                   bool    // it cannot finish the job
+}
+
+func (j job) planMma(b *ops.Builder) error {
+	tokens, steps, kSlices := b.Knob("tokens", min(max(ops.PowerOfTwo(j.m()), 16), 64), 16, 128), int64(2), int64(1)
+	if tokens <= 32 {
+		steps, kSlices = j.w.maxSteps(), 2
+	}
+	if 2*j.w.stageBytes(1, tokens, steps) >= b.GPU.SharedPerBlock {
+		steps = 2
+	}
+	return j.planPipelined(b, pipelined{
+		variant: mma, design: "QuantizedMma", config: ops.Config{"KSlices": kSlices}, tokens: tokens, steps: steps, kSlices: kSlices,
+		stages: 3 + ops.Bit(tokens == 16), stepNs: 80 + 2*float64(tokens), sums: j.needsSums(),
+	})
+}
+
+func (j job) planFewRows(b *ops.Builder) error {
+	factor := j.factor()
+	j = j.withInput(b, tensor.Float32, true)
+	tokens := b.Knob("tokens", min(ops.PowerOfTwo(j.m()), 16), 1, 32)
+	return j.planPipelined(b, pipelined{
+		variant: fewRows, design: "QuantizedFewRows", config: ops.Config{"Factor": factor}, tokens: tokens, steps: 2, kSlices: 1,
+		stages: 3 + ops.Bit(tokens <= 4), stepNs: 130 + 27*float64(tokens),
+	})
+}
+
+func (j job) planPipelined(b *ops.Builder, p pipelined) error {
+	stageBytes := j.w.stageBytes(1, p.tokens*j.x.Type.Size()/2, p.steps)
+	stages := int64(2) // without cp.async
+	if b.GPU.Arch >= 80 {
+		stages = b.Knob("stages", min(p.stages, (b.GPU.SharedPerBlock-1024)/stageBytes), 1, 8)
+	}
+	tiles := j.tiles(p.tokens, 1)
+	g := ops.Grid(tiles.Count(), 1, 128*p.kSlices)
+	if g.Shared = stages*stageBytes + 1024; stages < 2 || g.Shared > b.GPU.SharedPerBlock {
+		return b.Refuse("needs 2 or more stages that fit shared memory, but has %d", stages)
+	}
+	splits := j.chooseSplitK(b, tiles.Count(), p.steps, p.stepNs)
+	g.Grid[1] = splits
+	return j.throughSums(b, splits, p.sums, func(j job) error {
+		b.Launch(j.kernel(p.variant, p.design, p.config.With(ops.Config{
+			"GroupSize": j.w.stagedGroup(p.steps), "Tokens": p.tokens, "Steps": p.steps, "Stages": stages, "Sums": j.leavesSums(),
+			"PromotionInterval": j.promotionInterval(b, p.steps/p.kSlices, p.kSlices*splits),
+		})), g, j.params(tiles))
+		return nil
+	})
+}

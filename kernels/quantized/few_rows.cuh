@@ -1,0 +1,96 @@
+// A quantised linear layer on the CUDA cores, for a few rows of a float32 x: out = x wᵀ + bias.
+//
+// A block has one slab of 64 outputs by Tokens, and a split of k. A lane decodes its codes in registers, where they lie
+// as for the tensor cores: two rows, and a quarter of the columns. The four lanes of those rows add their sums last.
+//
+// Limited by instructions.
+#pragma once
+#include "common/promotion.cuh"
+#include "common/team.cuh"
+#include "quantized/pipeline.cuh"
+#include "quantized/sums.cuh"
+
+namespace gk {
+
+template <class Config> struct QuantizedFewRows : Config {
+  using Config::GroupSize, Config::Tokens, Config::Steps, Config::Stages, Config::PromotionInterval;
+  using typename Config::Factor;  // to which weights are rounded
+  using Job = JobOrSums<Config>;
+
+  static constexpr int threads = 128;
+  using Params = Job;
+  using W = typename Job::W;
+  using Stage = QuantizedStage<Job, 1, 2 * Tokens, Steps, GroupSize>;  // a step of x is two lines of 128 bytes
+  using Groups = typename Stage::Groups;
+
+  __device__ static u8 *place_of_x(Stage &stage, int row, int column) {
+    return stage.x[column / 64] + (row * 64 + column % 64) * sizeof(f32);
+  }
+
+  // A lane's 16 pairs of a step of the stage that starts at the weight's column `start`.
+  __device__ static void decode(const W &w, const Stage &stage, int start, int step, f32 (&values)[16][2]) {
+    Vec<u32, 4> words[W::bits / 4];
+    stage.read_codes(0, step, threadIdx.x, words);
+    f32 scales[2];
+    int zeros[2];
+#pragma unroll
+    for (int pair = 0; pair < 16; ++pair) {
+      if (4 * (pair & ~1) % Groups::granule == 0) {
+        const u8 *record = stage.records[0] + Groups::record(start, 64 * step + 4 * (pair & ~1)) * W::record_bytes;
+        int row = threadIdx.x / 4 * 2 + pair % 2;
+        scales[pair % 2] = W::scale(record, row), zeros[pair % 2] = w.zero(record, row);
+      }
+      u32 word = words[pair / W::pairs / 4].at[pair / W::pairs % 4] >> pair % W::pairs * W::bits;
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        auto value = W::scaled(word >> 16 * j & W::max_code, zeros[pair % 2], scales[pair % 2]);
+        values[pair][j] = convert<f32>(convert<Factor>(value));
+      }
+    }
+    if (int remaining = int(w.k) - start - 64 * step; remaining < 64) {  // x is zero, but would not cancel a NaN
+#pragma unroll
+      for (int i = 0; i < 32; ++i)
+        if (int(i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2) >= remaining) values[i / 2][i % 2] = 0;
+    }
+  }
+
+  __device__ static void run(const Job &job) {
+    auto tile = job.scheduler.locate(blockIdx.x);
+    f32 acc[2 * Tokens] = {};
+    Totals<f32, 2 * Tokens, PromotionInterval, false> totals;
+    auto multiply = [&](Stage &stage, int start, u32 number) {
+#pragma unroll 1
+      for (int step = 0; step < Steps && start + 64 * step < int(job.w.k); ++step) {
+        f32 values[16][2];
+        decode(job.w, stage, start, step, values);
+        const f32 *x = reinterpret_cast<const f32 *>(stage.x[step]) + threadIdx.x % 4 * 2;
+#pragma unroll
+        for (int pair = 0; pair < 16; pair += 2) {
+#pragma unroll
+          for (int token = 0; token < Tokens; ++token) {
+            Vec<f32, 2> two = load_run<2>(x + token * 64 + 4 * pair);
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+              acc[2 * token + i % 2] = fma(two.at[i / 2], values[pair + i % 2][i / 2], acc[2 * token + i % 2]);
+          }
+        }
+      }
+      if (totals.due(number + 1)) totals.promote(acc);
+    };
+    CopyPipeline<QuantizedFewRows, Job>(job, tile).run(reinterpret_cast<Stage *>(aligned_shared()), multiply);
+    totals.finish(acc);
+
+    // The four lanes take turns at the results.
+    f32 own[(2 * Tokens + 3) / 4] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * Tokens; ++i)
+      own[i / 4] = select(threadIdx.x % 4 == i % 4, LaneReduction<4>::sum(acc[i]), own[i / 4]);
+#pragma unroll
+    for (int i = 0; i < 2 * Tokens; i += 4)
+      if (int token = (i + threadIdx.x % 4) / 2; token < Tokens)
+        job.store_one(tile.matrix, tile.row * Tokens + token, tile.column * 64 + threadIdx.x / 4 * 2 + threadIdx.x % 2,
+                      own[i / 4]);
+  }
+};
+
+}  // namespace gk
