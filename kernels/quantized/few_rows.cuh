@@ -15,6 +15,7 @@ namespace gk {
 template <class Config> struct QuantizedFewRows : Config {
   using Config::GroupSize, Config::Tokens, Config::Steps, Config::Stages, Config::PromotionInterval;
   using typename Config::Factor;  // to which weights are rounded
+  using Config::RaggedK;  // k ends inside a step, beyond which x is zero, but would not cancel a NaN
   using Job = JobOrSums<Config>;
 
   static constexpr int threads = 128;
@@ -47,7 +48,7 @@ template <class Config> struct QuantizedFewRows : Config {
         values[pair][j] = convert<f32>(convert<Factor>(value));
       }
     }
-    if (int remaining = int(w.k) - start - 64 * step; remaining < 64) {  // x is zero, but would not cancel a NaN
+    if (int remaining = int(w.k) - start - 64 * step; RaggedK && remaining < 64) {
 #pragma unroll
       for (int i = 0; i < 32; ++i)
         if (int(i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2) >= remaining) values[i / 2][i % 2] = 0;

@@ -15,6 +15,7 @@ namespace gk {
 
 template <class Config> struct QuantizedMma : Config {
   using Config::GroupSize, Config::Tokens, Config::Steps, Config::Stages, Config::KSlices, Config::PromotionInterval;
+  using Config::RaggedK;  // k ends inside a stage
   using Job = JobOrSums<Config>;
 
   static constexpr int threads = 128 * KSlices;
@@ -39,7 +40,7 @@ template <class Config> struct QuantizedMma : Config {
         typename Stage::Decoder decoder;
         Vec<u32, 4> fragments[4];
         stage.template decode<true>(job.w, column, 0, step, decoder, fragments);
-        if (remaining < 64) Stage::trim(fragments, remaining);
+        if (RaggedK && remaining < 64) Stage::trim(fragments, remaining);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
 #pragma unroll

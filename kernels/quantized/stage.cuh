@@ -45,7 +45,7 @@ template <class T, class W> struct RowDecoder {
 
   __device__ u32 decode(u32 word, int pair) const {
     if constexpr (W::fp8) {
-      float2 codes = widen_fp8_pair_f32<e4m3>(__byte_perm(word, 0, 0x3120) >> 16 * pair);
+      float2 codes = widen_fp8_pair_f32<e4m3>(__byte_perm(word, 0, pair ? 0x31 : 0x20));
       return scaled(codes.x, codes.y);
     } else if constexpr (W::mxfp4 && native) {  // as widen_e2m1 does. 2^126 times the scale could overflow.
       u32 copies = (word >> pair / 2 * 8 & 15 * both << pair % 2 * 4) * (0x1040 >> pair % 2 * 4);

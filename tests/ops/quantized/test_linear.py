@@ -278,9 +278,9 @@ def test_a_weight_keeps_no_second_copy_on_the_gpu():
 def test_what_a_tuned_variant_does_not_serve(case):
     x, w, words = case.x(ROWS, 200), case.weight(67, 200), [f'variant "{case.variant}"']
     case.refuses(ValueError, words, x.astype("float32"), w)
-    case.refuses(ValueError, words, x.astype("int8"), w)
-    case.refuses(ValueError, words, x, w, x_scales=powers((1, 1), case.dtype))
-    case.refuses(ValueError, words, x, case.weight(67, 200, group_size=48))
+    case.refuses(ValueError, words, x.astype("int8"), w.but(dtype="float32"))
+    case.refuses(ValueError, words, x, w, x_scales=powers((1, 2), case.dtype))
+    case.refuses(ValueError, words, x, case.weight(67, 200, group_size=40))
     case.refuses(ValueError, words, x, case.weight(67, 200, dtype="float64"))
     case.refuses(ValueError, words, x, w.but(zeros=w.zeros + 100))
 
@@ -306,7 +306,7 @@ def test_refusals_name_the_argument_and_write_nothing(case):
         refuses(ValueError, f"x_scales has shape {shape}", "divides 200", x_scales=powers(shape, "float32"))
     refuses(ValueError, "out has shape (4, 66)", out=case.x(4, 66))
     refuses(TypeError, "out is float32", out=whole((4, 67), "float32"))
-    refuses(ValueError, "reference, mma, wgmma", variant="marlin")
+    refuses(ValueError, "reference, dequantized, few_rows, mma, wgmma", variant="marlin")
 
 
 @pytest.mark.gpu("torch")
@@ -343,4 +343,4 @@ def test_the_plan_counts_the_packed_bytes(case):
     w = case.weight(128, 256)
     plan = case.explain(case.x(ROWS, 256), w)
     assert (plan.flops, plan.bytes) == (2 * ROWS * 128 * 256, 2 * ROWS * (256 + 128) + w.on(case.backend).nbytes)
-    assert gk.variants("quantized_linear") == ["reference", "mma", "wgmma", "default"]
+    assert gk.variants("quantized_linear") == ["reference", "dequantized", "few_rows", "mma", "wgmma", "default"]

@@ -6,6 +6,7 @@ import (
 	"gokern/gokern/internal/fault"
 	"gokern/gokern/internal/ops"
 	"gokern/gokern/internal/ops/matmul"
+	"gokern/gokern/internal/ops/quantized"
 	"gokern/gokern/internal/samples"
 	"gokern/gokern/internal/tensor"
 )
@@ -44,6 +45,8 @@ var StepLinear = ops.Register(&ops.Op{
 	Samples: func(add func(...ops.Arg)) {
 		norm := []ops.Arg{samples.Array(tensor.BFloat16, 4096), ops.Constant(1e-6), ops.Constant(1)}
 		plain, packed := sampleCalls(4096, 1024, 1024)[0], sampleCalls(14336, 14336)[2]
+		fp8, byRows := quantized.SampleFloating(tensor.BFloat16, 4096, 4096, 8, 0)
+		add(slices.Concat([]ops.Arg{plain[0], fp8, samples.None, byRows}, make([]ops.Arg, 2*perLayer+2), plain[:1], make([]ops.Arg, 7))...)
 		add(slices.Concat(plain, make([]ops.Arg, 2), norm, plain[:1], norm)...)
 		add(slices.Concat(packed, make([]ops.Arg, perLayer), []ops.Arg{samples.Text("silu"), samples.None}, norm, make([]ops.Arg, 4))...)
 	},

@@ -44,7 +44,7 @@ func (j job) fastest(gpu *driver.Properties) ops.Variant {
 		mostRows = 16
 	}
 	order := []ops.Variant{wgmma, mma, fewRows, dequantized}
-	if j.m() > mostRows {
+	if j.out.Count() > mostRows*j.w.n {
 		order[2], order[3] = dequantized, fewRows
 	}
 	for _, variant := range order {

@@ -43,7 +43,7 @@ func (j job) planDequantized(b *ops.Builder) {
 	if present(j.w.order) || present(j.xScales) || j.x.Type != j.out.Type {
 		j = j.withInput(b, j.out.Type, true)
 	}
-	height, activation := j.w.slabsPerPart()*slabRows, ops.Arg{}
+	height, activation := b.Knob("part_slabs", j.w.slabsPerPart(), 1, maxSide)*slabRows, ops.Arg{}
 	if j.activation != "" {
 		activation = ops.Arg{Kind: ops.Text, Text: j.activation}
 	}

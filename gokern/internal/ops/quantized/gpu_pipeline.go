@@ -27,8 +27,9 @@ func (j job) planMma(b *ops.Builder) error {
 		steps = 2
 	}
 	return j.planPipelined(b, pipelined{
-		variant: mma, design: "QuantizedMma", config: ops.Config{"KSlices": kSlices}, tokens: tokens, steps: steps, kSlices: kSlices,
-		stages: 3 + ops.Bit(tokens == 16), stepNs: 80 + 2*float64(tokens), sums: j.needsSums(),
+		variant: mma, design: "QuantizedMma", config: ops.Config{"KSlices": kSlices, "RaggedK": j.w.k%(steps*stepColumns) != 0},
+		tokens: tokens, steps: steps, kSlices: kSlices, stages: 3 + ops.Bit(tokens == 16),
+		stepNs: float64(100 + 100*ops.Bit(j.w.floating) + 2*tokens), sums: j.needsSums(),
 	})
 }
 
@@ -37,8 +38,8 @@ func (j job) planFewRows(b *ops.Builder) error {
 	j = j.withInput(b, tensor.Float32, true)
 	tokens := b.Knob("tokens", min(ops.PowerOfTwo(j.m()), 16), 1, 32)
 	return j.planPipelined(b, pipelined{
-		variant: fewRows, design: "QuantizedFewRows", config: ops.Config{"Factor": factor}, tokens: tokens, steps: 2, kSlices: 1,
-		stages: 3 + ops.Bit(tokens <= 4), stepNs: 130 + 27*float64(tokens),
+		variant: fewRows, design: "QuantizedFewRows", config: ops.Config{"Factor": factor, "RaggedK": j.w.k%stepColumns != 0},
+		tokens: tokens, steps: 2, kSlices: 1, stages: 3 + ops.Bit(tokens <= 4), stepNs: 130 + 27*float64(tokens),
 	})
 }
 

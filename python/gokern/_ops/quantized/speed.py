@@ -3,8 +3,9 @@
 import numpy as np
 
 from ..._arrays._frameworks import describe
+from ..._call._dispatch import PlanOnly
 from ..._runtime import _dtypes
-from .._explain import explain
+from . import quantized_linear
 from .parts import placed
 from .weight import QuantizedWeight
 
@@ -18,7 +19,7 @@ def why_slower(q: QuantizedWeight) -> str | None:
     dtype = _dtypes.as_numpy(_dtypes.CODES[q._format.dtype])
     x = placed(np.zeros(q.shape[-1], dtype), describe(q._packed, "quantized_linear", "q"))
     try:
-        explain("quantized_linear", x, q, variant="mma")
+        quantized_linear(x, q, device=PlanOnly(None, False), variant="mma")
     except ValueError as refusal:
         why = str(refusal).rpartition('"mma" ')[2]
         return f"beyond a few rows each weight is dequantised at every call, since the tensor cores' kernel {why}"

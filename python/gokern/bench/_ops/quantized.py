@@ -17,7 +17,7 @@ import gokern as gk
 
 from ..._runtime import _dtypes
 from .._contender import Arguments, Contender
-from .._record.cases import Case, Random, ResultOf, Setup, any_size, any_width
+from .._record.cases import Case, Given, Random, ResultOf, Setup, any_size, any_width
 from .._record.dice import Dice, exact
 from .._record.formula import Formula
 from .._record.record import Record, Topic
@@ -281,13 +281,26 @@ def _draw_linear(dice: Dice) -> Sample:
     )
 
 
-def _case(dtype: str, m: int, n: int, k: int, bits: int = 4, group_size: int | None = 128) -> Case:
-    title = f"int{bits} linear {dtype} {m}x{n}x{k}"
+def random_weight(shape: Shape, dtype: str, bits: int | str = 4, group_size: int | None = 128) -> ResultOf:
+    """Return a case's weight, whose products with a normal x are about 1."""
+    *rows, k = shape
+    if bits != "mxfp4":
+        return ResultOf("quantize", Random(shape, dtype, scale=k**-0.5), {"bits": bits, "group_size": group_size})
+    scales = Given(np.full((*rows, k // 32), 125 - k.bit_length() // 2, np.uint8))
+    return ResultOf("QuantizedWeight.from_mxfp4", Random((*rows, k // 2), "uint8"), {"scales": scales, "dtype": dtype})
+
+
+def _case(dtype: str, m: int, n: int, k: int, bits: int | str = 4, group_size: int | None = 128) -> Case:
+    title = f"{bits if isinstance(bits, str) else f'int{bits}'} linear {dtype} {m}x{n}x{k}"
     if group_size != 128:
         title += f" in groups of {group_size}" if group_size else " by whole rows"
-    q = ResultOf("quantize", Random((n, k), dtype, scale=k**-0.5), {"bits": bits, "group_size": group_size})
-    allowed = matmul.TOLERANCES[dtype]
-    return Case(title, "quantized_linear", (Random((m, k), dtype), q), out=False, rtol=allowed, atol=allowed)
+    args, allowed = (Random((m, k), dtype), random_weight((n, k), dtype, bits, group_size)), matmul.TOLERANCES[dtype]
+    return Case(title, "quantized_linear", args, out=False, rtol=allowed, atol=allowed)
+
+
+def _of_int8(case: Case) -> Case:
+    x, q = case.args
+    return case._replace(title=f"{case.title}, of int8", args=(Random(x.shape, "int8", below=2), q))
 
 
 def _cases(setup: Setup) -> Iterable[Case]:
@@ -301,12 +314,18 @@ def _cases(setup: Setup) -> Iterable[Case]:
         *(case(rows, *size) for size in _OTHERS[:2] for rows in (128, 2048)),
         *(case(16, *_MAIN, group_size=size) for size in (32, None)),
         *(_case("float16", rows, *_MAIN) for rows in (1, 128)),
+        *(case(rows, *_MAIN, "fp8", size) for rows in (1, 16, 2048) for size in (None, 128)),
+        *(case(rows, 5760, 2880, "mxfp4") for rows in (1, 16, 2048)),
+        *(case(rows, 4096, 4608, group_size=size) for rows in (1, 512) for size in (16, 48, 100)),
+        *(_case("float32", rows, *_MAIN) for rows in (1, 16, 48, 64, 512)),
+        *(_of_int8(case(rows, *_MAIN, bits=8)) for rows in (16, 2048)),
+        case(1, 512, 4096),
     ]
     return {each.title: each for each in cases}.values()
 
 
 def _sampled(rng: random.Random) -> Case:
-    return _case("bfloat16", any_size(rng, 1, 2048), any_width(rng), any_width(rng), rng.choice((4, 4, 8)))
+    return _case("bfloat16", any_size(rng, 1, 2048), any_width(rng), any_width(rng), rng.choice((4, 4, 8, "fp8")))
 
 
 QUANTIZED_LINEAR = Record(

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -165,7 +166,8 @@ def _made(wanted: Any, framework: str, seed: int) -> Any:
     if isinstance(wanted, list):
         return [_made(item, framework, seed + 100 * i) for i, item in enumerate(wanted)]
     if isinstance(wanted, ResultOf):
-        return getattr(gk, wanted.operation)(_made(wanted.of, framework, seed), **wanted.keywords)
+        keywords = {name: _made(value, framework, seed) for name, value in wanted.keywords.items()}
+        return operator.attrgetter(wanted.operation)(gk)(_made(wanted.of, framework, seed), **keywords)
     if isinstance(wanted, Given):
         place = {"device": "cuda"} if framework == "torch" else {}
         return importlib.import_module(framework).asarray(wanted.values.copy(), **place)
