@@ -14,8 +14,8 @@ namespace gk {
 
 template <class Config> struct QuantizedFewRows : Config {
   using Config::GroupSize, Config::Tokens, Config::Steps, Config::Stages, Config::PromotionInterval;
+  using Config::RaggedK;          // k ends inside a step, beyond which x is zero, but would not cancel a NaN
   using typename Config::Factor;  // to which weights are rounded
-  using Config::RaggedK;  // k ends inside a step, beyond which x is zero, but would not cancel a NaN
   using Job = JobOrSums<Config>;
 
   static constexpr int threads = 128;

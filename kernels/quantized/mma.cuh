@@ -44,8 +44,7 @@ template <class Config> struct QuantizedMma : Config {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
 #pragma unroll
-          for (int j = 0; j < Tokens; j += 16)
-            mma<T>(acc + j / 2, fragments[i], X::fragment(stage.x[step], j, 16 * i));
+          for (int j = 0; j < Tokens; j += 16) mma<T>(acc + j / 2, fragments[i], X::fragment(stage.x[step], j, 16 * i));
         }
       }
       if (totals.due(number + 1)) totals.promote(acc);

@@ -41,9 +41,18 @@ LARGE = {
     "int4 down": Step(1, 14336, (4096,), "residual", {"bits": 4}),
     "fp8 gate": Step(1, 4096, (14336, 14336), "norm gate", {"bits": "fp8", "group_size": None}),
     "fp8 qkv": Step(3, 2880, (4096, 512, 512), "norm bias", {"bits": "fp8"}, "float16"),
+    "mxfp4": Step(2, 2880, (90, 90), "norm bias gate", {"bits": "mxfp4"}),
     "int4 by 16": Step(1, 2880, (2880,), "residual", {"bits": 4, "group_size": 16}),
     "int8 head": Step(1, 1152, (32002,), "norm", {"bits": 8}),
 }
+
+
+def quantized(weight, **format):
+    """MXFP4 has no `quantize`, and takes the weight's bytes for codes."""
+    if format["bits"] != "mxfp4":
+        return gk.quantize(weight, device="cpu", **format)
+    blocks = weight.view("uint8")[:, ::4]
+    return gk.QuantizedWeight.from_mxfp4(blocks, 118 + blocks[:, ::16] % 2, dtype=weight.dtype)
 
 
 @on_hopper(SMALL, LARGE)
@@ -62,7 +71,7 @@ def test_it_is_the_separate_operations(device, case):
     )
     given = put(device, *weights)
     if case.quantized:
-        packed = [gk.quantize(weight, device="cpu", **case.quantized) for weight in weights]
+        packed = [quantized(weight, **case.quantized) for weight in weights]
         weights, given = [gk.dequantize(each, device="cpu") for each in packed], [each.to(device) for each in packed]
     layers = [arg for pair in zip(given, put(device, *biases), strict=True) for arg in _layer(*pair)]
     layers += [None] * (12 - len(layers))

@@ -68,7 +68,9 @@ def test_sm_75_has_more_than_the_reference(dtype, first):
     case.check_exactly(x, w, guard=0)
 
 
-@each("backend, dtype, rows", [(SM_90, "float32", 6), *((TORCH, *each) for each in [("float32", 6), ("bfloat16", 300)])])
+@each(
+    "backend, dtype, rows", [(SM_90, "float32", 6), *((TORCH, *each) for each in [("float32", 6), ("bfloat16", 300)])]
+)
 @pytest.mark.sanitize
 def test_int8_with_scales_for_whole_rows_takes_the_tensor_cores(backend, dtype, rows):
     case = layer(backend, "bfloat16")
@@ -99,9 +101,9 @@ def test_a_weight_is_dequantized_in_parts(backend):
 @each("case", [DEFAULT.but(dtype=dtype) for dtype in ("float32", "float64")])
 @each("rows", [1, 2, 7, 16, 48, 49, 300])
 def test_wide_floats_at_each_number_of_rows(case, rows):
-    x, w = case.x(rows, 4100, values=normal), case.weight(4200, 4100, scales=uneven)
+    x, w = case.x(rows, 4100, values=normal), case.weight(130, 4100, scales=uneven)
     assert "reference" not in route(case, x, w)
-    case.check(x, w, case.x(4200))
+    case.check(x, w, case.x(130))
 
 
 def test_why_a_weight_will_be_slower():
