@@ -22,9 +22,11 @@ template <class Design, class Job> struct CopyPipeline {
   int tokens, begin, end;
 
   __device__ CopyPipeline(const Job &job, TileScheduler::Tile tile)
-      : job(job), slab(job.w.slab(job.offset(tile.matrix, Job::of_weight), tile.column)),
+      : job(job),
+        slab(job.w.slab(job.offset(tile.matrix, Job::of_weight), tile.column)),
         x(job.x.at(tile.row * Design::Tokens, 0) + job.offset(tile.matrix, Job::of_x)),
-        tokens(min(int(job.m - tile.row * Design::Tokens), int(Design::Tokens))), begin(first_column(blockIdx.y)),
+        tokens(min(int(job.m - tile.row * Design::Tokens), int(Design::Tokens))),
+        begin(first_column(blockIdx.y)),
         end(first_column(blockIdx.y + 1)) {}
 
   __device__ int first_column(u32 split) const {

@@ -39,8 +39,9 @@ template <class Config> struct QuantizeRecords {
         below = fmax(below, -value), above = fmax(above, value), nan_if_not_finite += value - value;
       }
       below = Lanes::max(below), above = Lanes::max(above), nan_if_not_finite = Lanes::sum(nan_if_not_finite);
-      C step = W::fp8 ? fmax(above, below) / largest_fp8<e4m3>() :
-          W::zeros == no_zeros ? fmax(above, below) / (W::max_code / 2) : above / W::max_code + below / W::max_code;
+      C step = W::fp8                 ? fmax(above, below) / largest_fp8<e4m3>()
+               : W::zeros == no_zeros ? fmax(above, below) / (W::max_code / 2)
+                                      : above / W::max_code + below / W::max_code;
       T scale = scale_for(above == 0 && below == 0 ? 1 : step);
       if (nan_if_not_finite == 0) zeros |= int(fmin(rint(below / convert<C>(scale)), C(W::max_code))) << i * W::bits;
       else scale = bit_cast<T>(Bits(Bits(~Bits(0)) >> 1));

@@ -66,7 +66,8 @@ template <class Config> struct QuantizedSums {
 #pragma unroll
     for (u32 i = 0; i < each; ++i) {
       if (p.scaled && first + i < job.m)
-        sums[i] = product(sums[i], convert<f32>(p.x_scales.at(p.x_rows.quotient(first + i), 0)[job.offset(tile.matrix, Job::of_x_scales)]));
+        sums[i] = product(sums[i], convert<f32>(p.x_scales.at(p.x_rows.quotient(first + i),
+                                                              0)[job.offset(tile.matrix, Job::of_x_scales)]));
       job.store_one(tile.matrix, first + i, output, sums[i]);
     }
   }

@@ -10,7 +10,9 @@ namespace gk {
 enum Zeros { no_zeros, packed_zeros, wide_zeros };
 
 // MXFP4's scale: 2^(exponent - 127), or NaN for 255. It is exact in bfloat16 too.
-__device__ inline f32 widen_e8m0(u32 exponent) { return __uint_as_float(max(exponent << 23, 1u << 22) | (exponent + 1 & 256) << 14); }
+__device__ inline f32 widen_e8m0(u32 exponent) {
+  return __uint_as_float(max(exponent << 23, 1u << 22) | (exponent + 1 & 256) << 14);
+}
 
 // The product copies a code to the sign's place and to the exponent's last bits, where it is 2^126 times too small.
 __device__ inline f32 widen_e2m1(u32 code) { return __uint_as_float(code * 0x10400000 & 0x81c00000) * 0x1p126f; }

@@ -287,7 +287,7 @@ def _draw_linear(dice: Dice) -> Sample:
     )
 
 
-def random_weight(shape: Shape, dtype: str, bits: int | str = 4, group_size: int | None = 128) -> ResultOf:
+def random_weight(shape: tuple[int, ...], dtype: str, bits: int | str = 4, group_size: int | None = 128) -> ResultOf:
     """Return a case's weight, whose products with a normal x are about 1."""
     *rows, k = shape
     if bits != "mxfp4":
