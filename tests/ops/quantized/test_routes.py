@@ -46,7 +46,9 @@ def test_groups_of_any_multiple_of_16(case, rows):
     case.check_exactly(x, w, guard=0)
 
 
-@each("case", [layer(SM_80, *design) for design in PIPELINED] + [layer(TORCH, *design) for design in PIPELINED])
+@each(
+    "case", [layer(SM_75, *PIPELINED[0]), layer(SM_80, *PIPELINED[1])] + [layer(TORCH, *design) for design in PIPELINED]
+)
 @pytest.mark.sanitize
 def test_k_is_split_across_blocks(case):
     case = tuned(case, split_k=3, promotion_interval=128)

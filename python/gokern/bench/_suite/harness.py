@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import importlib
-import operator
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -167,7 +167,7 @@ def _made(wanted: Any, framework: str, seed: int) -> Any:
         return [_made(item, framework, seed + 100 * i) for i, item in enumerate(wanted)]
     if isinstance(wanted, ResultOf):
         keywords = {name: _made(value, framework, seed) for name, value in wanted.keywords.items()}
-        return operator.attrgetter(wanted.operation)(gk)(_made(wanted.of, framework, seed), **keywords)
+        return attrgetter(wanted.operation)(gk)(_made(wanted.of, framework, seed), **keywords)
     if isinstance(wanted, Given):
         place = {"device": "cuda"} if framework == "torch" else {}
         return importlib.import_module(framework).asarray(wanted.values.copy(), **place)
