@@ -10,7 +10,9 @@ namespace gk {
 enum Zeros { no_zeros, packed_zeros, wide_zeros };
 
 // MXFP4's scale: 2^(exponent - 127), or NaN for 255. It is exact in bfloat16 too.
-__device__ inline f32 widen_e8m0(u32 exponent) { return __uint_as_float(max(exponent << 23, 1u << 22) | (exponent + 1 & 256) << 14); }
+__device__ inline f32 widen_e8m0(u32 exponent) {
+  return __uint_as_float(max(exponent << 23, 1u << 22) | (exponent + 1 & 256) << 14);
+}
 
 // The product copies a code to the sign's place and to the exponent's last bits, where it is 2^126 times too small.
 __device__ inline f32 widen_e2m1(u32 code) { return __uint_as_float(code * 0x10400000 & 0x81c00000) * 0x1p126f; }
@@ -65,8 +67,12 @@ template <class Config> struct QuantizedWeight {
     else return Product(pick<zeros == wide_zeros, i64, int>(code) - zero);
   }
 
+  __device__ static Value scaled(int code, int zero, Product scale) {
+    return convert<Value>(product(unscaled(code, zero), scale));
+  }
+
   __device__ Value value(int code, const u8 *record, int row) const {
-    return convert<Value>(product(unscaled(code, zero(record, row)), scale(record, row)));
+    return scaled(code, zero(record, row), scale(record, row));
   }
 
   // A block of Threads visits each place of a step with its value, which is zero beyond the last column.
@@ -103,7 +109,7 @@ template <class Config> struct ConversionParams {
   using W = QuantizedWeight<Config>;
 
   W w;
-  Matrix<typename W::Value> dense;
+  Matrix<typename Config::Dense> dense;
   Walk<Config::BatchRank, 2> batch;
   TileScheduler tiles;
   ColumnOrder order;
