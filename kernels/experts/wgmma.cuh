@@ -97,7 +97,7 @@ template <class Config> struct GroupedWgmma : WgmmaMainloop<Config, GroupedWgmma
   }
 
   __device__ static void gather(const Params &p, Shared &s, int warp) {
-    RowGather<T, tile_m, 1, Mainloop> rows(warp);
+    RowGather<T, tile_m, 1, Config::RaggedK, Mainloop> rows(warp);
     for_each_announced(s, [&](const GroupedTile &tile) {
       rows.load_tile(p.job.tokens, tile.first_row, tile.rows, p.job.k, s.pipeline,
                      [&](u32 stage) { return s.stages[stage]; });
@@ -216,11 +216,11 @@ template <class Config> struct GroupedWgmma : WgmmaMainloop<Config, GroupedWgmma
 
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), helper = warp - 4 * Warpgroups;
     if (helper >= 0) {
-      if constexpr (Base::moves_registers) setmaxnreg_dec<56>();
+      if constexpr (Base::moves_registers) setmaxnreg_dec<72>();
       if (helper == 0 && elect_one()) produce(p, s);
       if (helper > 0 && Gathered) gather(p, s, helper - 1);
     } else {
-      if constexpr (Base::moves_registers) setmaxnreg_inc<224>();
+      if constexpr (Base::moves_registers) setmaxnreg_inc<216>();
       consume(p, s, warp);
     }
   }

@@ -133,7 +133,7 @@ func (m tensorMap) empty() bool { return m.box[0]*m.box[1] == 0 }
 // encodes reports whether the driver takes the map, and a kernel's 32-bit coordinates reach all of it.
 func (m tensorMap) encodes() bool {
 	unaligned := slices.ContainsFunc(append([]int64{m.start, m.box[0] * m.size}, m.strides...), func(n int64) bool { return n%16 != 0 })
-	return !unaligned && m.box[0]*m.size <= 128 && m.box[1] <= 256 && slices.Min(m.shape) >= 1 && slices.Max(m.shape) < 1<<31 &&
+	return !unaligned && max(m.box[0], m.box[1]) <= 256 && slices.Min(m.shape) >= 1 && slices.Max(m.shape) < 1<<31 &&
 		slices.Min(m.strides) >= 1 && slices.Max(m.strides) < 1<<40
 }
 

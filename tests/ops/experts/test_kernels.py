@@ -1,5 +1,6 @@
 """Each route and tiling of the grouped products, on skewed loads and ragged edges."""
 
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,19 +16,12 @@ from support.harness import assert_matches
 from support.hopper import on_hopper, put
 
 
-class Holder(NamedTuple):
-    device: str
-
-    def hold(self, array):
-        return array
-
-
 def placed(device, *values):
     """Keep the order of an array's axes in memory."""
 
     def place(value):
         if isinstance(value, quantized.Weight):
-            return value.on(Holder(device)).to(device)
+            return value.on(SimpleNamespace(hold=np.asarray)).to(device)
         if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
             return put(device, value.mT)[0].transpose(0, 2, 1)
         return put(device, value)[0]
@@ -112,6 +106,18 @@ def test_the_sort_is_stable(device, case):
     np.testing.assert_array_equal(offsets, np.searchsorted(np.sort(keys), np.arange(count + 1)))
 
 
+GATES = {"clamped": ("swiglu_oai", True, 1.702, 0.75, 264), "gelu": ("gelu", False, 1.0, None, 37)}
+
+
+@on_hopper(GATES, {name: (name, False, 1.0, 1.0, 768) for name in ("silu", "gelu_tanh", "relu")})
+def test_the_gates_backward_pass_is_the_cpus(device, case):
+    *gate, width = case
+    args = [normal((11, columns), "float32", columns) for columns in (width, 2 * width, 1)]
+    want = caller()("moe_gate_backward", None, None, None, *(arg.astype("float64") for arg in args), *gate)
+    for got, wide in zip(caller()("moe_gate_backward", None, None, None, *put(device, *args), *gate), want, strict=True):
+        np.testing.assert_allclose(gk.asnumpy(got), wide, atol=1e-6 * np.abs(wide).max())
+
+
 class Mixture(NamedTuple):
     tokens: int
     top_k: int
@@ -122,6 +128,7 @@ class Mixture(NamedTuple):
     oai: bool = False
     variant: str = "default"
     launches: int = 4
+    biased: bool = False
 
 
 TRANSPOSED, INT4, MXFP4 = ("transposed",) * 2, (4, 4), ("mxfp4",) * 2
@@ -130,7 +137,8 @@ MIXTURES = {
     "step mxfp4": Mixture(3, 3, 4, 192, 64, MXFP4, True, launches=2),
     "halves": Mixture(150, 2, 3, 264, 136, variant="wgmma(tile_n=256)"),
     "interleaved": Mixture(9, 3, 5, 136, 72, TRANSPOSED, True),
-    "fp8 and dense": Mixture(20, 2, 5, 320, 72, ("fp8", "dense"), launches=6),
+    "fp8 and dense": Mixture(20, 2, 5, 328, 192, ("fp8", "dense"), biased=True, launches=5),
+    "interleaved int8": Mixture(20, 2, 3, 72, 67, (8, 8), True),
 }
 LARGE_MIXTURES = {
     "step of one": Mixture(1, 8, 16, 2048, 768, launches=2),
@@ -138,11 +146,11 @@ LARGE_MIXTURES = {
     "step int4": Mixture(2, 8, 12, 2048, 768, INT4, launches=2),
     "step fp8": Mixture(1, 2, 4, 1024, 3584, ("fp8", "fp8"), launches=2),
     "few": Mixture(32, 8, 64, 1024, 384),
-    "few mxfp4": Mixture(32, 4, 32, 960, 960, MXFP4, True, launches=5),
+    "few mxfp4": Mixture(32, 4, 32, 960, 960, MXFP4, True),
     "many": Mixture(2100, 4, 16, 1024, 768, launches=5),
     "many transposed": Mixture(2100, 2, 4, 960, 960, TRANSPOSED, True),
     "many in clusters": Mixture(2100, 2, 4, 1024, 1024),
-    "many int4": Mixture(1000, 2, 8, 1024, 768, INT4, launches=5),
+    "many int4": Mixture(1000, 2, 8, 1024, 768, INT4),
     "many by mma": Mixture(1000, 2, 8, 1024, 768, variant="mma", launches=5),
 }
 
@@ -160,7 +168,7 @@ def mixture(case, dtype="bfloat16"):
     weights = normal(experts.shape, "float32", 3)
     if tokens > 2:
         experts[0], experts[1, 0], weights[1, 0], experts[2, -1] = 1, count, np.nan, count + 1
-    biases = [normal(shape[:2], dtype, 4) for shape in shapes if case.oai]
+    biases = [normal(shape[:2], dtype, 4) for shape in shapes if case.oai or case.biased]
     gate = {"activation": "swiglu_oai", "interleaved": True, "limit": 1.5} if case.oai else {}
     return [normal((tokens, width), dtype), *layers, experts, weights, *biases], gate
 

@@ -63,10 +63,10 @@ func (p product) refusal(gpu *driver.Properties, variant ops.Variant) string {
 		return why
 	case p.k == 0:
 		return "needs at least one input"
+	case variant == wgmma && p.wgmmaRefusal() != "":
+		return p.wgmmaRefusal()
 	case p.isQuantized():
 		return p.stack().Refusal(gpu, p.x)
-	case variant == wgmma && !ops.TMAStorable(p.out):
-		return notStorable
 	}
 	return ""
 }
@@ -169,7 +169,11 @@ func (t mmaTiling) denseBytes() int64 { return t.steps * (t.tokens + t.slabs*sla
 
 // launch returns the geometry and the tiling's part of the Config, for sums of up to so many terms.
 func (t mmaTiling) launch(b *ops.Builder, tiles, terms int64, element tensor.DType) (driver.Geometry, ops.Config, error) {
-	stages := b.Knob("stages", min(3+ops.Bit(t.slabs == 1), (b.GPU.SharedPerBlock-1024)/t.stageBytes), 1, 8)
+	room := b.GPU.SharedPerBlock - 1024
+	if half := room/2 - 1024; half >= 2*t.stageBytes { // a second block's four warps hide more than another stage does
+		room = half
+	}
+	stages := b.Knob("stages", min(room/t.stageBytes, 4), 1, 8)
 	g := ops.Grid(tiles, 1, 128)
 	if g.Shared = stages*t.stageBytes + 1024; stages < 2 || g.Shared > b.GPU.SharedPerBlock {
 		return g, nil, b.Refuse("needs 2 or more stages that fit shared memory, but has %d", stages)

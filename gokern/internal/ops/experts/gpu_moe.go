@@ -54,7 +54,7 @@ func scratchRows(b *ops.Builder, t tensor.DType, rows, width int64) ops.View {
 // planGated applies the gate in the product's epilogue where that has one. listed is the number of rows with an expert.
 func (p product) planGated(b *ops.Builder, hidden ops.View, g gate, listed ops.View) error {
 	t, width := hidden.Type, hidden.Shape[1]
-	if p.out, p.gate = hidden, g; !p.isQuantized() && p.variant(b) == wgmma && p.refusal(b.GPU, wgmma) == "" {
+	if p.out, p.gate = hidden, g; p.variant(b) == wgmma && p.refusal(b.GPU, wgmma) == "" {
 		return p.plan(b)
 	}
 	p.out, p.gate = scratchRows(b, t, hidden.Shape[0], p.n), gate{}

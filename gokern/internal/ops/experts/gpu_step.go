@@ -1,6 +1,8 @@
 package experts
 
 import (
+	"slices"
+
 	"gokern/gokern/internal/ops"
 	"gokern/gokern/internal/ops/quantized"
 )
@@ -74,22 +76,20 @@ func (s stepLayer) denseRows(b *ops.Builder) int64 {
 	return b.Knob("tile_rows", rows, step, mostTileRows)
 }
 
-// split returns the warps that multiply and the steps of a stage, which between them pad k least. A warp's steps are a
-// multiple of grain.
+// split returns the warps that multiply and the steps of a stage, of which a warp takes a multiple of grain. It looks for the
+// least work for a warp, then for the least padding, and then for the largest stage.
 func (s stepLayer) split(b *ops.Builder, stepBytes, grain int64) (warps, steps int64) {
 	total, fitting := s.k/stepColumns, b.Knob("stage_kib", 26, 1, 64)<<10/stepBytes
-	stepsOf := func(warps int64) int64 {
-		unit := warps * grain
-		return ops.RoundUp(ops.CeilDiv(total, ops.CeilDiv(total, max(fitting/unit, 1)*unit)), unit)
-	}
-	warps = 8
-	for fewer := int64(7); fewer >= 6; fewer-- {
-		if 8*ops.RoundUp(total, stepsOf(fewer)) < 7*ops.RoundUp(total, stepsOf(warps)) {
-			warps = fewer
+	var least []int64
+	for _, count := range []int64{8, 6} {
+		for size := count * grain; size == count*grain || size <= fitting; size += count * grain {
+			padded := ops.RoundUp(total, size)
+			if cost := []int64{padded / count, padded, -size}; least == nil || slices.Compare(cost, least) < 0 {
+				least, warps, steps = cost, count, size
+			}
 		}
 	}
-	warps = max(b.Knob("warps", warps, 1, 8), ops.CeilDiv(s.call.x.Shape[0], 2)) // a thread finishes each row and token
-	return warps, stepsOf(warps)
+	return warps, steps
 }
 
 // weights returns the kernel's Tiles, their part of its Config and the size of a stage.

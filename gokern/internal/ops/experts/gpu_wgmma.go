@@ -38,6 +38,26 @@ func (t mainloop) launch(b *ops.Builder, tiles, threads, terms int64, x ops.View
 	}, nil
 }
 
+// gated returns 1 if the epilogue applies a gate, and the parts of the weight that a tile takes rows from.
+func (p product) gated() (gated, parts int64) {
+	gated = ops.Bit(p.gate.activation != "")
+	return gated, 1 + gated*ops.Bit(!p.gate.interleaved)
+}
+
+// wgmmaRefusal returns what only these kernels need.
+func (p product) wgmmaRefusal() string {
+	_, parts := p.gated()
+	switch {
+	case max(p.x.Strides[0], 4*p.k) > 1<<36/p.x.Shape[0]: // a gather's offsets count 16 bytes in 32 bits
+		return "needs x to span at most 2^36 bytes, with room to pad its rows"
+	case !p.isQuantized() && !ops.TMAStorable(p.out):
+		return notStorable
+	case p.isQuantized() && parts == 2 && p.n%(2*slabRows) != 0:
+		return "needs a gate of whole slabs"
+	}
+	return ""
+}
+
 // chooseMainloop takes the widest tile that leaves enough of them to balance the SMs. A cluster's tile is twice as tall, and
 // so pays only where experts have many rows.
 func (p product) chooseMainloop(b *ops.Builder, gated int64) mainloop {
@@ -54,8 +74,8 @@ func (p product) chooseMainloop(b *ops.Builder, gated int64) mainloop {
 }
 
 func (p product) planWgmma(b *ops.Builder) error {
-	gated := ops.Bit(p.gate.activation != "")
-	t, parts := p.chooseMainloop(b, gated), 1+gated*ops.Bit(!p.gate.interleaved)
+	gated, parts := p.gated()
+	t := p.chooseMainloop(b, gated)
 	// TMA would load 64 rows where an expert has a few.
 	gathered := p.order.Present() || b.Switch("gather", t.warpgroups == 1)
 	if p.bias.Present() {
@@ -75,7 +95,9 @@ func (p product) planWgmma(b *ops.Builder) error {
 	p.weight.View = ops.WithMapStrides(whole)
 	params.TensorMap("x", x).TensorMap("out", ops.TensorMapOf(p.out, chunk, 16)).Struct("job", p.params(t.n>>gated)).
 		Struct("gate", p.gate.params(p.x.Type)).Int("counter", p.counter)
-	config.With(p.gate.config(p.x.Type)).With(ops.Config{"Gated": gated == 1, "Gathered": gathered, "Biased": p.bias.Present()})
+	config.With(p.gate.config(p.x.Type)).With(ops.Config{
+		"Gated": gated == 1, "Gathered": gathered, "Biased": p.bias.Present(), "RaggedK": gathered && p.k%stepColumns != 0,
+	})
 	b.Launch(p.kernel(wgmma, "wgmma", "GroupedWgmma", tileRows, config), g, params)
 	return nil
 }
@@ -84,9 +106,10 @@ func (p product) planWgmma(b *ops.Builder) error {
 func (p product) planQuantizedWgmma(b *ops.Builder) error {
 	w, tokens := p.stack(), b.Knob("tokens", p.tokensFor(128), 16, 128)
 	slabsEach := p.list.likely(tokens) * ops.CeilDiv(p.n, slabRows) / (2 * b.GPU.SMs) // that leave each SM two tiles
+	gated, parts := p.gated()
 	warpgroups, slabs, steps := int64(2), 1+ops.Bit(slabsEach >= 4), int64(2)
 	if tokens <= 32 {
-		warpgroups, slabs, steps = min(ops.PowerOfTwo(slabsEach+2)/2, 4), 1, w.MaxSteps()
+		warpgroups, slabs, steps = min(max(ops.PowerOfTwo(slabsEach+2)/2, parts), 4), 1, w.MaxSteps()
 	}
 	warpgroups, slabs = b.Knob("warpgroups", warpgroups, 1, 4), b.Knob("slabs", slabs, 1, 2)
 	room := b.GPU.SharedPerBlock - 2048
@@ -94,17 +117,18 @@ func (p product) planQuantizedWgmma(b *ops.Builder) error {
 		steps = 2
 	}
 	stageBytes, group := w.Stage(warpgroups*slabs, tokens, steps)
-	stages, outputs := b.Knob("stages", min(room/stageBytes, 16), 1, 16), warpgroups*slabs*slabRows
+	stages, outputs := b.Knob("stages", min(room/stageBytes, 16), 1, 16), warpgroups*slabs*slabRows>>gated
 	tiles := p.listTiles(b, tokens, outputs)
-	if stages < gatherWarps || stages*stageBytes > room || slabs*tokens > []int64{1: 256, 2: 256, 3: 64, 4: 32}[warpgroups] || tiles > ops.MaxCoordinate {
+	if stages < gatherWarps || stages*stageBytes > room || slabs*tokens > []int64{1: 256, 2: 256, 3: 64, 4: 32}[warpgroups] ||
+		warpgroups*slabs%parts != 0 || tiles > ops.MaxCoordinate {
 		return b.Refuse("has no kernel for %d tiles with %d stages, and %d warpgroups of %d slabs by %d tokens", tiles, stages, warpgroups, slabs, tokens)
 	}
 	g := ops.Grid(min(tiles, b.GPU.SMs), 1, 128*warpgroups+128)
 	g.Shared = max(stages*stageBytes+2048, b.GPU.SharedForAtMost(1))
-	b.Launch(p.kernel(wgmma, "quantized_wgmma", "GroupedQuantizedWgmma", tokens, ops.Config{
+	b.Launch(p.kernel(wgmma, "quantized_wgmma", "GroupedQuantizedWgmma", tokens, p.gate.config(p.x.Type).With(ops.Config{
 		"Warpgroups": warpgroups, "Slabs": slabs, "Tokens": tokens, "Steps": steps, "Stages": stages, "KSlices": 1, "ClusterK": 1, "BlocksPerSM": 1,
 		"PromotionInterval": b.PromotionInterval(p.k, steps*stepColumns, ops.MaxChain(p.x.Type)), "GroupSize": group,
-		"RaggedK": p.k%(steps*stepColumns) != 0, "Paired": p.paired(),
-	}), g, p.params(outputs))
+		"RaggedK": p.k%(steps*stepColumns) != 0, "Paired": p.paired(), "Gated": gated == 1,
+	})), g, new(ops.Params).Struct("job", p.params(outputs)).Struct("gate", p.gate.params(p.x.Type)))
 	return nil
 }

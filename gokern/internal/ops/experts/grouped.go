@@ -38,11 +38,8 @@ var GroupedLinear = ops.Register(&ops.Op{
 		return func(m ops.Memory) error { return g.onCPU(m, out[0]) }
 	},
 	Samples: func(add func(...ops.Arg)) {
-		sample := func(t tensor.DType, rows, bits int64) {
-			add(slices.Concat([]ops.Arg{samples.Array(t, rows, 2048)}, sampleLayer(t, 8, 4096, 2048, bits), []ops.Arg{samples.Array(tensor.Int32, 9)})...)
-		}
-		sample(tensor.BFloat16, 16384, 0)
-		sample(tensor.BFloat16, 4096, 8)
+		t := tensor.BFloat16
+		add(slices.Concat([]ops.Arg{samples.Array(t, 16384, 2048)}, sampleLayer(t, 8, 4096, 2048, 0), []ops.Arg{samples.Array(tensor.Int32, 9)})...)
 	},
 })
 

@@ -47,7 +47,7 @@ var MoE = ops.Register(&ops.Op{
 	},
 	Samples: func(add func(...ops.Arg)) {
 		const experts, hidden, inner, topK = 128, 2048, 768, 8
-		for _, each := range []struct{ tokens, bits int64 }{{1, 0}, {1, 4}, {32, 0}, {32, 4}, {8192, 0}} {
+		for _, each := range []struct{ tokens, bits int64 }{{1, 0}, {32, 4}, {8192, 0}} {
 			t := tensor.BFloat16
 			add(slices.Concat([]ops.Arg{samples.Array(t, each.tokens, hidden)}, sampleLayer(t, experts, 2*inner, hidden, each.bits),
 				sampleLayer(t, experts, hidden, inner, each.bits),

@@ -277,6 +277,7 @@ GROUPED_LINEAR = Record(
         call(floats(5, 4), floats(2, 3, 4), np.array([1, 1, 4]), floats(2, 3)),
         call(floats(0, 4), floats(2, 3, 4), np.zeros(3, "int32"), floats(2, 3)),
     ],
+    saves=lambda x, weight, offsets, *_: [offsets],  # which torch's loop has read
     cases={"experts": expert_cases.grouped_cases},
     adapt=_dequantizing,
     torch_peers=functools.partial(_peers, _by_grouped_mm, (3,)),
@@ -288,8 +289,8 @@ MOE = Record(
     numpy=_moe,
     reference=_moe_reference,
     sample=_moe_sample,
-    forms={"oai": _oai_sample},
     examples=[
+        Example("the gate of gpt-oss", lambda new: _oai_sample(new, (5, 8))),
         _routed("one expert with every token", [[1, 1]] * 3),
         _routed("no expert at all", [[3, 3]] * 2),
         *(
@@ -297,7 +298,7 @@ MOE = Record(
             for dtype, key in (("int64", 4), ("int64", 2**32 + 1), ("int32", -1))
             for refusal in [Refusal(ValueError, (f"experts has {key}", "0 to 3"))]
         ),
-        _changed("an odd gate", 1, (3, 15, 4), "(3, 15, 4)", "(E, 2I, H)"),
+        _changed("a wider gate", 1, (3, 16, 5), "(3, 16, 5)", "(E, 2I, H)"),
         _changed("fewer experts below", 2, (2, 4, 8), "down_bias", "(2, 4)"),
         _changed("one matrix", 2, (4, 8), "down", "(experts, outputs, inputs)"),
         _changed("too few weights", 4, (2, 1), "weights", "(2, top_k)"),
@@ -305,8 +306,10 @@ MOE = Record(
     ],
     draw=_draw_moe,
     serves=_SERVES,
+    like="grouped_linear",
     derivatives=1,
     edge_cases=[
+        _oai_sample(New("float64"), (3, 4)),
         *(
             call(floats(3, 4), floats(3, 4, 4), floats(3, 4, 2), np.array([[0, 2], [2, 2], [3, 0]]), floats(3, 2), **gate)
             for gate in ({"activation": name, "limit": 0.75} for name in matmul.ACTIVATIONS)
