@@ -1,8 +1,8 @@
 // The gate between an expert's two layers, as a formula and as kernels of its own, which are limited by memory
 // bandwidth.
 #pragma once
-#include "common/kernel.cuh"
 #include "common/index.cuh"
+#include "common/kernel.cuh"
 #include "common/operand.cuh"
 #include "common/team.cuh"
 #include "elementwise/activation_backward.cuh"

@@ -10,7 +10,8 @@ namespace gk {
 
 constexpr int gather_warps = 3;
 
-// A stage has Steps of K-major tiles of Rows. Its full mbarrier counts the 32 lanes. RaggedK says that k ends inside one.
+// A stage has Steps of K-major tiles of Rows. Its full mbarrier counts the 32 lanes. RaggedK says that k ends inside
+// one.
 template <class T, int Rows, int Steps, bool RaggedK, class Mainloop> struct RowGather {
   using Tile = SharedTile<T, Rows, true>;
   typename Mainloop::State state;

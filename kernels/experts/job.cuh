@@ -86,9 +86,15 @@ template <class Config> struct GroupedJob {
     int output = tile.column * Outputs;
     auto w = weights.from(tile.expert, output);
     return TileProduct<T, Config::Sorted, decltype(w)>{
-        tokens, w, {out.at(tile.first_row, output), out.row, out.column},
-        {biased ? bias.at(tile.expert, output) : nullptr, 0, bias.column}, -0.0f,
-        tile.first_row, tile.rows, min(int(n) - output, Outputs), int(k)};
+        tokens,
+        w,
+        {out.at(tile.first_row, output), out.row, out.column},
+        {biased ? bias.at(tile.expert, output) : nullptr, 0, bias.column},
+        -0.0f,
+        tile.first_row,
+        tile.rows,
+        min(int(n) - output, Outputs),
+        int(k)};
   }
 };
 
@@ -119,11 +125,15 @@ template <class Config> struct WeightGradientJob {
     auto tile = tiles.locate(index);
     Rows rows = rows_of(tile.matrix);
     int token = tile.row * Config::TileRows, output = tile.column * Outputs;
-    return TileProduct<T, false, Matrix<const T>>{
-        {{grad.at(rows.first, 0), grad.column, grad.row}}, {x.at(rows.first, output), x.column, x.row},
-        {out.at(token, output) + tile.matrix * stride, out.row, out.column}, {},
-        rows.valid ? -0.0f : __int_as_float(0x7fffffff),
-        token, min(int(n) - token, int(Config::TileRows)), min(int(k) - output, Outputs), rows.count};
+    return TileProduct<T, false, Matrix<const T>>{{{grad.at(rows.first, 0), grad.column, grad.row}},
+                                                  {x.at(rows.first, output), x.column, x.row},
+                                                  {out.at(token, output) + tile.matrix * stride, out.row, out.column},
+                                                  {},
+                                                  rows.valid ? -0.0f : __int_as_float(0x7fffffff),
+                                                  token,
+                                                  min(int(n) - token, int(Config::TileRows)),
+                                                  min(int(k) - output, Outputs),
+                                                  rows.count};
   }
 };
 

@@ -41,7 +41,7 @@ template <class T, class Tile> struct AsyncTileLoader {
                       min(max(depth - k - along, 0), 8) * 2);
       } else {
         int row = i / 4 * 64 + along, later = i % 4 * 16 + line;
-        cp_async_16(to + Tile::offset(row, later), data + (k + later) * pitch + sources[0] + row,
+        cp_async_16(to + Tile::offset(row, later), data + min(k + later, depth - 1) * pitch + sources[0] + row,
                     k + later < depth ? min(max(rows - row, 0), 8) * 2 : 0);
       }
     }

@@ -131,7 +131,8 @@ template <class Config> struct GroupedQuantizedWgmma : QuantizedWgmma<Config, Ti
       if (helper > 0) gather(p.job, s, helper - 1);
     } else {
       if constexpr (Base::moves_registers) setmaxnreg_inc<216>();
-      Base::consume(Job{p.job, p.gate, p.job.weights.w, {__shfl_sync(~0u, p.job.tiles.count(), 0)}}, s, warp / 4 * Slabs, 0);
+      Base::consume(Job{p.job, p.gate, p.job.weights.w, {__shfl_sync(~0u, p.job.tiles.count(), 0)}}, s,
+                    warp / 4 * Slabs, 0);
     }
   }
 };

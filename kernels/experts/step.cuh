@@ -15,22 +15,27 @@
 
 namespace gk {
 
+// Before its PDL wait, a kernel could find an earlier step's values in L1.
+template <class T> __device__ inline T load_past_l1(const T *from) {
+  return bit_cast<T>(__ldcg(reinterpret_cast<const bits_t<T> *>(from)));
+}
+
 // A pair is a token and one of its choices, and a slot is a distinct expert. If a token names an expert twice, the
 // first of those pairs stands for both.
 template <int Tokens, int TopK> struct StepRouting {
   static constexpr u32 choices = u32((1ull << TopK) - 1);
 
   int slots, experts[32];
-  u32 pairs[32];    // by slot, as a mask
+  u32 pairs[32];      // by slot, as a mask
   u32 used, invalid;  // pairs, likewise
-  f32 weights[32];  // by pair
+  f32 weights[32];    // by pair
 
   // By one warp, with a lane for each pair.
   template <class Key, class Weight>
   __device__ void find(const Matrix<const Key> &keys, const Matrix<const Weight> &of_pairs, int count) {
     int lane = threadIdx.x, token = min(lane / TopK, Tokens - 1);
-    i64 key = *keys.at(token, lane % TopK);
-    f32 weight = convert<f32>(*of_pairs.at(token, lane % TopK)), total = 0;
+    i64 key = load_past_l1(keys.at(token, lane % TopK));
+    f32 weight = convert<f32>(load_past_l1(of_pairs.at(token, lane % TopK))), total = 0;
     bool present = lane < Tokens * TopK && key != count, valid = present && u64(key) < u64(count);
     u32 peers = __match_any_sync(~0u, valid ? int(key) : -1), earlier = (1u << lane) - 1;
 #pragma unroll
@@ -221,7 +226,8 @@ template <class Config> struct StepExperts : Config {
   // Each slot's biases for the first task, which would otherwise be a miss apiece.
   __device__ static void prefetch_biases(const Params &p, const Shared &s) {
     if (threadIdx.x < s.routing.slots)
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(p.bias.at(s.routing.experts[threadIdx.x], first_row(p, blockIdx.x))));
+      asm volatile(
+          "prefetch.global.L1 [%0];" ::"l"(p.bias.at(s.routing.experts[threadIdx.x], first_row(p, blockIdx.x))));
   }
 
   __device__ static void consume(const Params &p, Shared &s) {

@@ -63,15 +63,19 @@ struct alignas(16) GroupedTile {
   i32 expert, first_row, rows, column;
 };
 
-// Visits a TileGroup a column at a time, so that the tiles in flight share their weights and rows in L2.
+// Visits a TileGroup a column at a time, so that the tiles in flight share their weights and rows in L2. A thread that
+// is Early has skipped the PDL wait, and could find an earlier call's list in L1.
 template <int TileRows> struct GroupedScheduler {
   TileList *list;
   Divisor columns;
 
-  __device__ u32 count() const { return list->row_tiles * u32(columns.value); }
+  template <bool Early = false> __device__ u32 count() const {
+    return (Early ? __ldcg(&list->row_tiles) : list->row_tiles) * u32(columns.value);
+  }
 
-  __device__ GroupedTile locate(u32 index) const {
-    const TileGroup *groups = list->groups, group = groups[columns.quotient(index)];
+  template <bool Early = false> __device__ GroupedTile locate(u32 index) const {
+    const TileGroup *own = list->groups + columns.quotient(index);
+    TileGroup group = Early ? bit_cast<TileGroup>(__ldcg(reinterpret_cast<const int4 *>(own))) : *own;
     u32 within = index - group.first_tile * u32(columns.value), height = u32(group.rows + TileRows - 1) / TileRows;
     int column = within / height, row = (within - column * height) * TileRows;
     return {group.expert, group.first_row + row, min(group.rows - row, TileRows), column};

@@ -6,6 +6,9 @@
 // leaves the tensor cores to the other. A cluster of ClusterM blocks shares the weights, and takes its tiles in a fixed
 // order.
 //
+// If Early, the list and the weights were written before the previous kernel started, and the producer does not wait
+// for that one. So the weights stream across the boundary.
+//
 // If Gated, the epilogue applies the gate. A tile has the same rows of the gate and of up, one half after the other, or
 // Interleaved as they lie.
 //
@@ -21,10 +24,11 @@ template <class Config> struct GroupedWgmma : WgmmaMainloop<Config, GroupedWgmma
   using Base = WgmmaMainloop<Config, GroupedWgmma>;
   using Base::Gated, Base::Interleaved, Base::Gathered, Base::Biased, Base::KMajorB;
   using Base::Warpgroups, Base::TileN, Base::ClusterM, Base::PromotionInterval, Base::tile_m;
-  using typename Base::T, typename Base::A, typename Base::B, typename Base::Acc;
   using typename Base::Mainloop, typename Base::Stager;
+  using typename Base::T, typename Base::A, typename Base::B, typename Base::Acc;
 
   static constexpr int threads = 128 * Warpgroups + 128, parts = Gated && !Interleaved ? 2 : 1, out_n = TileN >> Gated;
+  static_assert(!Config::Early || (Gathered && !Base::moves_registers));
   using Part = SharedTile<T, TileN / parts, KMajorB>;
   using TileQueue = Pipeline<2, 1>;
 
@@ -43,7 +47,7 @@ template <class Config> struct GroupedWgmma : WgmmaMainloop<Config, GroupedWgmma
 
   // The block's share of a cluster's tile. Each has a warpgroup's rows before any has two.
   __device__ static GroupedTile own_tile(const Params &p, u32 index) {
-    GroupedTile tile = p.job.tiles.locate(index);
+    GroupedTile tile = p.job.tiles.template locate<Config::Early>(index);
     if constexpr (ClusterM > 1) {
       int share = tile.rows <= 64 * ClusterM ? 64 : tile_m, before = Base::rank() * share;
       tile.first_row += before, tile.rows = min(max(tile.rows - before, 0), share);
@@ -58,7 +62,7 @@ template <class Config> struct GroupedWgmma : WgmmaMainloop<Config, GroupedWgmma
       s.queue.empty[slot.stage].wait(slot.phase ^ 1);
       s.tiles[slot.stage] = tile, s.queue.full[slot.stage].arrive(), slot.advance();
     };
-    u32 *drawn = p.job.tiles.list->drawn + p.counter, count = p.job.tiles.count();
+    u32 *drawn = p.job.tiles.list->drawn + p.counter, count = p.job.tiles.template count<Config::Early>();
     for (u32 index = blockIdx.x / ClusterM; index < count;
          index = Base::clusters() + (ClusterM > 1 ? index : atomicAdd(drawn, 1))) {
       GroupedTile tile = own_tile(p, index);
@@ -212,9 +216,10 @@ template <class Config> struct GroupedWgmma : WgmmaMainloop<Config, GroupedWgmma
     if (threadIdx.x == 96 && p.job.n >= Part::rows) p.weights.whole.prefetch(), p.up.whole.prefetch();
     __syncthreads();
     if constexpr (ClusterM > 1) cluster_arrive(), cluster_wait();
-    await_previous_kernel();
 
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), helper = warp - 4 * Warpgroups;
+    if (Config::Early && helper == 0) release_next_kernel();
+    else await_previous_kernel();
     if (helper >= 0) {
       if constexpr (Base::moves_registers) setmaxnreg_dec<72>();
       if (helper == 0 && elect_one()) produce(p, s);

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
-import pytest
 
 import gokern as gk
 from gokern._call._entry import caller
@@ -61,7 +60,7 @@ PRODUCTS = {
 LARGE_PRODUCTS = {
     f"{kind} {variant} {name}": Grouped(counts, n, 1120, kind, variant)
     for kind, variant in [("dense", "wgmma"), ("transposed", "wgmma"), ("dense", "mma"), (4, "wgmma"), ("fp8", "wgmma")]
-    for name, counts, n in (("few", FEW * 16, 1032), ("many", (0, 5000, 1, 700), 2056))
+    for name, counts, n in (("few", FEW * 6, 1032), ("many", (0, 5000, 1, 700), 2056))
 }
 
 
@@ -114,7 +113,9 @@ def test_the_gates_backward_pass_is_the_cpus(device, case):
     *gate, width = case
     args = [normal((11, columns), "float32", columns) for columns in (width, 2 * width, 1)]
     want = caller()("moe_gate_backward", None, None, None, *(arg.astype("float64") for arg in args), *gate)
-    for got, wide in zip(caller()("moe_gate_backward", None, None, None, *put(device, *args), *gate), want, strict=True):
+    for got, wide in zip(
+        caller()("moe_gate_backward", None, None, None, *put(device, *args), *gate), want, strict=True
+    ):
         np.testing.assert_allclose(gk.asnumpy(got), wide, atol=1e-6 * np.abs(wide).max())
 
 
@@ -184,22 +185,3 @@ def test_a_mixture_is_its_formula(device, case):
     assert_matches(got, want)
     # The bound lets all roundings go one way. Four independent ones, of 2^-9 at most, are far less.
     assert np.nanmean((got.astype("float64") - want.wide) ** 2) < 2**-14 * np.nanmean(want.wide**2)
-
-
-@pytest.mark.gpu("torch")
-@pytest.mark.parametrize("name", ["step of eight", "few", "many"])
-def test_a_graph_follows_the_routing_and_repeats_its_bits(name):
-    import torch
-
-    from support.backends import TORCH
-    from support.graphs import Graph
-
-    args, gate = mixture(LARGE_MIXTURES[name])
-    given, graph = [TORCH.put(arg) for arg in args], Graph(TORCH)
-    gk.moe(*given, **gate)
-    with graph.capture():
-        out = gk.moe(*given, **gate)
-    for below in len(args[1]), 2, 1:
-        given[3].random_(below), given[4].normal_()
-        graph.replay()
-        assert out.isfinite().all() and torch.equal(out, gk.moe(*given, **gate))

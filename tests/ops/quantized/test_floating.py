@@ -33,7 +33,9 @@ def every_value(bits, dtype):
     """Row i has code i of FP8 among uneven scales, or MXFP4's exponent i with each code in turn."""
     w, (rows, columns) = weight((256, 32), dtype, bits, 16, scales=uneven), np.indices((256, 32), "uint8")
     if bits == "mxfp4":  # an infinity would turn its row into NaN, so the greatest exponents take small codes too
-        return w.but(codes=(columns + columns // 16) % 16 & np.where(rows < 253, 15, 9).astype("uint8"), scales=rows[:, :1])
+        return w.but(
+            codes=(columns + columns // 16) % 16 & np.where(rows < 253, 15, 9).astype("uint8"), scales=rows[:, :1]
+        )
     w.scales[1], w.scales[2], w.scales[3] = -w.scales[1], 0, 2.0**-140
     return w.but(codes=np.where(columns % 3 == rows % 3, rows, rows // 4 + columns))
 

@@ -9,7 +9,17 @@ import torch
 import gokern as gk
 from gokern.bench._ops.quantized import Weight, powers, uneven
 from gokern.bench._record.values import FLOATS, HALVES, normal, whole
-from ops.quantized.cases import DEFAULT, DESIGNS, GENERAL, ON_CPU, ROWS, TUNED, VARIANTS, check_an_identity_gives_the_weight, layer
+from ops.quantized.cases import (
+    DEFAULT,
+    DESIGNS,
+    GENERAL,
+    ON_CPU,
+    ROWS,
+    TUNED,
+    VARIANTS,
+    check_an_identity_gives_the_weight,
+    layer,
+)
 from support.backends import BACKENDS, NUMPY, STAGED, TORCH, TORCH_CPU
 from support.harness import assert_matches, each, in_layouts
 from support.layouts import FORWARD, LAYOUTS, holding

@@ -68,7 +68,9 @@ def test_sm_75_has_more_than_the_reference(dtype, first):
     case.check_exactly(x, w, guard=0)
 
 
-@each("backend, dtype, rows", [(SM_90, "float32", 6), *((TORCH, *each) for each in [("float32", 6), ("bfloat16", 300)])])
+@each(
+    "backend, dtype, rows", [(SM_90, "float32", 6), *((TORCH, *each) for each in [("float32", 6), ("bfloat16", 300)])]
+)
 @pytest.mark.sanitize
 def test_int8_with_scales_for_whole_rows_takes_the_tensor_cores(backend, dtype, rows):
     case = layer(backend, "bfloat16")

@@ -25,7 +25,9 @@ type product struct {
 	topK   int64
 	gate   gate // if it has an activation, out has half of the layer's outputs
 
-	list    tileList
+	repacked bool // the weight is a copy
+
+	list    tileList                     // as an earlier product left it
 	write   func(*ops.Builder, tileList) // adds the launches that write it
 	counter int64                        // which of the list's it draws tiles from
 }
@@ -99,7 +101,7 @@ func (p product) plan(b *ops.Builder) error {
 		return nil
 	}
 	p.x = b.Aligned(p.name, p.x)
-	if !p.isQuantized() && !p.isMNMajor() {
+	if p.repacked = !p.isQuantized() && !p.isMNMajor() && !ops.TMAAligned(p.weight.View); p.repacked {
 		p.weight.View = b.Aligned(p.name, p.weight.View)
 	}
 	switch {
@@ -117,7 +119,7 @@ func (l layer) isMNMajor() bool {
 
 // listTiles has the list written, and returns the most tiles that there can be of so many rows and outputs.
 func (p product) listTiles(b *ops.Builder, rows, outputs int64) int64 {
-	p.write(b, p.list.of(rows, b.Knob("group_m", max(2048/rows, 1), 1, 1024)))
+	p.write(b, p.list.of(rows, groupM(b, rows)))
 	return p.list.most(rows) * ops.CeilDiv(p.out.Shape[1], outputs)
 }
 

@@ -19,7 +19,7 @@ func (c mixture) planGPU(b *ops.Builder, out ops.View) error {
 	write := func(b *ops.Builder, wanted tileList) {
 		if list.tileRows == 0 {
 			r.sort(b, wanted)
-		} else if list.tileRows != wanted.tileRows || list.groupM != wanted.groupM {
+		} else if !list.isOf(b, wanted.tileRows) {
 			wanted.fromOffsets(b, r.offsets, slice(results, 1, 0, 0))
 		}
 		list = wanted

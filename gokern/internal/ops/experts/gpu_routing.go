@@ -29,6 +29,15 @@ func (l tileList) of(tileRows, groupM int64) tileList {
 	return l
 }
 
+func groupM(b *ops.Builder, tileRows int64) int64 {
+	return b.Knob("group_m", max(2048/tileRows, 1), 1, 1024)
+}
+
+// isOf reports whether it has been written for a product with such tiles.
+func (l tileList) isOf(b *ops.Builder, tileRows int64) bool {
+	return l.tileRows == tileRows && l.groupM == groupM(b, tileRows)
+}
+
 // most returns the most row tiles that any routing can need.
 func (l tileList) most(tileRows int64) int64 {
 	return (l.rows + min(l.experts, l.rows)*(tileRows-1)) / tileRows

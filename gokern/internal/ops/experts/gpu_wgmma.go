@@ -82,6 +82,7 @@ func (p product) planWgmma(b *ops.Builder) error {
 		p.bias.View = b.Aligned(p.name, p.bias.View)
 	}
 	tileRows := 64 * t.warpgroups * t.cluster
+	early := gathered && t.warpgroups == 1 && !p.repacked && p.list.isOf(b, tileRows) && b.Switch("early", true)
 	g, config, err := t.launch(b, p.listTiles(b, tileRows, t.n>>gated), 128*t.warpgroups+128, p.k, p.x)
 	if err != nil {
 		return err
@@ -96,7 +97,7 @@ func (p product) planWgmma(b *ops.Builder) error {
 	params.TensorMap("x", x).TensorMap("out", ops.TensorMapOf(p.out, chunk, 16)).Struct("job", p.params(t.n>>gated)).
 		Struct("gate", p.gate.params(p.x.Type)).Int("counter", p.counter)
 	config.With(p.gate.config(p.x.Type)).With(ops.Config{
-		"Gated": gated == 1, "Gathered": gathered, "Biased": p.bias.Present(), "RaggedK": gathered && p.k%stepColumns != 0,
+		"Gated": gated == 1, "Gathered": gathered, "Biased": p.bias.Present(), "RaggedK": gathered && p.k%stepColumns != 0, "Early": early,
 	})
 	b.Launch(p.kernel(wgmma, "wgmma", "GroupedWgmma", tileRows, config), g, params)
 	return nil

@@ -69,12 +69,13 @@ def _moe(
     return results.sum(1) if residual is None else results.sum(1) + residual
 
 
-def _by_grouped_mm(torch: Any, x: Any, weight: Any, offsets: Any, out: Any = None) -> Any:
-    return torch._grouped_mm(x, weight.mT, offs=offsets[1:])
+def _by_grouped_mm(torch: Any, x: Any, weight: Any, offsets: Any) -> Any:
+    """Every row is in a group."""
+    return torch._grouped_mm(x, weight.mT, offs=offsets[1:].int())
 
 
 def _moe_by_grouped_mm(
-    torch: Any, x: Any, gate_up: Any, down: Any, experts: Any, weights: Any, *biases: Any, out: Any = None, **gate: Any
+    torch: Any, x: Any, gate_up: Any, down: Any, experts: Any, weights: Any, *biases: Any, **gate: Any
 ) -> Any:
     """As transformers arranges it. Every choice names an expert."""
     keys, order = experts.flatten().sort()
@@ -101,27 +102,19 @@ class _Dequantizing(Contender):
         return super().bind(shared._replace(args=tuple(args)))
 
 
-def _peers(fast: Any, counts: tuple[int, ...], eager: Contender, shared: Arguments) -> list[Contender]:
-    """`fast` takes so many arguments. The compiled peer is that too, since a loop over the experts cannot be traced."""
-    torch, (x, *others) = importlib.import_module("torch"), shared.args
-    arrays = {"bias", "gate_up_bias", "down_bias", "residual"} & set(shared.keywords)
-    aligned = all(size % 8 == 0 for weight in others if len(weight.shape) == 3 for size in weight.shape[1:])
-    if not (getattr(x, "is_cuda", False) and x.dtype == torch.bfloat16 and aligned):
-        return [eager]
-    if arrays or len(shared.args) not in counts or torch.cuda.get_device_capability(x.device) < (9, 0):
-        return [eager]
+def _adapted(fast: Any, counts: tuple[int, ...], peer: Contender) -> Contender:
+    """Let torch take `fast` where it serves, which includes having one of those numbers of arguments."""
+    if peer.name != "torch":
+        return _Dequantizing(peer.name, peer.fn, convert=peer.convert)
+    torch, loop = importlib.import_module("torch"), peer.fn
 
-    def formula(*args: Any, **keywords: Any) -> Any:
-        return fast(torch, *args, **keywords)
+    def best(x: Any, weight: Any, *others: Any, **keywords: Any) -> Any:
+        plain = len(others) + 2 in counts and not any(torch.is_tensor(value) for value in keywords.values())
+        if plain and x.is_cuda and x.dtype == torch.bfloat16 and weight.size(1) % 16 == 0 and weight.size(2) % 8 == 0:
+            return fast(torch, x, weight, *others, **keywords)
+        return loop(x, weight, *others, **keywords)
 
-    formula.__code__ = formula.__code__.replace()  # torch compiles one code object only a few times
-    compiled = torch.compile(formula, fullgraph=True, dynamic=False, options={"compile_threads": 1})
-    named = {"torch._grouped_mm": formula} | ({"torch.compile": compiled} if fast is _moe_by_grouped_mm else {})
-    return [dataclasses.replace(eager, name=name, fn=fn, takes_out=False) for name, fn in named.items()]
-
-
-def _dequantizing(peer: Contender) -> Contender:
-    return _Dequantizing(peer.name, peer.fn, convert=peer.convert, takes_out=False)
+    return _Dequantizing(peer.name, best, convert=peer.convert, takes_out=False)
 
 
 def _sizes(x: Any, weight: Any, bias: Any, expert: int) -> Any:
@@ -279,8 +272,7 @@ GROUPED_LINEAR = Record(
     ],
     saves=lambda x, weight, offsets, *_: [offsets],  # which torch's loop has read
     cases={"experts": expert_cases.grouped_cases},
-    adapt=_dequantizing,
-    torch_peers=functools.partial(_peers, _by_grouped_mm, (3,)),
+    adapt=functools.partial(_adapted, _by_grouped_mm, (3,)),
     tolerance=matmul.tolerance,
 )
 MOE = Record(
@@ -306,19 +298,20 @@ MOE = Record(
     ],
     draw=_draw_moe,
     serves=_SERVES,
-    like="grouped_linear",
     derivatives=1,
     edge_cases=[
         _oai_sample(New("float64"), (3, 4)),
         *(
-            call(floats(3, 4), floats(3, 4, 4), floats(3, 4, 2), np.array([[0, 2], [2, 2], [3, 0]]), floats(3, 2), **gate)
+            call(
+                floats(3, 4), floats(3, 4, 4), floats(3, 4, 2), np.array([[0, 2], [2, 2], [3, 0]]), floats(3, 2), **gate
+            )
             for gate in ({"activation": name, "limit": 0.75} for name in matmul.ACTIVATIONS)
         ),
         call(floats(0, 4), floats(2, 4, 4), floats(2, 4, 2), np.zeros((0, 2), "int32"), floats(0, 2)),
     ],
     saves=lambda *tensors: tensors,
-    cases={"experts": expert_cases.moe_cases},
-    adapt=_dequantizing,
-    torch_peers=functools.partial(_peers, _moe_by_grouped_mm, (5, 7)),
+    cases={"experts": expert_cases.moe_cases, "backward": expert_cases.backward_cases},
+    fuses=True,
+    adapt=functools.partial(_adapted, _moe_by_grouped_mm, (5, 7)),
     tolerance=matmul.tolerance,
 )

@@ -77,7 +77,10 @@ class Weight:
     def values(self) -> Any:
         dtype = self.dtype or self.scales.dtype.name
         product = "float64" if "float64" in (dtype, self.scales.dtype.name) else "float32"
-        steps, scales = self.codes.astype(np.int64) - (0 if self.zeros is None else self.spread(self.zeros)), self.scales
+        steps, scales = (
+            self.codes.astype(np.int64) - (0 if self.zeros is None else self.spread(self.zeros)),
+            self.scales,
+        )
         if self.bits == "fp8":
             steps = self.codes.view(ml_dtypes.float8_e4m3fn)
         elif self.bits == "mxfp4":
@@ -152,7 +155,10 @@ def _rounded(
 def _draw_format(dice: Dice) -> tuple[tuple[int, ...], dict[str, Any], bool]:
     """Return a shape, a format, and whether its codes are signed."""
     shape = dice.shape(30_000, (2, 2, 3))
-    format = {"bits": dice.choice((4, 4, 8, 8, "fp8")), "group_size": dice.choice((32, 128, None, dice.size(shape[-1])))}
+    format = {
+        "bits": dice.choice((4, 4, 8, 8, "fp8")),
+        "group_size": dice.choice((32, 128, None, dice.size(shape[-1]))),
+    }
     return shape, format, dice.random() < 0.4
 
 

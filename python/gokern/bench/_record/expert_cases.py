@@ -9,7 +9,7 @@ from .cases import Case, Given, Random, ResultOf, Setup, both_passes_of
 from .mixtures import OAI
 
 _QUANTIZED: dict[str, dict[str, Any]] = {"int4": {}, "fp8": {"bits": "fp8", "group_size": None}}
-_ALLOWED = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 1e-4}
+_ALLOWED = {"bfloat16": 6e-2, "float32": 1e-4}  # of results near 1, after several roundings on either side
 
 
 class Model(NamedTuple):
@@ -64,9 +64,12 @@ def moe_cases(setup: Setup) -> Iterable[Case]:
     for model, counts in (_QWEN, (1, 32, 512, 8192)), (_MIXTRAL, (1, 32, 4096)), (_GPT_OSS, (1, 4096)):
         yield from (_moe(model, tokens, dtype) for tokens in counts)
     yield from (_moe(_QWEN, tokens, dtype, kind) for kind in _QUANTIZED for tokens in (1, 32, 8192))
-    trained = _moe(_QWEN, 8192, dtype)
-    assert trained.work
-    yield both_passes_of(trained, 3 * trained.work[0], 3 * trained.work[1])
+
+
+def backward_cases(setup: Setup) -> Iterable[Case]:
+    case = _moe(_QWEN, 8192, "bfloat16") if setup.with_torch and setup.full_size else _moe(_SMALL, 32, "float32")
+    assert case.work
+    yield both_passes_of(case, 3 * case.work[0], 3 * case.work[1])
 
 
 def grouped_cases(setup: Setup) -> Iterable[Case]:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from .. import _backward, _peers
 from .._contender import Arguments
-from .._record.cases import Case, Random
+from .._record.cases import Case, Given, Random
 
 _MOST_PROCESSES = 16  # each opens the GPU and holds a case's inputs
 _PATIENCE_SECONDS = 90
@@ -54,10 +54,16 @@ def _start(task: Callable[[], None], stack: contextlib.ExitStack) -> subprocess.
     return worker
 
 
+def _unfilled(arg: Any, device: str) -> Any:
+    if isinstance(arg, Given):
+        arg = Random(arg.values.shape, arg.values.dtype.name)
+    return arg.view(arg.empty_tensor(device)) if isinstance(arg, Random) else arg
+
+
 def compile_each(cases: Sequence[Case], device: str) -> None:
     for case in cases:
         with contextlib.suppress(Exception), _backward.repeatable() if case.backward else contextlib.nullcontext():
-            args = [arg.view(arg.empty_tensor(device)) if isinstance(arg, Random) else arg for arg in case.args]
+            args = [_unfilled(arg, device) for arg in case.args]
             args = _backward.as_leaves(args) if case.backward else args
             peer = _peers.compiled_peer(case.operation, compile_only)
             bound, keywords = peer.bind(Arguments(tuple(args), dict(case.keywords), None))

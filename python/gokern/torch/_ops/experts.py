@@ -56,7 +56,9 @@ def _grouped(needs: Needs, grad: Tensor, x: Any, offsets: Tensor, transposed: bo
 
 
 def _through_sums(needs: Needs, of_sums: Tensor, grad: Any, x: Any, offsets: Tensor) -> Values:
-    return _product(x, of_sums, offsets) if needs[0] else None, _product(grad, of_sums.mT, offsets) if needs[1] else None
+    return _product(x, of_sums, offsets) if needs[0] else None, _product(grad, of_sums.mT, offsets) if needs[
+        1
+    ] else None
 
 
 def _through_experts(needs: Needs, grad: Tensor, x: Tensor, args: Sequence[Any]) -> Values:

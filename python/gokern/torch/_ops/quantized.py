@@ -13,7 +13,9 @@ from .._tensors import surely, type_name
 
 def _quantize(weight: Tensor, bits: int, group_size: int | None, symmetric: int, floating: int) -> Tensor:
     *batch, n, k = weight.shape
-    format = quantized(int(n), int(k), type_name(weight.dtype), "fp8" if floating else bits, group_size, bool(symmetric))
+    format = quantized(
+        int(n), int(k), type_name(weight.dtype), "fp8" if floating else bits, group_size, bool(symmetric)
+    )
     return weight.new_empty((*batch, *format.packed_shape), dtype=torch.uint8)
 
 
