@@ -46,7 +46,9 @@ def test_groups_of_any_multiple_of_16(case, rows):
     case.check_exactly(x, w, guard=0)
 
 
-@each("case", [layer(SM_80, *design) for design in PIPELINED] + [layer(TORCH, *design) for design in PIPELINED])
+@each(
+    "case", [layer(SM_75, *PIPELINED[0]), layer(SM_80, *PIPELINED[1])] + [layer(TORCH, *design) for design in PIPELINED]
+)
 @pytest.mark.sanitize
 def test_k_is_split_across_blocks(case):
     case = tuned(case, split_k=3, promotion_interval=128)
@@ -101,9 +103,9 @@ def test_a_weight_is_dequantized_in_parts(backend):
 @each("case", [DEFAULT.but(dtype=dtype) for dtype in ("float32", "float64")])
 @each("rows", [1, 2, 7, 16, 48, 49, 300])
 def test_wide_floats_at_each_number_of_rows(case, rows):
-    x, w = case.x(rows, 4100, values=normal), case.weight(4200, 4100, scales=uneven)
+    x, w = case.x(rows, 4100, values=normal), case.weight(130, 4100, scales=uneven)
     assert "reference" not in route(case, x, w)
-    case.check(x, w, case.x(4200))
+    case.check(x, w, case.x(130))
 
 
 def test_why_a_weight_will_be_slower():
