@@ -11,7 +11,7 @@ template <class Config> struct Combine : Config {
   using Config::Width, Config::Unroll, Config::Weighted, Config::HasResidual;
   using T = typename Config::Element;
   using C = compute_t<T>;
-  static constexpr int threads = 128, resident = 5;
+  static constexpr int threads = 128;
 
   struct Params {
     Matrix<T> out;

@@ -3,7 +3,7 @@
 import torch
 
 import gokern as gk
-from ops.experts.test_kernels import LARGE_MIXTURES, mixture
+from ops.experts.cases import LARGE_MIXTURES, mixture
 from support.backends import TORCH
 from support.graphs import Graph
 from support.harness import each

@@ -132,11 +132,13 @@ func vectorWidth(width int64, views ...ops.View) int64 {
 // combine may lack the weights and the residual.
 func (r routing) combine(b *ops.Builder, out, rows, weights, residual ops.View) {
 	tokens, topK, vector := out.Shape[0], r.keys.Shape[1], vectorWidth(out.Shape[1], out, rows, residual)
+	// With few tokens latency counts, and with many occupancy.
+	unroll := b.Unroll(4 << ops.Bit(out.Count()/vector <= 512*b.GPU.SMs))
 	b.Launch(ops.Kernel{
 		Name: "moe_combine_" + out.Type.Short(), Header: "experts/combine.cuh", Design: "Combine",
 		Config: ops.Config{
 			"Element": out.Type, "Key": r.keys.Type, "Weight": weights.Or(out).Type, "Weighted": weights.Present(), "HasResidual": residual.Present(),
-			"Width": vector, "Unroll": min(ops.PowerOfTwo(max(topK, 1)), 8), "Index": ops.Index(out.Count()/vector + 128),
+			"Width": vector, "Unroll": min(ops.PowerOfTwo(max(topK, 1)), unroll), "Index": ops.Index(out.Count()/vector + 128),
 		},
 	}, ops.Grid(out.Count()/vector, 128, 128), new(ops.Params).Matrix("out", out).Matrix("rows", rows).Matrix("residual", residual.Or(out)).
 		Matrix("keys", r.keys).Matrix("positions", r.positions).Matrix("weights", weights.Or(out)).
