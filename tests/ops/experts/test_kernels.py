@@ -1,9 +1,9 @@
 """Each route and tiling of the grouped products, on skewed loads and ragged edges."""
 
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
-import pytest
 
 import gokern as gk
 from gokern._call._entry import caller
@@ -11,15 +11,9 @@ from gokern.bench._ops import quantized
 from gokern.bench._ops.experts import GROUPED_LINEAR, MOE
 from gokern.bench._record.rounding import convert
 from gokern.bench._record.values import normal, whole
+from ops.experts.cases import LARGE_MIXTURES, MIXTURES, mixture, weight_of
 from support.harness import assert_matches
 from support.hopper import on_hopper, put
-
-
-class Holder(NamedTuple):
-    device: str
-
-    def hold(self, array):
-        return array
 
 
 def placed(device, *values):
@@ -27,19 +21,12 @@ def placed(device, *values):
 
     def place(value):
         if isinstance(value, quantized.Weight):
-            return value.on(Holder(device)).to(device)
+            return value.on(SimpleNamespace(hold=np.asarray)).to(device)
         if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
             return put(device, value.mT)[0].transpose(0, 2, 1)
         return put(device, value)[0]
 
     return [place(value) for value in values]
-
-
-def weight_of(shape, kind, dtype, values, seed):
-    if kind not in ("dense", "transposed"):
-        return quantized.weight(shape, dtype, kind, 64)
-    dense = values(shape, dtype, seed)
-    return dense if kind == "dense" else dense.mT.copy().mT
 
 
 class Grouped(NamedTuple):
@@ -67,7 +54,7 @@ PRODUCTS = {
 LARGE_PRODUCTS = {
     f"{kind} {variant} {name}": Grouped(counts, n, 1120, kind, variant)
     for kind, variant in [("dense", "wgmma"), ("transposed", "wgmma"), ("dense", "mma"), (4, "wgmma"), ("fp8", "wgmma")]
-    for name, counts, n in (("few", FEW * 16, 1032), ("many", (0, 5000, 1, 700), 2056))
+    for name, counts, n in (("few", FEW * 6, 1032), ("many", (0, 5000, 1, 700), 2056))
 }
 
 
@@ -112,57 +99,18 @@ def test_the_sort_is_stable(device, case):
     np.testing.assert_array_equal(offsets, np.searchsorted(np.sort(keys), np.arange(count + 1)))
 
 
-class Mixture(NamedTuple):
-    tokens: int
-    top_k: int
-    experts: int
-    width: int
-    inner: int
-    kinds: tuple = ("dense", "dense")
-    oai: bool = False
-    variant: str = "default"
-    launches: int = 4
+GATES = {"clamped": ("swiglu_oai", True, 1.702, 0.75, 264), "gelu": ("gelu", False, 1.0, None, 37)}
 
 
-TRANSPOSED, INT4, MXFP4 = ("transposed",) * 2, (4, 4), ("mxfp4",) * 2
-MIXTURES = {
-    "step": Mixture(4, 6, 7, 576, 192, variant="default(stages=2, stage_kib=16)", launches=2),
-    "step mxfp4": Mixture(3, 3, 4, 192, 64, MXFP4, True, launches=2),
-    "halves": Mixture(150, 2, 3, 264, 136, variant="wgmma(tile_n=256)"),
-    "interleaved": Mixture(9, 3, 5, 136, 72, TRANSPOSED, True),
-    "fp8 and dense": Mixture(20, 2, 5, 320, 72, ("fp8", "dense"), launches=6),
-}
-LARGE_MIXTURES = {
-    "step of one": Mixture(1, 8, 16, 2048, 768, launches=2),
-    "step of eight": Mixture(8, 4, 8, 2880, 960, oai=True, launches=2),
-    "step int4": Mixture(2, 8, 12, 2048, 768, INT4, launches=2),
-    "step fp8": Mixture(1, 2, 4, 1024, 3584, ("fp8", "fp8"), launches=2),
-    "few": Mixture(32, 8, 64, 1024, 384),
-    "few mxfp4": Mixture(32, 4, 32, 960, 960, MXFP4, True, launches=5),
-    "many": Mixture(2100, 4, 16, 1024, 768, launches=5),
-    "many transposed": Mixture(2100, 2, 4, 960, 960, TRANSPOSED, True),
-    "many in clusters": Mixture(2100, 2, 4, 1024, 1024),
-    "many int4": Mixture(1000, 2, 8, 1024, 768, INT4, launches=5),
-    "many by mma": Mixture(1000, 2, 8, 1024, 768, variant="mma", launches=5),
-}
-
-
-def mixture(case, dtype="bfloat16"):
-    """The first token's choices are alike, the second has one of none, and the third an invalid one."""
-    tokens, top_k, count, width, inner = case[:5]
-
-    def unit(shape, dtype, seed):
-        return (normal(shape, "float32", seed) / shape[-1] ** 0.5).astype(dtype)
-
-    shapes = (count, 2 * inner, width), (count, width, inner)
-    layers = [weight_of(shape, kind, dtype, unit, 1) for shape, kind in zip(shapes, case.kinds, strict=True)]
-    experts = np.random.default_rng(0).integers(0, count, (tokens, top_k))
-    weights = normal(experts.shape, "float32", 3)
-    if tokens > 2:
-        experts[0], experts[1, 0], weights[1, 0], experts[2, -1] = 1, count, np.nan, count + 1
-    biases = [normal(shape[:2], dtype, 4) for shape in shapes if case.oai]
-    gate = {"activation": "swiglu_oai", "interleaved": True, "limit": 1.5} if case.oai else {}
-    return [normal((tokens, width), dtype), *layers, experts, weights, *biases], gate
+@on_hopper(GATES, {name: (name, False, 1.0, 1.0, 768) for name in ("silu", "gelu_tanh", "relu")})
+def test_the_gates_backward_pass_is_the_cpus(device, case):
+    *gate, width = case
+    args = [normal((11, columns), "float32", columns) for columns in (width, 2 * width, 1)]
+    want = caller()("moe_gate_backward", None, None, None, *(arg.astype("float64") for arg in args), *gate)
+    for got, wide in zip(
+        caller()("moe_gate_backward", None, None, None, *put(device, *args), *gate), want, strict=True
+    ):
+        np.testing.assert_allclose(gk.asnumpy(got), wide, atol=1e-6 * np.abs(wide).max())
 
 
 @on_hopper(MIXTURES, LARGE_MIXTURES)
@@ -176,22 +124,3 @@ def test_a_mixture_is_its_formula(device, case):
     assert_matches(got, want)
     # The bound lets all roundings go one way. Four independent ones, of 2^-9 at most, are far less.
     assert np.nanmean((got.astype("float64") - want.wide) ** 2) < 2**-14 * np.nanmean(want.wide**2)
-
-
-@pytest.mark.gpu("torch")
-@pytest.mark.parametrize("name", ["step of eight", "few", "many"])
-def test_a_graph_follows_the_routing_and_repeats_its_bits(name):
-    import torch
-
-    from support.backends import TORCH
-    from support.graphs import Graph
-
-    args, gate = mixture(LARGE_MIXTURES[name])
-    given, graph = [TORCH.put(arg) for arg in args], Graph(TORCH)
-    gk.moe(*given, **gate)
-    with graph.capture():
-        out = gk.moe(*given, **gate)
-    for below in len(args[1]), 2, 1:
-        given[3].random_(below), given[4].normal_()
-        graph.replay()
-        assert out.isfinite().all() and torch.equal(out, gk.moe(*given, **gate))

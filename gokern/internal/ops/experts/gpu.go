@@ -25,7 +25,9 @@ type product struct {
 	topK   int64
 	gate   gate // if it has an activation, out has half of the layer's outputs
 
-	list    tileList
+	repacked bool // the weight is a copy
+
+	list    tileList                     // as an earlier product left it
 	write   func(*ops.Builder, tileList) // adds the launches that write it
 	counter int64                        // which of the list's it draws tiles from
 }
@@ -63,10 +65,10 @@ func (p product) refusal(gpu *driver.Properties, variant ops.Variant) string {
 		return why
 	case p.k == 0:
 		return "needs at least one input"
+	case variant == wgmma && p.wgmmaRefusal() != "":
+		return p.wgmmaRefusal()
 	case p.isQuantized():
 		return p.stack().Refusal(gpu, p.x)
-	case variant == wgmma && !ops.TMAStorable(p.out):
-		return notStorable
 	}
 	return ""
 }
@@ -99,7 +101,7 @@ func (p product) plan(b *ops.Builder) error {
 		return nil
 	}
 	p.x = b.Aligned(p.name, p.x)
-	if !p.isQuantized() && !p.isMNMajor() {
+	if p.repacked = !p.isQuantized() && !p.isMNMajor() && !ops.TMAAligned(p.weight.View); p.repacked {
 		p.weight.View = b.Aligned(p.name, p.weight.View)
 	}
 	switch {
@@ -117,7 +119,7 @@ func (l layer) isMNMajor() bool {
 
 // listTiles has the list written, and returns the most tiles that there can be of so many rows and outputs.
 func (p product) listTiles(b *ops.Builder, rows, outputs int64) int64 {
-	p.write(b, p.list.of(rows, b.Knob("group_m", max(2048/rows, 1), 1, 1024)))
+	p.write(b, p.list.of(rows, groupM(b, rows)))
 	return p.list.most(rows) * ops.CeilDiv(p.out.Shape[1], outputs)
 }
 
@@ -169,7 +171,11 @@ func (t mmaTiling) denseBytes() int64 { return t.steps * (t.tokens + t.slabs*sla
 
 // launch returns the geometry and the tiling's part of the Config, for sums of up to so many terms.
 func (t mmaTiling) launch(b *ops.Builder, tiles, terms int64, element tensor.DType) (driver.Geometry, ops.Config, error) {
-	stages := b.Knob("stages", min(3+ops.Bit(t.slabs == 1), (b.GPU.SharedPerBlock-1024)/t.stageBytes), 1, 8)
+	room := b.GPU.SharedPerBlock - 1024
+	if half := room/2 - 1024; half >= 2*t.stageBytes { // a second block's four warps hide more than another stage does
+		room = half
+	}
+	stages := b.Knob("stages", min(room/t.stageBytes, 4), 1, 8)
 	g := ops.Grid(tiles, 1, 128)
 	if g.Shared = stages*t.stageBytes + 1024; stages < 2 || g.Shared > b.GPU.SharedPerBlock {
 		return g, nil, b.Refuse("needs 2 or more stages that fit shared memory, but has %d", stages)
