@@ -30,6 +30,7 @@ from ._ops.blur import blur1d
 from ._ops.conv import conv1d, conv2d
 from ._ops.elementwise import add, astype, bias_gelu, gelu, gelu_mul, mul, rotary, saxpy, silu_mul
 from ._ops.fft import fft, fft2, ifft, ifft2, irfft, rfft
+from ._ops.fp8 import gate_fp8, quantize_fp8, rms_norm_fp8, scaled_gated_linear, scaled_linear, scaled_multi_linear
 from ._ops.gray import rgb_to_gray
 from ._ops.indexing import embedding, write_cache
 from ._ops.loss import cross_entropy, linear_cross_entropy
@@ -99,6 +100,7 @@ __all__ = [
     "explain",
     "fft",
     "fft2",
+    "gate_fp8",
     "gated_linear",
     "gelu",
     "gelu_mul",
@@ -115,13 +117,18 @@ __all__ = [
     "multi_linear",
     "paged_attention",
     "quantize",
+    "quantize_fp8",
     "quantized_linear",
     "rfft",
     "rgb_to_gray",
     "rms_norm",
+    "rms_norm_fp8",
     "rotary",
     "sample",
     "saxpy",
+    "scaled_gated_linear",
+    "scaled_linear",
+    "scaled_multi_linear",
     "set_default_device",
     "silu_mul",
     "softmax",

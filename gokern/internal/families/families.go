@@ -10,6 +10,7 @@ import (
 	_ "gokern/gokern/internal/ops/decoding"
 	_ "gokern/gokern/internal/ops/elementwise"
 	_ "gokern/gokern/internal/ops/fft"
+	_ "gokern/gokern/internal/ops/fp8"
 	_ "gokern/gokern/internal/ops/gray"
 	_ "gokern/gokern/internal/ops/indexing"
 	_ "gokern/gokern/internal/ops/loss"

@@ -51,7 +51,7 @@ def rms_norm(
 
     That sum is not rounded to 16 bits. Without a weight, `offset` has no effect.
     """
-    return caller()("rms_norm", out, device, variant, x, weight, eps, _unless_zero(offset))
+    return caller()("rms_norm", out, device, variant, x, weight, eps, unless_zero(offset))
 
 
 def add_layer_norm(
@@ -87,9 +87,9 @@ def add_rms_norm(
 
     The norm has `x`'s type. `out=(x, residual)` works in place.
     """
-    return caller()("add_rms_norm", out, device, variant, x, residual, weight, eps, _unless_zero(offset))
+    return caller()("add_rms_norm", out, device, variant, x, residual, weight, eps, unless_zero(offset))
 
 
-def _unless_zero(offset: Any) -> Any:
+def unless_zero(offset: Any) -> Any:
     """None gets the kernels that add nothing."""
     return None if isinstance(offset, (float, int)) and offset == 0 else offset

@@ -1,0 +1,315 @@
+// A persistent, warp-specialised FP8 GEMM on Hopper's wgmma, with DeepGEMM's promotion: each k-tile's sums start from
+// zero, and are added to float32 totals, times any scales that vary along k.
+//
+// One thread loads the codes by TMA, and one warp the scales by cp.async, whatever their strides. Scales that are the same
+// along k come with the last k-tile. Each consumer warpgroup has 64 rows of A by Chunks times MmaN of B, and holds the sums
+// of one chunk beside all the totals. It waits for them, so the other warpgroup keeps the tensor cores busy meanwhile.
+// A in registers is read once for all the chunks.
+//
+// A cluster either multicasts B to ClusterM tiles, or splits k over ClusterK blocks.
+//
+// Limited by the tensor cores and the power that they draw; with few tokens, by memory bandwidth.
+#pragma once
+#include "common/split_sums.cuh"
+#include "fp8/tile_store.cuh"
+#include "fp8/wgmma_instruction.cuh"
+
+namespace gk {
+
+template <class Config> struct ScaledWgmma : Config {
+  using Config::ClusterM, Config::ClusterK, Config::BlocksPerSM, Config::ReleaseByWarp;
+  using Config::ScalingA, Config::ScalingB, Config::Packed, Config::WeightIsA;
+  using Config::Stages, Config::EpilogueStages;  // with none of those, the result is stored from registers
+  using Config::ScaleStages;  // one will do if scales come once a tile, and a tile has at least Stages k-tiles
+  using Config::Warpgroups, Config::Chunks, Config::MmaN, Config::AInRegisters;
+  using typename Config::A, typename Config::B;
+
+  static constexpr int tile_m = 64 * Warpgroups, tile_n = Chunks * MmaN, cluster = ClusterM * ClusterK;
+  static constexpr bool moves_registers = Warpgroups > 1 && tile_n + MmaN >= 224, waits_itself = true;
+  static constexpr int threads = 128 * Warpgroups + (moves_registers ? 128 : 64), resident = BlocksPerSM;
+
+  using Operands = ScaledOperands<Config>;
+  using Epilogue = StripEpilogue<Config>;
+  using Store = TileStore<Config, tile_n>;
+  using TileA = SharedTile<u8, tile_m, true>;
+  using TileB = SharedTile<u8, tile_n, true>;
+  using Mainloop = Pipeline<Stages, ClusterM, cluster>;
+  using Reduction = SplitKReduction<Warpgroups * 128, 1, ClusterK, tile_n / 8>;
+  using Totals = f32[Chunks][MmaN / 2];
+
+  struct Params {
+    OperandMaps a, b;
+    TensorMap out, out_rest;
+    ScaledJob<Config> job;  // whose scheduler is of clusters
+    i64 prefetched;         // k-tiles of the weight that L2 is asked for before the PDL wait
+  };
+
+  struct StagedScales {
+    f32 a[tile_m], b[tile_n];  // by_block, b has one for each chunk
+  };
+
+  struct Shared {
+    u8 stages[Stages][TileA::bytes + TileB::bytes];
+    u8 epilogue[EpilogueStages * Store::bytes + (EpilogueStages ? 0 : 16)];
+    StagedScales scales[ScaleStages];
+    Mainloop pipeline;
+    DsmemExchange exchange;
+  };
+
+  struct Tile {
+    int m0, n0;
+  };
+
+  __device__ static Tile locate(const Params &p, u32 index) {
+    auto tile = p.job.scheduler.locate(index);
+    return {int(tile.row * ClusterM + blockIdx.x % ClusterM) * tile_m, int(tile.column) * tile_n};
+  }
+
+  // Visits the block's tiles with their range of k-tiles.
+  template <class Visit> __device__ static void for_each_tile(const Params &p, Visit visit) {
+    u32 k_tiles = p.job.operands.k_tiles(), part = blockIdx.x % ClusterK;
+    for (u32 index = blockIdx.x / cluster; index < u32(p.job.scheduler.count); index += gridDim.x / cluster) {
+      visit(index, int(k_tiles * part / ClusterK), int(k_tiles * (part + 1) / ClusterK));
+      if (ClusterK > 1) return;
+    }
+  }
+
+  // The codes of a tile's slabs, of which `count` are in bounds.
+  struct Slabs {
+    const u8 *first[Warpgroups];
+    int count;
+
+    __device__ Slabs(const Operands &operands, int m0) : count(min(max(int(operands.m) - m0, 0) / 64, +Warpgroups)) {
+#pragma unroll
+      for (int i = 0; i < Warpgroups; ++i) first[i] = operands.slab(m0 / 64 + i);
+    }
+
+    template <class Visit> __device__ void for_each(int k_tile, Visit visit) const {
+#pragma unroll
+      for (int i = 0; i < Warpgroups; ++i)
+        if (i < count) visit(i, first[i] + i64(k_tile) * Operands::slab_bytes);
+    }
+  };
+
+  // Safe before the PDL wait: L2 is coherent with any later write.
+  __device__ static void prefetch_weight(const Params &p) {
+    const Operands &operands = p.job.operands;
+    int m0 = locate(p, blockIdx.x / cluster).m0, begin = operands.k_tiles() * (blockIdx.x % ClusterK) / ClusterK;
+#pragma unroll 1
+    for (int k_tile = begin; k_tile < min(begin + int(p.prefetched), operands.k_tiles()); ++k_tile) {
+      if constexpr (Packed)
+        Slabs(operands, m0).for_each(k_tile, [&](int, const u8 *codes) {
+          prefetch_to_l2(reinterpret_cast<u64>(codes), operands.bytes_in(k_tile));
+        });
+      else if (m0 + tile_m <= operands.m) p.a.whole.prefetch(k_tile * Operands::tile_k, m0, 0);
+    }
+  }
+
+  __device__ static void produce_codes(const Params &p, Shared &s) {
+    const Operands &operands = p.job.operands;
+    typename Mainloop::State state;
+    for_each_tile(p, [&](u32 index, int begin, int end) {
+      Tile tile = locate(p, index);
+      TileLoader<TileA, 1> a(p.a, tile.m0, operands.m, 0, 0, 0);
+      TileLoader<TileB, ClusterM> b(p.b, tile.n0, operands.n, 0, blockIdx.x % ClusterM, 3);
+      Slabs slabs(operands, tile.m0);
+#pragma unroll 1
+      for (int k_tile = begin; k_tile < end; ++k_tile, state.advance()) {
+        u8 *stage = s.stages[state.stage];
+        u32 bytes = operands.bytes_in(k_tile);
+        Mbarrier &mbar = s.pipeline.producer_acquire(state, (Packed ? slabs.count * bytes : a.bytes) + b.bytes);
+        if constexpr (Packed)
+          slabs.for_each(k_tile,
+                         [&](int i, const u8 *codes) { bulk_load(stage + i * Operands::slab_bytes, codes, bytes, mbar); });
+        else a.load(stage, k_tile * Operands::tile_k, mbar);
+        b.load(stage + TileA::bytes, k_tile * Operands::tile_k, mbar);
+      }
+    });
+    if constexpr (ClusterM > 1) s.pipeline.producer_tail(state);
+  }
+
+  // By a warp, for each 128 bytes of a tile's residual.
+  __device__ static void prefetch_residual(const Params &p, Tile tile) {
+    constexpr int width = 128 / sizeof(typename Config::Out), tokens = WeightIsA ? tile_n : tile_m;
+    constexpr int lines = ((WeightIsA ? tile_m : tile_n) + width - 1) / width;
+#pragma unroll 1
+    for (int i = threadIdx.x % 32; i < tokens * lines; i += 32) {
+      int token = (WeightIsA ? tile.n0 : tile.m0) + i / lines, output = (WeightIsA ? tile.m0 : tile.n0) + i % lines * width;
+      if (token < int(WeightIsA ? p.job.operands.n : p.job.operands.m) && output < int(p.job.layers.outputs[0]))
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(p.job.residual.at(token, output)));
+    }
+  }
+
+  __device__ static void produce_scales(const Params &p, Shared &s) {
+    const Operands &operands = p.job.operands;
+    typename Mainloop::State state;
+    for_each_tile(p, [&](u32 index, int begin, int end) {
+      Tile tile = locate(p, index);
+#pragma unroll 1
+      for (int k_tile = begin; k_tile < end; ++k_tile, state.advance()) {
+        StagedScales &to = s.scales[ScaleStages > 1 ? state.stage : 0];
+        s.pipeline.empty[state.stage].wait(state.phase ^ 1);
+        if (ScalingA != at_end || k_tile == end - 1) {
+#pragma unroll 1
+          for (int i = threadIdx.x % 32; i < tile_m; i += 32)
+            cp_async_element(to.a + i, operands.a_scale(tile.m0 + i, k_tile), true);
+        }
+        if (ScalingB != at_end || k_tile == end - 1) {
+          constexpr int sharing = ScalingB == by_block ? MmaN : 1;
+#pragma unroll 1
+          for (int i = threadIdx.x % 32; i < tile_n / sharing; i += 32)
+            cp_async_element(to.b + i, operands.b_scale(tile.n0 + i * sharing, k_tile), true);
+        }
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
+                         shared_address(&s.pipeline.full[state.stage]))
+                     : "memory");
+        if (Config::HasResidual && k_tile == max(end - Stages, begin)) prefetch_residual(p, tile);
+      }
+    });
+    cp_async_commit(), cp_async_wait();
+  }
+
+  __device__ static void release(Shared &s, u32 stage) {
+    if constexpr (ReleaseByWarp) __syncwarp(), s.pipeline.consumer_release(stage), __syncwarp();
+    else s.pipeline.consumer_release_each_if(true, stage);
+  }
+
+  // Issues the wgmmas of one chunk of a k-tile.
+  __device__ static void mma(const Operands &operands, f32 (&sums)[MmaN / 2], Vec<u32, 4> (&fragments)[4],
+                             const u8 *stage, int warpgroup, int k_tile, int chunk) {
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      if (Packed && chunk == 0) {
+        operands.arrange_fragment(fragments[step], k_tile, step);
+#pragma unroll
+        for (u32 &word : fragments[step].at) asm volatile("" : "+r"(word)::"memory");
+      }
+      if (step == 0 || (Packed && chunk == 0)) wgmma_fence();
+      u64 b = descriptor<TileB>(stage + TileA::bytes) + chunk * MmaN * 128 / 16 + step * descriptor_step<TileB>;
+      if constexpr (AInRegisters) Fp8Wgmma<MmaN>::template mma<A, B>(sums, fragments[step], b, step > 0);
+      else
+        Fp8Wgmma<MmaN>::template mma<A, B>(
+            sums, descriptor<TileA>(stage, 64 * warpgroup) + step * descriptor_step<TileA>, b, step > 0);
+    }
+    wgmma_commit();
+  }
+
+  __device__ static Vec<f32, 2> row_scales(const StagedScales &scales, u32 strip) {
+    const f32 *first = scales.a + Operands::first_row(strip);
+    if constexpr (Packed) return load_run<2>(first);
+    else return {first[0], first[Operands::second_row]};
+  }
+
+  __device__ static Vec<f32, 2> column_scales(const StagedScales &scales, int column) {
+    return load_run<2>(scales.b + column + threadIdx.x % 4 * 2);
+  }
+
+  __device__ static void promote(f32 (&totals)[MmaN / 2], const f32 (&sums)[MmaN / 2], Vec<f32, 2> rows,
+                                 const StagedScales &scales, int chunk) {
+#pragma unroll
+    for (int j = 0; j < MmaN; j += 8) {
+      Vec<f32, 2> columns = ScalingB == by_row ? column_scales(scales, chunk * MmaN + j) : Vec<f32, 2>{1, 1};
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        totals[j / 2 + i] = fma(sums[j / 2 + i], rows.at[i / 2] * columns.at[i % 2], totals[j / 2 + i]);
+    }
+    fence_operand(totals);  // or the next chunk's sums would need registers of their own
+  }
+
+  // Leaves `state` at the last k-tile, which it has not released.
+  __device__ static void sum(const Operands &operands, Shared &s, typename Mainloop::State &state, Totals &totals,
+                             int warp, int k_tile, int end) {
+    Vec<u32, 4> fragments[4];
+    auto begin_k_tile = [&] {
+      s.pipeline.consumer_wait(state);
+#pragma unroll
+      for (int step = 0; step < 4 * AInRegisters; ++step)
+        fragments[step] = Operands::read_fragment(s.stages[state.stage], warp, step);
+    };
+    begin_k_tile();
+#pragma unroll 1
+    do {
+      const StagedScales &scales = s.scales[ScaleStages > 1 ? state.stage : 0];
+#pragma unroll
+      for (int chunk = 0; chunk < Chunks; ++chunk) {
+        f32 sums[MmaN / 2];
+        mma(operands, sums, fragments, s.stages[state.stage], warp / 4, k_tile, chunk);
+        Vec<f32, 2> rows = ScalingA == at_end ? Vec<f32, 2>{1, 1} : row_scales(scales, warp);
+        if constexpr (ScalingB == by_block) rows = {rows.at[0] * scales.b[chunk], rows.at[1] * scales.b[chunk]};
+        wgmma_wait<0>(), fence_operand(sums);
+        // The next fragments load during the promotion, unless that still needs the stage.
+        if (ScalingB == by_row) promote(totals[chunk], sums, rows, scales, chunk);
+        if (chunk == Chunks - 1 && k_tile + 1 < end) release(s, state.stage), state.advance(), begin_k_tile();
+        if (ScalingB != by_row) promote(totals[chunk], sums, rows, scales, chunk);
+      }
+    } while (++k_tile < end);
+  }
+
+  __device__ static void apply_last_scales(f32 *totals, const StagedScales &scales, u32 strip) {
+    Vec<f32, 2> rows = ScalingA == at_end ? row_scales(scales, strip) : Vec<f32, 2>{1, 1};
+#pragma unroll
+    for (int j = 0; j < tile_n; j += 8) {
+      Vec<f32, 2> columns = ScalingB == at_end ? column_scales(scales, j) : Vec<f32, 2>{1, 1};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) totals[j / 2 + i] = product(totals[j / 2 + i] * rows.at[i / 2], columns.at[i % 2]);
+    }
+  }
+
+  __device__ static void consume(const Params &p, Shared &s, int warp) {
+    typename Mainloop::State state;
+    for_each_tile(p, [&](u32 index, int begin, int end) {
+      Totals totals = {};
+      sum(p.job.operands, s, state, totals, warp, begin, end);
+      apply_last_scales(totals[0], s.scales[ScaleStages > 1 ? state.stage : 0], warp);
+      release(s, state.stage), state.advance();
+
+      Tile tile = locate(p, index);
+      if constexpr (ClusterK > 1) {
+        static_assert(Reduction::bytes <= sizeof(s.stages));
+        auto store_quad = [&](int quad, f32 *values) {
+          Epilogue epilogue(p.job, tile.m0, warp, tile.n0 + 8 * quad);
+          epilogue.template finish<8>(values), epilogue.template store<8>(values);
+        };
+        Reduction::reduce(s.stages, totals[0], store_quad, &s.exchange);
+      } else {
+#pragma unroll
+        for (int i = 0; i < Chunks; ++i) {
+          Epilogue epilogue(p.job, tile.m0, warp, tile.n0 + i * MmaN);
+          epilogue.template finish<MmaN>(totals[i]);
+          if constexpr (EpilogueStages == 0) epilogue.template store<MmaN>(totals[i]);
+        }
+        if constexpr (EpilogueStages > 0) Store::store(s.epilogue, totals[0], p.out, p.out_rest, tile.m0, tile.n0, warp);
+      }
+    });
+    if (EpilogueStages > 0) bulk_wait_read();
+  }
+
+  __device__ static void run(const Params &p) {
+    Shared &s = *reinterpret_cast<Shared *>(aligned_shared());
+    const Operands &operands = p.job.operands;
+    if (threadIdx.x == 0) s.pipeline.init((ReleaseByWarp ? 4 : 128) * Warpgroups, 1 + 32), Reduction::expect(s.exchange);
+    if (threadIdx.x == 32 && !Packed) (operands.m < tile_m ? p.a.edge : p.a.whole).prefetch();
+    if (threadIdx.x == 64) (operands.n < tile_n / ClusterM ? p.b.edge : p.b.whole).prefetch();
+    if (threadIdx.x == 96 && EpilogueStages > 0) p.out.prefetch();
+    __syncthreads();
+    if constexpr (ClusterM > 1) cluster_arrive(), cluster_wait();
+    // The shuffle tells the compiler that the value is warp-uniform, which keeps descriptors in uniform registers.
+    int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    if (WeightIsA && warp == 0 && elect_one()) prefetch_weight(p);
+    __syncwarp();
+    await_previous_kernel();
+
+    if (warp / 4 == Warpgroups) {
+      if constexpr (moves_registers) setmaxnreg_dec<40>();
+      if (warp % 4 == 1) produce_scales(p, s);
+      else if (warp % 4 == 0 && elect_one()) produce_codes(p, s);
+      __syncwarp();
+      if constexpr (ClusterK > 1) s.exchange.sync_peers();
+    } else {
+      if constexpr (moves_registers) setmaxnreg_inc<232>();
+      consume(p, s, warp);
+    }
+  }
+};
+
+}  // namespace gk
