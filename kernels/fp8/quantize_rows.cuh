@@ -6,6 +6,7 @@
 // Limited by memory bandwidth.
 #pragma once
 #include "common/activation.cuh"
+#include "common/operand.cuh"
 #include "fp8/quantizer.cuh"
 
 namespace gk {

@@ -169,9 +169,20 @@ template <class Config> struct ScaledWgmma : Config {
     cp_async_commit(), cp_async_wait();
   }
 
-  __device__ static void release(Shared &s, u32 stage) {
-    if constexpr (ReleaseByWarp) __syncwarp(), s.pipeline.consumer_release(stage), __syncwarp();
-    else s.pipeline.consumer_release_each_if(true, stage);
+  // Under multicast, an arrival of each thread would be a message to the other block.
+  __device__ static void release_if(bool wanted, Shared &s, u32 stage) {
+    if constexpr (ReleaseByWarp) {
+      __syncwarp();
+      u32 lane = threadIdx.x % 32;
+      if constexpr (ClusterM == 1) s.pipeline.empty[stage].arrive_if(wanted && lane == 0);
+      else
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
+                         map_shared_rank(lane % ClusterM, &s.pipeline.empty[stage])),
+                     "r"(u32(wanted && lane < ClusterM))
+                     : "memory");
+    } else {
+      s.pipeline.consumer_release_each_if(wanted, stage);
+    }
   }
 
   // Issues the wgmmas of one chunk of a k-tile.
@@ -179,12 +190,14 @@ template <class Config> struct ScaledWgmma : Config {
                              const u8 *stage, int warpgroup, int k_tile, int chunk) {
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      if (Packed && chunk == 0) {
-        operands.arrange_fragment(fragments[step], k_tile, step);
+      bool arranges = Packed && chunk == 0 && step < 2;  // the first fragment, and then the rest behind its wgmma
 #pragma unroll
-        for (u32 &word : fragments[step].at) asm volatile("" : "+r"(word)::"memory");
+      for (int i = step; arranges && i < 1 + 3 * step; ++i) {
+        operands.arrange_fragment(fragments[i], k_tile, i);
+#pragma unroll
+        for (u32 &word : fragments[i].at) asm volatile("" : "+r"(word)::"memory");
       }
-      if (step == 0 || (Packed && chunk == 0)) wgmma_fence();
+      if (step == 0 || arranges) wgmma_fence();
       u64 b = descriptor<TileB>(stage + TileA::bytes) + chunk * MmaN * 128 / 16 + step * descriptor_step<TileB>;
       if constexpr (AInRegisters) Fp8Wgmma<MmaN>::template mma<A, B>(sums, fragments[step], b, step > 0);
       else
@@ -217,30 +230,36 @@ template <class Config> struct ScaledWgmma : Config {
   }
 
   // Leaves `state` at the last k-tile, which it has not released.
+  //
+  // From a chunk's end to the next one's start there is only the other warpgroup's chunk to hide behind. So the next
+  // stage is awaited beforehand, and with no branch in the way its fragments load during the promotion.
   __device__ static void sum(const Operands &operands, Shared &s, typename Mainloop::State &state, Totals &totals,
                              int warp, int k_tile, int end) {
     Vec<u32, 4> fragments[4];
-    auto begin_k_tile = [&] {
-      s.pipeline.consumer_wait(state);
+    auto read_fragments = [&] {
 #pragma unroll
       for (int step = 0; step < 4 * AInRegisters; ++step)
         fragments[step] = Operands::read_fragment(s.stages[state.stage], warp, step);
     };
-    begin_k_tile();
+    s.pipeline.consumer_wait(state), read_fragments();
 #pragma unroll 1
     do {
-      const StagedScales &scales = s.scales[ScaleStages > 1 ? state.stage : 0];
+      u32 stage = state.stage;
+      const StagedScales &scales = s.scales[ScaleStages > 1 ? stage : 0];
 #pragma unroll
       for (int chunk = 0; chunk < Chunks; ++chunk) {
         f32 sums[MmaN / 2];
-        mma(operands, sums, fragments, s.stages[state.stage], warp / 4, k_tile, chunk);
+        mma(operands, sums, fragments, s.stages[stage], warp / 4, k_tile, chunk);
         Vec<f32, 2> rows = ScalingA == at_end ? Vec<f32, 2>{1, 1} : row_scales(scales, warp);
         if constexpr (ScalingB == by_block) rows = {rows.at[0] * scales.b[chunk], rows.at[1] * scales.b[chunk]};
+        bool last = chunk == Chunks - 1, more = k_tile + 1 < end;
+        if (last && more) state.advance();
+        if (last) s.pipeline.consumer_wait(state);
         wgmma_wait<0>(), fence_operand(sums);
-        // The next fragments load during the promotion, unless that still needs the stage.
-        if (ScalingB == by_row) promote(totals[chunk], sums, rows, scales, chunk);
-        if (chunk == Chunks - 1 && k_tile + 1 < end) release(s, state.stage), state.advance(), begin_k_tile();
-        if (ScalingB != by_row) promote(totals[chunk], sums, rows, scales, chunk);
+        if (last && ScalingB != by_row) release_if(more, s, stage);
+        if (last) read_fragments();
+        promote(totals[chunk], sums, rows, scales, chunk);
+        if (last && ScalingB == by_row) release_if(more, s, stage);
       }
     } while (++k_tile < end);
   }
@@ -261,7 +280,7 @@ template <class Config> struct ScaledWgmma : Config {
       Totals totals = {};
       sum(p.job.operands, s, state, totals, warp, begin, end);
       apply_last_scales(totals[0], s.scales[ScaleStages > 1 ? state.stage : 0], warp);
-      release(s, state.stage), state.advance();
+      release_if(true, s, state.stage), state.advance();
 
       Tile tile = locate(p, index);
       if constexpr (ClusterK > 1) {

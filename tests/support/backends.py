@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import gokern as gk
+from gokern.bench._record.formula import to_numpy
 from gokern.bench._record.rounding import parts
 from gokern.bench._record.values import DTYPES
 from support.knobs import skip_unless_present
@@ -88,9 +89,7 @@ class Torch(Backend):
         return type(result) is torch.Tensor and str(result.device) == self.device
 
     def to_numpy(self, array):
-        if array.dtype == torch.bfloat16:
-            return array.cpu().view(torch.int16).numpy().view("bfloat16")
-        return array.cpu().numpy()
+        return to_numpy(array)
 
 
 class OnlyInterface:

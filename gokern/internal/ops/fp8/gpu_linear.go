@@ -63,7 +63,10 @@ func (j job) transposed() job {
 
 func (p product) planGPU(b *ops.Builder) error {
 	for _, l := range p.layers {
-		if err := l.slabs.CheckAligned(); l.packed() && err != nil {
+		if !l.packed() {
+			continue
+		}
+		if err := l.slabs.CheckAligned(); err != nil {
 			return err
 		}
 	}

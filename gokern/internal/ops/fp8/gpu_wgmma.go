@@ -70,7 +70,7 @@ func (j job) planWgmma(b *ops.Builder) error {
 	if d.stages = b.Knob("stages", d.stages, 1, 32); d.epilogue > 0 {
 		d.epilogue = b.Knob("epilogue_stages", d.epilogue, 1, 4)
 	}
-	if j.sharedBytes(t, d) > room || (t.clusterK > 1 && ops.SplitKBytes(t.warpgroups, t.n, t.clusterK) > d.stages*(t.m()+t.n)*blockSide) {
+	if d.stages < 2 || j.sharedBytes(t, d) > room || (t.clusterK > 1 && ops.SplitKBytes(t.warpgroups, t.n, t.clusterK) > d.stages*(t.m()+t.n)*blockSide) {
 		return b.Refuse("cannot fit %+v with the tiling %+v", d, t)
 	}
 	tiles, err := j.tiles(b, t.m()*t.clusterM, t.n)
