@@ -13,7 +13,7 @@ from gokern.bench._ops.rows import SOFTMAX
 from gokern.bench._record.rounding import parts
 from gokern.bench._record.values import DTYPES, INTEGERS, is_float, random
 from support.backends import BACKENDS, JAX_CPU, NUMPY, PROCESSORS, TORCH, TORCH_CPU, WRITABLE
-from support.harness import Case, assert_matches, cases, each
+from support.harness import Case, assert_matches, cases, each, is_fp8
 from support.layouts import empty, mapped
 from support.operations import BROADCASTING, DESIGNS, EVERY, with_out
 
@@ -78,7 +78,7 @@ def poisoned_out(case):
     ],
 )
 def test_what_is_not_an_array_of_a_known_type(case, kind):
-    for name, sample in each_array_replaced(case, NOT_ARRAYS[kind]):
+    for name, sample in each_array_replaced(case, lambda x: NOT_ARRAYS[kind](x.astype("float32") if is_fp8(x) else x)):
         optional = case.op.parameters[name.partition("[")[0]].default is None
         if TYPES.get(kind) in case.op.takes(name) or (kind == "none" and optional):
             continue

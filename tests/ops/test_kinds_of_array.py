@@ -25,7 +25,7 @@ from support.backends import (
     OnlyDLPack,
     OnlyInterface,
 )
-from support.harness import Case, arguments, assert_matches, cases, each, in_layouts
+from support.harness import Case, arguments, assert_matches, cases, each, in_layouts, needs_fp8
 from support.layouts import LAYOUTS, holding, mapped
 from support.operations import DESIGNS, MAP_DESIGNS
 
@@ -52,7 +52,7 @@ HOST_PROTOCOLS = {kind.__name__: kind for kind in (OnlyDLPack, OldDLPack, OnlyAr
 GPU_PROTOCOLS = {kind.__name__: kind for kind in (OnlyDLPack, OldDLPack, OnlyInterface)}
 
 
-OF_ARRAYS = [op for op in DESIGNS if op.arrays and not op.mutates]
+OF_ARRAYS = [op for op in DESIGNS if op.arrays and not op.mutates and not needs_fp8(op)]  # which few protocols carry
 
 
 def wrapped(case, sample, wrap):

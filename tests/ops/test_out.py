@@ -138,6 +138,7 @@ def test_backward_notices_that_a_saved_tensor_was_written(case, named_device):
     sample = case.sample((9,))
     out, sample = mapped(case.backend.put, case.out_for(case.expected(sample))), sample.mapped(case.backend.put)
     written = [*parts(out), *(sample.named[name] for name in case.op.mutates)]
+    written = [x.view(torch.uint8) if x.itemsize == 1 else x for x in written]  # torch cannot sum FP8
     losses = [(torch.ones((), device=x.device, requires_grad=True) * x).real.sum() for x in written]
     case.call(sample, out=out, device=case.backend.device if named_device else None)
     for loss in losses:

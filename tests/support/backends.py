@@ -22,7 +22,7 @@ class Backend:
 
     dtypes = DTYPES
     layouts = tuple(LAYOUTS)
-    writable = True
+    writable = has_fp8 = True
 
     def __init__(self, name, device, *needs):
         self.name, self.device, self.on_gpu = name, device, device != "cpu"
@@ -118,6 +118,7 @@ class Interface(Torch):
 
     dtypes = _NUMPY_DTYPES
     layouts = Backend.layouts
+    has_fp8 = False
 
     def view(self, memory, like):
         data = (memory.data_ptr() + offset_of(like) if like.size else 0, False)
@@ -136,6 +137,7 @@ class CuPy(Backend):
     dtypes = _NUMPY_DTYPES
     layouts = (*FORWARD, "reversed")
     options = Torch.options
+    has_fp8 = False
 
     @property
     def cupy(self):

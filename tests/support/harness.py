@@ -222,6 +222,15 @@ def arguments(op, shape, *args, **options):
     return Case(NUMPY, op).arguments(shape, *args, **options)
 
 
+def is_fp8(array):
+    return array.dtype.name.startswith("float8")
+
+
+def needs_fp8(op):
+    """Return whether an operation has a parameter that takes nothing else."""
+    return any(p.types and all(name.startswith("float8") for name in p.types) for p in op.declared.params)
+
+
 def cases(backends, ops, dtypes=("float32",), *, ladder=False):
     """Return each operation on each back end, in those of the types that both take; None means all types.
 
@@ -231,6 +240,8 @@ def cases(backends, ops, dtypes=("float32",), *, ladder=False):
     found = []
     for backend in backends:
         for op in (op for op in ops if backend.writable or not op.mutates):
+            if needs_fp8(op) and not backend.has_fp8:
+                continue
             for variant, served in ({"default": op.dtypes} | (op.ladder if ladder and backend.on_gpu else {})).items():
                 chosen = [dtype for dtype in served if dtypes is None or dtype in dtypes] or served[:1]
                 found += [Case(backend, op, dtype, variant) for dtype in chosen if dtype in backend.dtypes]

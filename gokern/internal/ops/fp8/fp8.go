@@ -21,8 +21,8 @@ const (
 	wholeAxis = 0
 )
 
-// floats are the types that are quantised, and those of products.
-var floats = tensor.Types{tensor.Float16, tensor.BFloat16, tensor.Float32}
+// resultTypes are those of products.
+var resultTypes = tensor.Types{tensor.Float16, tensor.BFloat16, tensor.Float32}
 
 // folded returns a view with three axes, or two, of which the first stands for all those before the others, and whether its
 // strides allow that.

@@ -23,11 +23,14 @@ func (q quantizing) planGPU(b *ops.Builder) error {
 	width := q.x.Shape[q.x.Rank()-1]
 	inRows := q.block[0] == 1 && q.block[1] != 1 && q.x.Count()/width <= ops.MaxCoordinate
 	// The operands of a norm or a gate take the registers of as many values again.
-	if wide := q.x.Type == tensor.Float32 || q.other.Type == tensor.Float32 || q.weight.Type == tensor.Float32; !inRows ||
-		width > widestRow>>ops.Bit(wide || q.from == rms) {
-		q = q.unfused(onGPU{b})
-	}
 	a := &arranger{workspace: onGPU{b}, denseRows: true}
+	if !inRows || q.x.Type == tensor.Float64 || width > widestRow>>ops.Bit(q.x.Type == tensor.Float32 || q.from == rms) {
+		q = q.unfused(a)
+	}
+	if wide := q.x; wide.Type == tensor.Float64 {
+		q.x = a.temporary(tensor.Float32, wide.Shape)
+		a.copy(q.x, wide)
+	}
 	if q = q.arranged(a); inRows && width <= widestRow {
 		q.planRows(b)
 	} else {

@@ -24,7 +24,7 @@ const (
 var ScaledLinear = defineProduct(&ops.Op{
 	Name: "scaled_linear", InPlace: true,
 	Params: slices.Concat(layerParams("weight", "", "bias", "", false, tensor.Float8s...), []ops.Param{
-		{Name: "weight_scales", Types: scaleTypes, Optional: true, Apart: true}, {Name: "residual", Types: floats, Optional: true},
+		{Name: "weight_scales", Types: scaleTypes, Optional: true, Apart: true}, {Name: "residual", Types: tensor.Floats, Optional: true},
 	}),
 	Samples: func(add func(...ops.Arg)) {
 		const n, k = 14336, 4096
@@ -78,15 +78,15 @@ func layerParams(weight, weightShown, bias, biasShown string, optional bool, cod
 		{Name: weight, Shown: weightShown, Types: append(tensor.Types{tensor.Uint8}, codes...), Optional: optional, Wanted: wanted, Apart: true},
 		{Name: weight + "_order", Types: tensor.Types{tensor.Int32}, Optional: true},
 		{Name: weight + "_format", Role: ops.Word, Optional: true},
-		{Name: bias, Shown: biasShown, Types: floats, Optional: true, Apart: true},
+		{Name: bias, Shown: biasShown, Types: tensor.Floats, Optional: true, Apart: true},
 	}
 }
 
 // defineProduct puts x and its scales before an operation's parameters, and the result's type after them.
 func defineProduct(op *ops.Op) *ops.Op {
-	op.Family, op.Results, op.Variants = family, []ops.Result{{Name: "out"}}, []ops.Variant{mma, wgmma}
+	op.Family, op.Results, op.Variants = family, []ops.Result{{Name: "out", Types: resultTypes}}, []ops.Variant{mma, wgmma}
 	op.Params = slices.Concat([]ops.Param{{Name: "x", Types: tensor.Float8s, Apart: true}, {Name: "x_scales", Types: scaleTypes, Apart: true}},
-		op.Params, []ops.Param{{Name: "dtype", Role: ops.DType, Types: floats}})
+		op.Params, []ops.Param{{Name: "dtype", Role: ops.DType, Types: resultTypes}})
 	op.Refine = func(args []ops.Arg, spec *ops.Spec) error {
 		p, err := readProduct(op, args)
 		spec.Results, spec.Flops = []tensor.Layout{p.out.Layout}, 2*p.x.codes.Count()*p.outputs()
@@ -178,7 +178,7 @@ func readProduct(op *ops.Op, args []ops.Arg) (p product, err error) {
 		return arg
 	}
 	p = product{name: op.Name, gated: op.Index("up") >= 0, activation: named("activation").Text, residual: named("residual").View}
-	if p.out.Type = floats.Named(named("dtype").Text); args[0].Rank() == 0 {
+	if p.out.Type = resultTypes.Named(named("dtype").Text); args[0].Rank() == 0 {
 		return p, fault.New(fault.Value, "x has shape %v, but needs an axis", args[0].Shape)
 	}
 	if p.x, err = readOperand("x", args[0].View, args[1].View); err != nil {

@@ -14,7 +14,7 @@ import (
 // Quantize gives x's codes and scales. Its last three arguments, as those of the next two operations, are the block's rows and
 // columns, each None for the whole axis, and the codes' type.
 var Quantize = defineQuantizer(plain, &ops.Op{
-	Name: "quantize_fp8", Params: []ops.Param{{Name: "x", Types: floats}},
+	Name: "quantize_fp8", Params: []ops.Param{{Name: "x", Types: tensor.Floats}},
 	Samples: func(add func(...ops.Arg)) {
 		side, x := samples.Setting(blockSide), samples.Array(tensor.BFloat16, 1024, 4096)
 		add(x, byRow, samples.None, e4m3)
@@ -27,7 +27,7 @@ var Quantize = defineQuantizer(plain, &ops.Op{
 var RMSNorm = defineQuantizer(rms, &ops.Op{
 	Name: "rms_norm_fp8", InPlace: true,
 	Params: []ops.Param{
-		{Name: "x", Types: floats}, {Name: "residual", Like: "x", Wider: true, Optional: true},
+		{Name: "x", Types: tensor.Floats}, {Name: "residual", Like: "x", Wider: true, Optional: true},
 		{Name: "weight", Like: "x", Wider: true, Optional: true, Apart: true},
 		{Name: "eps", Role: ops.Scalar}, {Name: "offset", Role: ops.Scalar, Optional: true},
 	},
@@ -42,7 +42,7 @@ var RMSNorm = defineQuantizer(rms, &ops.Op{
 var Gate = defineQuantizer(gate, &ops.Op{
 	Name: "gate_fp8",
 	Params: []ops.Param{
-		{Name: "gate", Types: floats}, {Name: "up", Like: "gate"},
+		{Name: "gate", Types: tensor.Floats}, {Name: "up", Like: "gate"},
 		{Name: "activation", Role: ops.Word, Choices: []string{"gelu", "gelu_tanh", "silu"}},
 	},
 	Samples: func(add func(...ops.Arg)) {

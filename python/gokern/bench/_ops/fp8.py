@@ -20,7 +20,7 @@ from .._record.cases import Case, Random, ResultOf, Setup
 from .._record.dice import Dice, exact
 from .._record.formula import Formula
 from .._record.record import Record, Topic
-from .._record.rounding import Expected, convert, eps, joined, ulp, within
+from .._record.rounding import Expected, compute_type, convert, eps, joined, ulp, within
 from .._record.samples import Example, New, Refusal, Sample, call
 from .._record.values import Shape, normal, whole
 from . import matmul, quantized
@@ -30,7 +30,7 @@ SIDE = 128
 BLOCKS = [(rows, columns) for rows in (1, SIDE, None) for columns in (1, SIDE, None)]
 
 _LARGEST = {E4M3: 448, E5M2: 57344}
-_TRACED_APART: Mapping[Topic, str] = {"tracing": "it takes no float64; tests/ops/fp8 traces it"}
+_TRACED_APART: Mapping[Topic, str] = {"tracing": "FP8 has no float64 twin; tests/ops/fp8 traces it"}
 
 Block = tuple[int | None, int | None]
 
@@ -63,6 +63,7 @@ def _quantized(_: Formula, x: Any, *, block: Block = (1, None), dtype: str = E4M
 
 def _nearly_quantized(wide: Any, stored: str, block: Block = (1, None), dtype: str = E4M3) -> tuple[Expected, ...]:
     """The values may each be off by a unit of their own type and a few of float32, and so may a block's largest."""
+    stored = "float32" if stored == "float64" else stored
     wide = np.where(np.isfinite(convert(wide, stored)), wide, np.nan)
     scales, largest = _scales(wide, block, dtype), _LARGEST[dtype]
     of_scales = ulp(scales * largest, stored) / largest + 32 * eps(stored) * scales
@@ -76,7 +77,7 @@ def _nearly_quantized(wide: Any, stored: str, block: Block = (1, None), dtype: s
 def _normed(
     _: Formula, x: Any, weight: Any = None, eps: float = 1e-6, *, residual: Any = None, offset: float = 0, **format: Any
 ) -> Expected:
-    total = x if residual is None else convert(convert(x, "float32") + convert(residual, "float32"), residual.dtype.name)
+    total = x if residual is None else convert(x.astype(compute_type(x.dtype.name)) + residual, residual.dtype.name)
     wide = total.astype(np.float64)
     wide = wide / np.sqrt(np.sum(wide * wide, -1, keepdims=True) / max(x.shape[-1], 1) + eps)
     wide = wide if weight is None else wide * (weight.astype(np.float64) + offset)
@@ -328,7 +329,7 @@ def scales_for(shape: Shape, block: Block, seed: Any = 0) -> Any:
 
 
 def prepacked(shape: Shape, group_size: int | None = None, seed: Any = 0) -> quantized.Weight:
-    scales = scales_for(shape, (1, group_size), seed)
+    scales = scales_for((shape[0], shape[1] if group_size else 1), (1, group_size), seed)
     return quantized.Weight(codes(shape, seed).view(np.uint8), scales, None, "fp8", group_size, dtype="float32")
 
 

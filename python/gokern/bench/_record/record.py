@@ -103,8 +103,7 @@ class Record:
         """The types to try: those of the first array that is computed with, for which there is a result."""
         params, allowed = self.declared.params, [result.types for result in self.declared.results[:1] if result.types]
         computed = [param.types for param in params if param.types and not param.own_type]
-        named = [param.types for param in params if param.role == "dtype" and set(param.types) & set(DTYPES)]
-        types, *others = computed[:1] + allowed or named[:1] or [params[0].types]
+        types, *others = computed[:1] + allowed or [params[0].types]
         return tuple(dtype for dtype in DTYPES + COMPLEX if all(dtype in each for each in (types, *others)))
 
     @functools.cached_property
