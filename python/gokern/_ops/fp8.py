@@ -93,7 +93,7 @@ def scaled_linear(
 
     The scales' shapes say the blocks: one number, or the operand's axes with one for each row, 1 by 128 or 128 by 128.
     `weight` may be an FP8 `QuantizedWeight`, which has its own. `bias` and `residual` have the result's `dtype`.
-    Variants: "mma", "wgmma".
+    Variants: "mma_sync", "wgmma".
     """
     layer, name = layer_arguments(weight, bias), _dtypes.name_of(dtype)
     return caller()("scaled_linear", out, device, variant, x, x_scales, *layer, weight_scales, residual, name)

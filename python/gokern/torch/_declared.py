@@ -591,7 +591,7 @@ DECLARATIONS: list[dict[str, Any]] = [
     {
         'name': 'scaled_gated_linear',
         'family': 'fp8',
-        'variants': ['mma', 'wgmma'],
+        'variants': ['mma_sync', 'wgmma'],
         'params': [
             {'name': 'x', 'role': 'tensor', 'types': ['float8_e4m3fn', 'float8_e5m2']},
             {'name': 'x_scales', 'role': 'tensor', 'types': ['float32']},
@@ -613,7 +613,7 @@ DECLARATIONS: list[dict[str, Any]] = [
     {
         'name': 'scaled_linear',
         'family': 'fp8',
-        'variants': ['mma', 'wgmma'],
+        'variants': ['mma_sync', 'wgmma'],
         'params': [
             {'name': 'x', 'role': 'tensor', 'types': ['float8_e4m3fn', 'float8_e5m2']},
             {'name': 'x_scales', 'role': 'tensor', 'types': ['float32']},
@@ -632,7 +632,7 @@ DECLARATIONS: list[dict[str, Any]] = [
     {
         'name': 'scaled_multi_linear',
         'family': 'fp8',
-        'variants': ['mma', 'wgmma'],
+        'variants': ['mma_sync', 'wgmma'],
         'params': [
             {'name': 'x', 'role': 'tensor', 'types': ['float8_e4m3fn', 'float8_e5m2']},
             {'name': 'x_scales', 'role': 'tensor', 'types': ['float32']},

@@ -38,7 +38,7 @@ def test_tilings(backend, product):
 @pytest.mark.sanitize
 @each("backend, product", [(TORCH, product) for product in ANY_DESIGN])
 def test_mma(backend, product):
-    product.check(backend, "mma")
+    product.check(backend, "mma_sync")
 
 
 LARGE = [

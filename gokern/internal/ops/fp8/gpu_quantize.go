@@ -21,6 +21,9 @@ type pass string
 
 func (q quantizing) planGPU(b *ops.Builder) error {
 	width := q.x.Shape[q.x.Rank()-1]
+	if q.x.Rank() == 1 || q.x.Shape[q.x.Rank()-2] == 1 {
+		q.block[0] = 1
+	}
 	inRows := q.block[0] == 1 && q.block[1] != 1 && q.x.Count()/width <= ops.MaxCoordinate
 	// The operands of a norm or a gate take the registers of as many values again.
 	a := &arranger{workspace: onGPU{b}, denseRows: true}

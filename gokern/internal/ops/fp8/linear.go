@@ -15,7 +15,7 @@ import (
 
 // The variants.
 const (
-	mma   ops.Variant = "mma"
+	mma   ops.Variant = "mma_sync"
 	wgmma ops.Variant = "wgmma"
 )
 
