@@ -1,4 +1,5 @@
-// Conversions to and from FP8. They give the same bits on every architecture, and are single instructions from sm_89 on.
+// Conversions to and from FP8. They give the same bits on every architecture, and are single instructions from sm_89
+// on.
 //
 // e4m3 has no infinity: its largest value is 448, and 0x7f is NaN. e5m2 is the upper byte of an f16.
 #pragma once
@@ -15,7 +16,8 @@ template <class Half, class Fp8> __device__ inline u32 widen_fp8_pair(u16 codes)
 #if __CUDA_ARCH__ >= 890
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
 #else
-    // In f16's fields a code is 256 times too small, subnormals too. Only NaN's magnitude carries into the sign's place.
+    // In f16's fields a code is 256 times too small, subnormals too. Only NaN's magnitude carries into the sign's
+    // place.
     const u32 magnitudes = pair & 0x7f007f00, nans = magnitudes + 0x01000100 & 0x80008000;
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(pair & 0x80008000 | (magnitudes | nans) >> 1), "r"(0x5c005c00));
 #endif

@@ -11,10 +11,10 @@
 
 namespace gk {
 
-#define GK_FP8_MMA(types, b0, b1)                                         \
-  asm("mma.sync.aligned.m16n8k32.row.col.f32." types                      \
+#define GK_FP8_MMA(types, b0, b1)                                            \
+  asm("mma.sync.aligned.m16n8k32.row.col.f32." types                         \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])            \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])               \
       : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1))
 
 // 16 by 8 by 32. Widened, both operands have their columns in the same other order.

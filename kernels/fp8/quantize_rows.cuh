@@ -1,5 +1,6 @@
 // Quantises rows to FP8, with a scale for each or, if Grouped, for each 128 of one. The values are x, or
-// Activation(x) * other, or the RMS norm of x or of sum = x + other. They are rounded to x's type, as they would be stored.
+// Activation(x) * other, or the RMS norm of x or of sum = x + other. They are rounded to x's type, as they would be
+// stored.
 //
 // A team of threads holds a row in registers, Unroll runs each. A team is the block, or part of a warp.
 //
@@ -62,7 +63,8 @@ template <class Config> struct QuantizeRows : Config {
     return x;
   }
 
-  template <class T> __device__ static void normalize(const Params &p, Place at, const Vec<T, 8> (&from)[Unroll], Values &to) {
+  template <class T>
+  __device__ static void normalize(const Params &p, Place at, const Vec<T, 8> (&from)[Unroll], Values &to) {
     Vec<Weight, 8> weights[Unroll];
     if constexpr (HasWeight) at.read(weights, p.weight);
     f32 squares = 0;
@@ -90,7 +92,8 @@ template <class Config> struct QuantizeRows : Config {
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
       Vec<T, 2> pair = {convert<T>(run.at[i]), convert<T>(run.at[i + 1])};
-      if constexpr (is_half<T> && __CUDA_ARCH__ >= 800) pair = bit_cast<Vec<T, 2>>(narrow_pair<T>(run.at[i], run.at[i + 1]));
+      if constexpr (is_half<T> && __CUDA_ARCH__ >= 800)
+        pair = bit_cast<Vec<T, 2>>(narrow_pair<T>(run.at[i], run.at[i + 1]));
       narrow.at[i] = pair.at[0], narrow.at[i + 1] = pair.at[1];
     }
     return narrow;

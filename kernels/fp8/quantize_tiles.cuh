@@ -1,5 +1,6 @@
-// Quantises to FP8 in blocks of any shape. A block of threads holds a tile of 128 by 128 in registers, a thread 8 columns
-// of 8 rows, and finds the largest magnitude along its rows if AcrossColumns, and down its columns if AcrossRows.
+// Quantises to FP8 in blocks of any shape. A block of threads holds a tile of 128 by 128 in registers, a thread 8
+// columns of 8 rows, and finds the largest magnitude along its rows if AcrossColumns, and down its columns if
+// AcrossRows.
 //
 // Where a scale covers several tiles, one launch measures, by an atomic maximum in scratch, and a second one applies.
 //

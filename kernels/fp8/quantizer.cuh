@@ -68,7 +68,8 @@ template <bool Vectors> struct Runs {
   }
 
   // quotient(i) gives each element over its scale.
-  template <class Fp8, class Quotient> __device__ static void write_codes(Fp8 *to, i64 step, int left, Quotient quotient) {
+  template <class Fp8, class Quotient>
+  __device__ static void write_codes(Fp8 *to, i64 step, int left, Quotient quotient) {
     Vec<u32, 2> words;
 #pragma unroll
     for (int i = 0; i < 8; i += 4)

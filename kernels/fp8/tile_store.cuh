@@ -1,5 +1,5 @@
-// The store of an FP8 product's finished tile, as a 16-bit type, through shared memory and by TMA. It leaves in parts of
-// 64 columns of B, each through one of EpilogueStages buffers, and TMA goes on while the next tile starts.
+// The store of an FP8 product's finished tile, as a 16-bit type, through shared memory and by TMA. It leaves in parts
+// of 64 columns of B, each through one of EpilogueStages buffers, and TMA goes on while the next tile starts.
 #pragma once
 #include "common/strip_store.cuh"
 #include "fp8/epilogue.cuh"

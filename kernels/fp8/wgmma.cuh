@@ -1,10 +1,10 @@
 // A persistent, warp-specialised FP8 GEMM on Hopper's wgmma, with DeepGEMM's promotion: each k-tile's sums start from
 // zero, and are added to float32 totals, times any scales that vary along k.
 //
-// One thread loads the codes by TMA, and one warp the scales by cp.async, whatever their strides. Scales that are the same
-// along k come with the last k-tile. Each consumer warpgroup has 64 rows of A by Chunks times MmaN of B, and holds the sums
-// of one chunk beside all the totals. It waits for them, so the other warpgroup keeps the tensor cores busy meanwhile.
-// A in registers is read once for all the chunks.
+// One thread loads the codes by TMA, and one warp the scales by cp.async, whatever their strides. Scales that are the
+// same along k come with the last k-tile. Each consumer warpgroup has 64 rows of A by Chunks times MmaN of B, and holds
+// the sums of one chunk beside all the totals. It waits for them, so the other warpgroup keeps the tensor cores busy
+// meanwhile. A in registers is read once for all the chunks.
 //
 // A cluster either multicasts B to ClusterM tiles, or splits k over ClusterK blocks.
 //
@@ -18,9 +18,9 @@ namespace gk {
 
 template <class Config> struct ScaledWgmma : Config {
   using Config::ClusterM, Config::ClusterK, Config::BlocksPerSM, Config::ReleaseByWarp;
+  using Config::ScaleStages;  // one will do if scales come once a tile, and a tile has at least Stages k-tiles
   using Config::ScalingA, Config::ScalingB, Config::Packed, Config::WeightIsA;
   using Config::Stages, Config::EpilogueStages;  // with none of those, the result is stored from registers
-  using Config::ScaleStages;  // one will do if scales come once a tile, and a tile has at least Stages k-tiles
   using Config::Warpgroups, Config::Chunks, Config::MmaN, Config::AInRegisters;
   using typename Config::A, typename Config::B;
 
@@ -119,8 +119,8 @@ template <class Config> struct ScaledWgmma : Config {
         u32 bytes = operands.bytes_in(k_tile);
         Mbarrier &mbar = s.pipeline.producer_acquire(state, (Packed ? slabs.count * bytes : a.bytes) + b.bytes);
         if constexpr (Packed)
-          slabs.for_each(k_tile,
-                         [&](int i, const u8 *codes) { bulk_load(stage + i * Operands::slab_bytes, codes, bytes, mbar); });
+          slabs.for_each(
+              k_tile, [&](int i, const u8 *codes) { bulk_load(stage + i * Operands::slab_bytes, codes, bytes, mbar); });
         else a.load(stage, k_tile * Operands::tile_k, mbar);
         b.load(stage + TileA::bytes, k_tile * Operands::tile_k, mbar);
       }
@@ -134,7 +134,8 @@ template <class Config> struct ScaledWgmma : Config {
     constexpr int lines = ((WeightIsA ? tile_m : tile_n) + width - 1) / width;
 #pragma unroll 1
     for (int i = threadIdx.x % 32; i < tokens * lines; i += 32) {
-      int token = (WeightIsA ? tile.n0 : tile.m0) + i / lines, output = (WeightIsA ? tile.m0 : tile.n0) + i % lines * width;
+      int token = (WeightIsA ? tile.n0 : tile.m0) + i / lines,
+          output = (WeightIsA ? tile.m0 : tile.n0) + i % lines * width;
       if (token < int(WeightIsA ? p.job.operands.n : p.job.operands.m) && output < int(p.job.layers.outputs[0]))
         asm volatile("prefetch.global.L2 [%0];" ::"l"(p.job.residual.at(token, output)));
     }
@@ -160,9 +161,9 @@ template <class Config> struct ScaledWgmma : Config {
           for (int i = threadIdx.x % 32; i < tile_n / sharing; i += 32)
             cp_async_element(to.b + i, operands.b_scale(tile.n0 + i * sharing, k_tile), true);
         }
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
-                         shared_address(&s.pipeline.full[state.stage]))
-                     : "memory");
+        asm volatile(
+            "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&s.pipeline.full[state.stage]))
+            : "memory");
         if (Config::HasResidual && k_tile == max(end - Stages, begin)) prefetch_residual(p, tile);
       }
     });
@@ -291,13 +292,16 @@ template <class Config> struct ScaledWgmma : Config {
         };
         Reduction::reduce(s.stages, totals[0], store_quad, &s.exchange);
       } else {
+        // Unless it comes in pairs, a whole chunk's residual would not fit the registers.
+        constexpr int width = Config::Paired || !Config::HasResidual || tile_n <= 128 ? MmaN : MmaN % 32 ? 8 : 32;
 #pragma unroll
-        for (int i = 0; i < Chunks; ++i) {
-          Epilogue epilogue(p.job, tile.m0, warp, tile.n0 + i * MmaN);
-          epilogue.template finish<MmaN>(totals[i]);
-          if constexpr (EpilogueStages == 0) epilogue.template store<MmaN>(totals[i]);
+        for (int j = 0; j < tile_n; j += width) {
+          Epilogue epilogue(p.job, tile.m0, warp, tile.n0 + j);
+          epilogue.template finish<width>(totals[0] + j / 2);
+          if constexpr (EpilogueStages == 0) epilogue.template store<width>(totals[0] + j / 2);
         }
-        if constexpr (EpilogueStages > 0) Store::store(s.epilogue, totals[0], p.out, p.out_rest, tile.m0, tile.n0, warp);
+        if constexpr (EpilogueStages > 0)
+          Store::store(s.epilogue, totals[0], p.out, p.out_rest, tile.m0, tile.n0, warp);
       }
     });
     if (EpilogueStages > 0) bulk_wait_read();
@@ -306,7 +310,8 @@ template <class Config> struct ScaledWgmma : Config {
   __device__ static void run(const Params &p) {
     Shared &s = *reinterpret_cast<Shared *>(aligned_shared());
     const Operands &operands = p.job.operands;
-    if (threadIdx.x == 0) s.pipeline.init((ReleaseByWarp ? 4 : 128) * Warpgroups, 1 + 32), Reduction::expect(s.exchange);
+    if (threadIdx.x == 0)
+      s.pipeline.init((ReleaseByWarp ? 4 : 128) * Warpgroups, 1 + 32), Reduction::expect(s.exchange);
     if (threadIdx.x == 32 && !Packed) (operands.m < tile_m ? p.a.edge : p.a.whole).prefetch();
     if (threadIdx.x == 64) (operands.n < tile_n / ClusterM ? p.b.edge : p.b.whole).prefetch();
     if (threadIdx.x == 96 && EpilogueStages > 0) p.out.prefetch();

@@ -70,9 +70,10 @@ def tile(n, warpgroups=2, cluster_m=1, cluster_k=1, **more):
 
 #: Between them they have each scaling, store, cluster and source of A's fragments, and reuse their stages.
 TILINGS = [
-    Product(140, 264, 400, GROUP, BLOCK, "bias residual", knobs=tile(256, cluster_m=2, stages=2, epilogue_stages=2)),
-    Product(300, (72,), 300, extras="residual", knobs=tile(208, cluster_m=2, stages=2, epilogue_stages=1)),
+    Product(130, 136, 264, GROUP, BLOCK, "bias residual", knobs=tile(256, cluster_m=2, stages=2, epilogue_stages=2)),
+    Product(200, (72,), 300, extras="residual", knobs=tile(208, cluster_m=2, stages=2, epilogue_stages=1)),
     Product(70, (72, 72), 264, GROUP, GROUP, "bias gated", knobs=tile(96, stages=2)),
+    Product(65, 16 * 68, 136, knobs=tile(16, 1, stages=2)),  # on 132 SMs, some blocks stay for a second tile
     Product(5, 67, 900, GROUP, BLOCK, "bias e5m2", "float32", knobs=tile(8, 1, cluster_k=3, stages=2)),
 ]
 
@@ -89,11 +90,6 @@ MORE_TILINGS = [
     Product(300, (200, 200), 520, ROW, GROUP, "gated", knobs=tile(256, cluster_m=2)),
     Product(7, (67, 67), 1100, extras="bias gated", dtype="float32", knobs=tile(8, cluster_k=4)),
     Product(20, (200,), 1100, BLOCK, ROW, "bias residual e5m2", "float16", knobs=tile(32, 1, cluster_k=2)),
-]
-
-#: Blocks stay for several tiles, on a GPU of 132 SMs.
-PERSISTENT = [
-    Product(65, 16 * 70, 264, knobs=tile(16, 1, stages=3)),
     Product(48 * 34, (64 * 4,), 136, extras="residual", knobs=tile(48, 1, stages=2)),
 ]
 

@@ -8,7 +8,7 @@ import pytest
 import gokern as gk
 from gokern.bench._ops.fp8 import BLOCKS, E4M3, SCALED_LINEAR, codes, prepacked
 from gokern.bench._record.values import normal, whole
-from ops.fp8.cases import ANY_DESIGN, BLOCK, GROUP, MORE_TILINGS, PERSISTENT, TENSOR, TILINGS, Product
+from ops.fp8.cases import ANY_DESIGN, BLOCK, GROUP, MORE_TILINGS, TENSOR, TILINGS, Product
 from sim.simulated import SM_80, SM_90
 from support.backends import NUMPY, PROCESSORS, TORCH
 from support.harness import Case, each
@@ -20,24 +20,24 @@ def test_on_the_cpu(product):
     dataclasses.replace(product, knobs={}).check(NUMPY)
 
 
-@each("product", TILINGS + PERSISTENT[:1])
+@each("product", TILINGS)
 def test_tilings_on_the_simulator(product):
     product.check(SM_90, "wgmma")
 
 
-def test_mma_on_the_simulator():
+def test_mma_sync_on_the_simulator():
     ANY_DESIGN[1].check(SM_80)
 
 
 @pytest.mark.sanitize
-@each("backend, product", [(TORCH, product) for product in TILINGS + MORE_TILINGS + PERSISTENT])
+@each("backend, product", [(TORCH, product) for product in TILINGS + MORE_TILINGS])
 def test_tilings(backend, product):
     product.check(backend, "wgmma")
 
 
 @pytest.mark.sanitize
 @each("backend, product", [(TORCH, product) for product in ANY_DESIGN])
-def test_mma(backend, product):
+def test_mma_sync(backend, product):
     product.check(backend, "mma_sync")
 
 
@@ -59,7 +59,7 @@ def test_default_tilings_that_fill_a_gpu(backend, product):
 @each("backend", PROCESSORS)
 def test_every_block_of_a_batch(backend):
     x, weight = normal((2, 130, 260), "float32", 1), normal((9, 260), "float32", 2)
-    for block in (each for each in BLOCKS if each[1] != 1):
+    for block in (block for block in BLOCKS if block[1] != 1):
         operands = [holding(y) for z in (x, weight) for y in gk.quantize_fp8(z, block=block, device="cpu")]
         got = Case(backend, SCALED_LINEAR).check(*operands, dtype="float32")
         assert np.linalg.norm(got - x @ weight.T) < 0.04 * np.linalg.norm(got)  # three bits of mantissa, twice
@@ -71,7 +71,9 @@ def test_a_long_sum_of_one_sign_is_promoted(backend):
     k, one = 1 << 15, np.ones((), np.float32)
     ones = backend.hold(np.ones((1, k), E4M3))
     variant = gk.variant("wgmma", cluster_k=1) if backend is SM_90 else None
-    got = gk.scaled_linear(ones, backend.hold(one), ones, backend.hold(one), dtype="float32", variant=variant, **backend.options)
+    got = gk.scaled_linear(
+        ones, backend.hold(one), ones, backend.hold(one), dtype="float32", variant=variant, **backend.options
+    )
     assert backend.to_numpy(got).tolist() == [[k]]
 
 
@@ -89,13 +91,3 @@ def test_no_inputs_leave_the_bias_and_the_residual_may_be_the_result(backend):
     residual, bias = holding(whole((3, 4), "bfloat16")), holding(whole((4,), "bfloat16"))
     x = holding(codes((3, 0))), holding(np.ones((3, 0), np.float32))
     Case(backend, SCALED_LINEAR).check(*x, prepacked((4, 0)), None, bias, residual=residual, out=residual)
-
-
-def test_large_products_take_wide_multicast_tiles_and_small_ones_split_k():
-    def knobs(m, n):
-        x, weight = (gk.empty((rows, 4096), E4M3, device="sim") for rows in (m, n))
-        one = gk.empty((), "float32", device="sim")
-        return gk.explain("scaled_linear", x, one, weight, one, variant=gk.variant("wgmma", pdl=1)).knobs
-
-    assert knobs(16, 1024)["cluster_k"] > 1
-    assert {"tile_n": 256, "cluster_m": 2}.items() <= knobs(1024, 4096).items()

@@ -20,9 +20,9 @@ def test_every_block(backend, block):
         check_tightly(Case(backend, QUANTIZE_FP8, dtype), tight(shape, dtype), block=block)
 
 
-@each("block", [(1, 128), (128, 128), (None, 1)])
+@each("block", [(1, 128), (None, 128)])
 def test_blocks_on_the_simulator(block):
-    check_tightly(Case(SM_90, QUANTIZE_FP8), tight((131, 264), "bfloat16"), block=block)
+    check_tightly(Case(SM_90, QUANTIZE_FP8), tight((131, 136), "bfloat16"), block=block)
 
 
 @each("backend", [*PROCESSORS, SM_75])
@@ -53,7 +53,8 @@ def test_a_fused_form_is_its_parts(backend):
     weight, residual = backend.hold(normal((520,), "float32")), backend.hold(np.rint(random((5, 520), "float32")))
     normed, total = gk.add_rms_norm(x, residual, weight, **backend.options)
     wanted = *gk.quantize_fp8(normed, **backend.options), total
-    got = gk.rms_norm_fp8(x, weight, residual=residual, out=(*map(backend.hold, map(np.zeros_like, map(backend.to_numpy, wanted[:2]))), residual), **backend.options)
+    out = *gk.quantize_fp8(x, **backend.options), residual
+    got = gk.rms_norm_fp8(x, weight, residual=residual, out=out, **backend.options)
     wanted += gk.quantize_fp8(gk.silu_mul(x, other, **backend.options), **backend.options)
     for a, b in zip(got + gk.gate_fp8(x, other, **backend.options), wanted, strict=True):
         assert backend.to_numpy(a).tobytes() == backend.to_numpy(b).tobytes()

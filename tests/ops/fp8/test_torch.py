@@ -56,7 +56,7 @@ def test_gradients_through_prepacked_weights(backend):
 def test_no_gradient_passes_a_quantiser_unnoticed():
     x = leaf((2, 8), dtype=torch.float32)
     y = gk.scaled_linear(*gk.quantize_fp8(x), *gk.quantize_fp8(x.detach()))
-    with pytest.raises(RuntimeError, match="quantize_fp8: .* no gradient can flow"):
+    with pytest.raises(RuntimeError, match=r"quantize_fp8: .* no gradient can flow"):
         y.sum().backward()
 
 

@@ -12,8 +12,6 @@ from typing import Any
 
 import numpy as np
 
-import gokern as gk
-
 from ..._runtime import _dtypes
 from .._contender import Arguments, Contender
 from .._record.cases import Case, Random, ResultOf, Setup
@@ -164,6 +162,7 @@ RMS_NORM_FP8 = _quantizer(
     "rms_norm_fp8",
     4096,
     [(1, None), (1, SIDE)],
+    like="quantize_fp8",
     torch=_torch_norm,
     reference=_normed,
     sample=lambda new, shape: call(new(shape or (1,)), new(shape[-1:] or (1,))),
@@ -174,6 +173,7 @@ GATE_FP8 = _quantizer(
     "gate_fp8",
     14336,
     [(1, None), (1, SIDE)],
+    like="quantize_fp8",
     torch=_torch_gate,
     reference=_gated_values,
     sample=lambda new, shape: call(new(shape or (1,), normal), new(shape or (1,))),
@@ -227,7 +227,9 @@ def _gated(
     dtype: str = "bfloat16",
 ) -> Expected:
     first, second = (
-        _product(formula, x, x_scales, weight, None, None if bias is None else convert(bias, "float32"), dtype="float32")
+        _product(
+            formula, x, x_scales, weight, None, None if bias is None else convert(bias, "float32"), dtype="float32"
+        )
         for weight, bias in ((gate, gate_bias), (up, up_bias))
     )
     a, b = _activated(activation, first.wide), second.wide
@@ -427,7 +429,11 @@ def _prepacked_cases(operation: str, outputs: Sequence[int], k: int, setup: Setu
 
 def _changed(name: str, error: type[Exception], words: tuple[str, ...], make: Any, **changes: Any) -> Example:
     """Return the refusal of a sample with other arguments."""
-    names = ("x", "x_scales", *{_linear_sample: ("weight", "weight_scales", "bias"), _gated_sample: ("gate", "up")}[make])
+    names = (
+        "x",
+        "x_scales",
+        *{_linear_sample: ("weight", "weight_scales", "bias"), _gated_sample: ("gate", "up")}[make],
+    )
 
     def sample(new: New) -> Sample:
         usual = make(new, (3, 2))
