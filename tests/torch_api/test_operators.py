@@ -47,6 +47,20 @@ def test_saved_programs_still_fit_the_schemas():
     assert not schemas.broken(released, schemas.current())
 
 
+def fp8_samples(x):
+    q, operators, format = gk.quantize(x, bits="fp8"), torch.ops.gokern, (1, 128, "float8_e4m3fn")
+    scaled, layer = gk.quantize_fp8(x), (q._packed, None, q._text, x[:, 0].clone())
+    calls = {
+        "quantize_fp8": (x, *format),
+        "rms_norm_fp8": (x, x, None, 1e-6, None, *format),
+        "gate_fp8": (x, x, "silu", *format),
+        "scaled_linear": (*scaled, *layer, None, None, "float32"),
+        "scaled_multi_linear": (*scaled, *layer * 3, "float32"),
+        "scaled_gated_linear": (*scaled, *layer * 2, "silu", "float32"),
+    }
+    return {name: (getattr(operators, name).default, args) for name, args in calls.items()}
+
+
 @functools.cache
 def samples(backend):
     """Return a call of each operator, by name."""
@@ -56,11 +70,15 @@ def samples(backend):
             found.setdefault(str(operator).split(".")[1], (operator, args))
     q = gk.quantize(weight := leaf((5, 8), backend).detach(), group_size=4)
     packed, operators = (q._packed, None, q._text), torch.ops.gokern
-    return found | {
-        "quantize": (operators.quantize.default, (weight, 4, 4, 0)),
-        "dequantize": (operators.dequantize.default, packed),
-        "quantized_linear": (operators.quantized_linear.default, (weight, *packed, leaf((5,), backend), None)),
-    }
+    return (
+        found
+        | fp8_samples(weight.float())
+        | {
+            "quantize": (operators.quantize.default, (weight, 4, 4, 0)),
+            "dequantize": (operators.dequantize.default, packed),
+            "quantized_linear": (operators.quantized_linear.default, (weight, *packed, leaf((5,), backend), None)),
+        }
+    )
 
 
 def sample(name, backend):
@@ -71,21 +89,27 @@ def sample(name, backend):
     ]
 
 
+def opcheck(operator, args, *more):
+    """torch's check of the schema compares each argument by `allclose`, which takes no FP8."""
+    has_fp8 = any(getattr(arg, "dtype", None) == torch.float8_e4m3fn for arg in args)
+    checks = *["test_schema"] * (not has_fp8), "test_autograd_registration", "test_faketensor", *more
+    assert_all_passed(torch.library.opcheck(operator, args, test_utils=checks))
+
+
 @each("name", TABLE)
 def test_opcheck(name):
-    assert_all_passed(torch.library.opcheck(*sample(name, TORCH_CPU)))
+    opcheck(*sample(name, TORCH_CPU), "test_aot_dispatch_dynamic")
 
 
 @each("backend", [TORCH])
 def test_opcheck_of_what_depends_on_the_device(backend):
-    checks = "test_schema", "test_autograd_registration", "test_faketensor"
     for name in TABLE:
         if name in samples(backend):
             operator, args = sample(name, backend)
         else:  # in float64, a GPU leaves that gradient to torch
             operator, args = sample(name, TORCH_CPU)
             args = [arg.to(backend.device, torch.float32) if torch.is_tensor(arg) else arg for arg in args]
-        assert_all_passed(torch.library.opcheck(operator, args, test_utils=checks))
+        opcheck(operator, args)
 
 
 def test_an_operator_takes_numbers_after_the_tensors():

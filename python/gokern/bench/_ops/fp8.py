@@ -436,7 +436,7 @@ def _changed(name: str, error: type[Exception], words: tuple[str, ...], make: An
     )
 
     def sample(new: New) -> Sample:
-        usual = make(new, (3, 2))
+        usual: Sample = make(new, (3, 2))
         return dataclasses.replace(usual, args=usual.args[: len(names)], names=names).but(**changes)
 
     return _refused(name, error, words, sample)

@@ -12,12 +12,13 @@ from ._gate import through_gate
 from .projections import Layer, _layers
 
 _SIDE = 128
+_least: Any = torch.sym_min
 
 
 def _quantized(x: Tensor, block_rows: Any, block_columns: Any, dtype: str, residual: Any = None, **_: Any) -> Values:
     shape: list[Any] = list(x.shape)
     for axis, side in ((-2, block_rows), (-1, block_columns))[-x.dim() :]:
-        shape[axis] = torch.sym_min(shape[axis], 1) if side is None else (shape[axis] + side - 1) // side
+        shape[axis] = _least(shape[axis], 1) if side is None else (shape[axis] + side - 1) // side
     last = x.dim() - 1
     order = [last, *range(last)] if (block_rows, block_columns) == (1, _SIDE) else list(range(x.dim()))
     codes = x.new_empty(x.shape, dtype=getattr(torch, dtype))
@@ -47,8 +48,8 @@ def _spread(codes: Tensor, scales: Tensor) -> Tensor:
     return scales.reshape(()) if surely(scales.numel() == 1) else scales
 
 
-def _values(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Any:
-    return cast(run("mul", cast(codes, torch.float32), _spread(codes, scales)), dtype)
+def _values(codes: Tensor, scales: Tensor) -> Any:
+    return run("mul", cast(codes, torch.float32), _spread(codes, scales))
 
 
 def _through_scales(needs: Needs, of_values: Tensor, codes: Tensor, scales: Tensor) -> Values:
@@ -60,7 +61,8 @@ def _through_scales(needs: Needs, of_values: Tensor, codes: Tensor, scales: Tens
         of_scales = run("mul", of_values, cast(codes, torch.float32))
         for axis, _ in _blocks(codes, scales):
             padding = (0, 0) * (-1 - axis) + (0, scales.size(axis) * _SIDE - codes.size(axis))
-            of_scales = torch.nn.functional.pad(of_scales, padding).unflatten(axis, (-1, _SIDE)).sum(axis)
+            padded: Any = torch.nn.functional.pad(of_scales, padding)
+            of_scales = padded.unflatten(axis, (-1, _SIDE)).sum(axis)
         of_scales = of_scales.sum().reshape(scales.shape) if surely(scales.numel() == 1) else of_scales
     return of_codes, of_scales
 
@@ -72,7 +74,7 @@ def _through_x(needs: Needs, x: Tensor, x_scales: Tensor, weights: Sequence[Any]
     of_values = None
     for weight, grad in zip(weights, grads, strict=True):
         if weight[0] is not None:
-            values = run("dequantize", *weight[:3]) if isinstance(weight, Layer) else _values(*weight, grad.dtype)
+            values = run("dequantize", *weight[:3]) if isinstance(weight, Layer) else _values(*weight)
             of_values = run("linear", grad, cast(values, grad.dtype).mT, None, None, of_values, "exact")
     assert of_values is not None
     return _through_scales(needs, of_values, x, x_scales)
@@ -83,7 +85,7 @@ def _linear(needs: Needs, grad: Tensor, x: Tensor, x_scales: Tensor, *args: Any)
     of_x = _through_x(needs, x, x_scales, [layer if scales is None else (layer.weight, scales)], [grad])
     of_weight = of_scales = None
     if needs[2] or needs[6]:
-        rows = _values(x, x_scales, grad.dtype).unsqueeze(0).flatten(0, -2)
+        rows = cast(_values(x, x_scales), grad.dtype).unsqueeze(0).flatten(0, -2)
         of_values = run("matmul", grad.unsqueeze(0).flatten(0, -2).mT, rows, "exact")
         of_weight, of_scales = _through_scales((needs[2], needs[6]), of_values, layer.weight, scales)
     return *of_x, of_weight, None, None, grad, of_scales, grad
