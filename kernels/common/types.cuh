@@ -121,14 +121,23 @@ template <class Int, class Float> __device__ inline Int round_saturating(Float x
 template <class Fp8> __device__ inline f32 widen_fp8(Fp8 x);
 template <class Fp8> __device__ inline Fp8 narrow_fp8(f32 x);
 
+// is_fp8 for convert, which every kernel has: NVRTC gives each constexpr variable a place in the GPU's memory.
+template <class T> __device__ constexpr bool fp8_type(T *) { return false; }
+__device__ constexpr bool fp8_type(e4m3 *) { return true; }
+__device__ constexpr bool fp8_type(e5m2 *) { return true; }
+
+template <class Fp8, class From> __device__ inline Fp8 convert_to_fp8(From x) {
+  if constexpr (same<From, f64>) return narrow_fp8<Fp8>(round_to_odd(x));
+  else return narrow_fp8<Fp8>(f32(x));
+}
+
 // To a float type: rounds once. Float to integer: rounds and saturates. Between integers: wraps.
 template <class To, class From> __device__ inline To convert(From x) {
   if constexpr (same<To, From>) return x;
   else if constexpr (same<From, b8>) return convert<To>(u8(x.bits != 0));
   else if constexpr (is_half<From>) return convert<To>(widen(x));
-  else if constexpr (is_fp8<From>) return convert<To>(widen_fp8(x));
-  else if constexpr (is_fp8<To> && same<From, f64>) return narrow_fp8<To>(round_to_odd(x));
-  else if constexpr (is_fp8<To>) return narrow_fp8<To>(f32(x));
+  else if constexpr (fp8_type(static_cast<From *>(nullptr))) return convert<To>(widen_fp8(x));
+  else if constexpr (fp8_type(static_cast<To *>(nullptr))) return convert_to_fp8<To>(x);
   else if constexpr (is_half<To> && (same<From, f32> || same<From, u8>)) return narrow<To>(x);
   else if constexpr (is_half<To>) return narrow<To>(round_to_odd(x));
   else if constexpr (is_float<From> && !is_float<To>) return round_saturating<To>(x);
