@@ -13,6 +13,8 @@ type Im2col struct {
 	Groups   int64
 	Channels int64 // that the weights have for each tap; more than a group of the images only with TMA
 
+	Precision ops.Precision // [ops.TF32x3] lets float32 use the tensor cores
+
 	Result, Filter, Stride, Padding, Dilation [2]int64
 }
 
@@ -51,6 +53,7 @@ func Convolve(b *ops.Builder, name string, p Im2col, out, weight, bias ops.View,
 		Strides: []int64{x.Shape[1] / p.Groups * size, x.Strides[3], size},
 	})
 	j := job{name: name, out: out, a: a, b: weight, bias: bias, residual: ops.View{Layout: tensor.Layout{}.BroadcastTo(out.Shape)}, im2col: &p}
+	j.tf32x3 = p.Precision == ops.TF32x3
 	switch {
 	case byTMA:
 		return j.planWgmma(b)
@@ -62,6 +65,12 @@ func Convolve(b *ops.Builder, name string, p Im2col, out, weight, bias ops.View,
 
 // Multiply plans the same where a is a plain batch of matrices.
 func Multiply(b *ops.Builder, name string, a, out, weight, bias ops.View) error {
+	return MultiplyAt(b, ops.Exact, name, a, out, weight, bias)
+}
+
+// MultiplyAt is [Multiply] at a precision, which is what [ops.PrecisionOf] gives.
+func MultiplyAt(b *ops.Builder, precision ops.Precision, name string, a, out, weight, bias ops.View) error {
 	j := job{name: name, out: out, a: a, b: weight, bias: bias, residual: ops.View{Layout: tensor.Layout{}.BroadcastTo(out.Shape)}}
+	j.tf32, j.tf32x3 = precision == ops.TF32, precision == ops.TF32x3
 	return j.plan(b, ops.Default)
 }

@@ -19,6 +19,7 @@ type job struct {
 	joined                    joined  // if it has layers, what b stands for, or a in the transpose
 	fusion                    *Fusion // if set, what takes the place of out
 	tf32                      bool    // float32 operands may be rounded to TF32
+	tf32x3                    bool    // or be split in two TF32 parts
 }
 
 func newJob(name string, c call, out ops.View, tf32 bool) job {

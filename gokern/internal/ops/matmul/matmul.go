@@ -71,7 +71,7 @@ func sampleLinear(add func(...ops.Arg)) {
 const innerDimensions = "their inner dimensions must be equal"
 
 var (
-	precision = ops.Param{Name: "precision", Role: ops.Word, Choices: []string{"exact", "tf32"}}
+	precision = ops.PrecisionParam(ops.TF32, ops.TF32x3)
 	exact     = samples.Text("exact")
 )
 
@@ -100,7 +100,10 @@ func linearOf(args []ops.Arg) call {
 // define completes a declaration whose last parameter is the precision.
 func define(read func([]ops.Arg) call, op *ops.Op) *ops.Op {
 	jobOf := func(args []ops.Arg, out []ops.View) job {
-		return newJob(op.Name, read(args), out[0], args[len(args)-1].Text == "tf32")
+		allowed := ops.PrecisionOf(args[len(args)-1], out[0].Type)
+		j := newJob(op.Name, read(args), out[0], allowed == ops.TF32)
+		j.tf32x3 = allowed == ops.TF32x3
+		return j
 	}
 	op.Family, op.InPlace = "matmul", true
 	op.Variants = []ops.Variant{naive, tiled, registerTiled, mma, wgmma, fewRows, cublas}
