@@ -96,7 +96,7 @@ def attention(rng: random.Random, dtype: str, queries: int, keys: int, batch: in
         None,
         None,
         rng.choice([None, "bottom_right"]),
-        *[None] * 7,
+        *[None] * 8,
     ]
     return {"op": "attention", "args": args}, (
         60.0 if dtype == "float32" else 4.0

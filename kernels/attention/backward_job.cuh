@@ -70,7 +70,8 @@ template <class Config> struct BackwardJob : AttentionJob<Config> {
   __device__ C store_statistics(C &row_max, C row_sum, C delta, C unit, i64 batch, i64 head, i64 query,
                                 bool stores) const {
     C sink = sink_of(head), base = fmax(row_max, sink);
-    C sink_weight = exp_below(base, sink), total = row_sum * exp_below(base, row_max) + sink_weight;
+    C sink_weight = sink == infinity<C>() ? 1 : exp_below(base, sink),
+      total = row_sum * exp_below(base, row_max) + sink_weight;
     C offset = total == 0 ? infinity<C>() : log(total) * unit;
     row_max = total == 0 ? 0 : base;
     if (stores) {

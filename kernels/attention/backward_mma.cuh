@@ -2,7 +2,8 @@
 //
 // One launch gives dQ: a warp keeps 16 queries, and tiles of keys stream past through cp.async. Another gives dK and
 // dV, with the roles exchanged. That takes seven products in place of five, but no atomics, so the bits repeat. Wide
-// heads take a launch each for dK and dV, whose accumulators would not fit the registers together.
+// heads take a launch each for dK and dV, whose accumulators would not fit the registers together. Above 256 columns,
+// Chunks warps compute the same scores, and each takes some of a gradient's columns.
 //
 // Limited by the bandwidth of shared memory.
 #pragma once
@@ -17,14 +18,15 @@ enum BackwardPart { statistics_part, dq_part, dk_part, dv_part, dk_dv_part };
 
 template <class Config> struct AttentionBackwardMma : Config {
   using Config::HeadDim, Config::HeadDimV;  // rounded up to 16
-  using Config::Warps, Config::TileN, Config::PromotionInterval;
+  using Config::Warps, Config::Chunks, Config::TileN, Config::PromotionInterval;
   using Job = BackwardJob<Config>;
   using T = typename Job::T;
 
   static constexpr BackwardPart part = BackwardPart(Config::Part);
   static constexpr bool by_keys = part >= dk_part, gives_dv = part >= dv_part,
                         needs_ds = part != statistics_part && part != dv_part;
-  static constexpr int threads = 32 * Warps, rows = 16 * Warps;
+  static constexpr int threads = 32 * Warps * Chunks, rows = 16 * Warps;
+  static constexpr int columns = needs_ds ? HeadDim / Chunks : 16, v_columns = gives_dv ? HeadDimV / Chunks : 16;
   using Softmax = SoftmaxGradient<Job, TileN, by_keys>;
 
   // Rows of Q and dO, or of K and V.
@@ -48,6 +50,9 @@ template <class Config> struct AttentionBackwardMma : Config {
     i64 count;
     const BackwardState *state;
   };
+
+  __device__ static int warp_row() { return (Chunks > 1 ? threadIdx.x / 32 % Warps : threadIdx.x / 32) * 16; }
+  __device__ static int chunk() { return Chunks > 1 ? threadIdx.x / (32 * Warps) : 0; }
 
   // Starts copying a tile's rows from `begin` up to `end`. The others become zero.
   template <class Tile, int Columns>
@@ -80,7 +85,7 @@ template <class Config> struct AttentionBackwardMma : Config {
   __device__ static void multiply(f32 (&acc)[TileN / 2], const u8 *a, const u8 *b) {
 #pragma unroll
     for (int d = 0; d < Columns; d += 16) {
-      auto fragment = A::fragment(a, threadIdx.x / 32 * 16, d);
+      auto fragment = A::fragment(a, warp_row(), d);
 #pragma unroll
       for (int j = 0; j < TileN; j += 16) mma<T>(acc + j / 2, fragment, B::fragment(b, j, d));
     }
@@ -88,6 +93,7 @@ template <class Config> struct AttentionBackwardMma : Config {
 
   template <class B, int Count>
   __device__ static void accumulate(f32 (&acc)[Count], const f32 (&weights)[TileN / 2], const u8 *b) {
+    b += chunk() * (Count / 32) * B::ColumnTile::bytes;
 #pragma unroll
     for (int j = 0; j < TileN; j += 16) {
       auto fragment = OnlineSoftmax<TileN>::template fragment<T>(weights, j / 16);
@@ -110,17 +116,20 @@ template <class Config> struct AttentionBackwardMma : Config {
 
   template <int Count>
   __device__ static void store_keys(const Job &job, const BackwardTile &work, const f32 (&acc)[Count], f32 factor,
-                                    const Heads<T> &whole, const Heads<f32> &partial, int columns) {
-    int key = work.start + threadIdx.x / 32 * 16, count = work.extent.end_key() - key,
+                                    const Heads<T> &whole, const Heads<f32> &partial, int width) {
+    int key = work.start + warp_row(), first = chunk() * 2 * Count, count = work.extent.end_key() - key,
         batch = work.extent.batch + work.extent.keys_at;
-    if (job.splits.value == 1) store_fragment(acc, factor, whole.at(batch, work.head, key), whole.row, count, columns);
-    else store_fragment(acc, factor, partial.at(batch, work.head, key), partial.row, count, columns + 3 & -4);
+    if (job.splits.value == 1)
+      store_fragment(acc, factor, whole.at(batch, work.head, key) + first, whole.row, count, width - first);
+    else
+      store_fragment(acc, factor, partial.at(batch, work.head, key) + first, partial.row, count,
+                     width - first + 3 & -4);
   }
 
   __device__ static void take(const Job &job, const BackwardTile &work, const Softmax &softmax) {
     Shared &s = *reinterpret_cast<Shared *>(dynamic_shared);
     const Extent &e = work.extent;
-    int last = min(work.start + rows, by_keys ? e.end_key() : e.end) - 1, row = work.start + threadIdx.x / 32 * 16;
+    int last = min(work.start + rows, by_keys ? e.end_key() : e.end) - 1, row = work.start + warp_row();
     if (last < work.start) return;
     int begin =
         by_keys ? e.first_query(work.start) & -16 : e.first_key() + (e.visible.begin(work.start) - e.first_key() & -16);
@@ -149,9 +158,9 @@ template <class Config> struct AttentionBackwardMma : Config {
       i64 at = job.statistics_at(e.batch, work.head, query);
       offsets.rows[i] = query <= last ? job.offsets[at] : 0, deltas.rows[i] = query <= last ? job.deltas[at] : 0;
     }
-    f32 acc[HeadDim / 2] = {}, dv[HeadDimV / 2] = {};  // the first is dQ or dK
-    Totals<f32, HeadDim / 2, needs_ds ? PromotionInterval : 0, true> totals;
-    Totals<f32, HeadDimV / 2, gives_dv ? PromotionInterval : 0, true> dv_totals;
+    f32 acc[columns / 2] = {}, dv[v_columns / 2] = {};  // the first is dQ or dK
+    Totals<f32, columns / 2, needs_ds ? PromotionInterval : 0, true> totals;
+    Totals<f32, v_columns / 2, gives_dv ? PromotionInterval : 0, true> dv_totals;
 
 #pragma unroll 1
     for (int start = begin, head = first_head, step = 0; start < end; ++step) {
@@ -192,7 +201,8 @@ template <class Config> struct AttentionBackwardMma : Config {
       }
     }
     if constexpr (part == dq_part)
-      store_fragment(acc, job.scale, job.dq.at(e.batch, work.head, row), job.dq.row, e.end - row, job.head_dim);
+      store_fragment(acc, job.scale, job.dq.at(e.batch, work.head, row) + chunk() * columns, job.dq.row, e.end - row,
+                     job.head_dim - chunk() * columns);
     if constexpr (by_keys && needs_ds) store_keys(job, work, acc, job.scale, job.dk, job.partial_dk, job.head_dim);
     if constexpr (gives_dv) store_keys(job, work, dv, job.gain(), job.dv, job.partial_dv, job.head_dim_v);
   }

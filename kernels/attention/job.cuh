@@ -2,6 +2,7 @@
 // Go packs these structs in ops/attention.
 #pragma once
 #include "attention/dropout.cuh"
+#include "common/head_scales.cuh"
 #include "common/index.cuh"
 #include "common/math.cuh"
 
@@ -50,6 +51,7 @@ enum JobForm { plain_job, extended_job, packed_job, paged_job };
 // out = softmax(scale q kᵀ + mask) v. A Mask of u8 is boolean.
 template <class Config> struct PlainJob {
   using T = typename Config::Element;
+  using Cache = typename Config::Cache;  // the type of k and v: T, or in pages FP8
   using Mask = typename Config::Mask;
   enum : bool {
     capped = Config::Capped,
@@ -60,7 +62,8 @@ template <class Config> struct PlainJob {
   };
 
   Heads<T> out;
-  Heads<const T> q, k, v;
+  Heads<const T> q;
+  Heads<const Cache> k, v;
   Heads<const Mask> mask;
   const u8 *lengths;
   i64 length_step, length_size;  // in bytes; the size is zero if there are none
@@ -116,7 +119,8 @@ template <class Config> struct ExtendedJob : PlainJob<Config> {
       shift = select(row_sum == 0, -infinity<C>(), shift);
       C top = fmax(shift, sink);
       top = select(top == -infinity<C>(), C(0), top);
-      C total = row_sum * exponential<T>(shift - top, C(1)) + exponential<T>(sink - top, C(1));
+      C below = select(sink == top, C(0), sink - top);  // both may be infinite
+      C total = row_sum * exponential<T>(shift - top, C(1)) + exponential<T>(below, C(1));
       store_if(stores, lse.at(batch, head, i), f32(top + logarithm<T>(total)));
     }
     return denominator;
@@ -125,9 +129,15 @@ template <class Config> struct ExtendedJob : PlainJob<Config> {
 
 template <class Config> struct RaggedJob;  // in attention/ragged.cuh
 
+// A job whose keys and values are FP8 codes times their scales.
+template <class Config> struct ScaledJob : RaggedJob<Config> {
+  HeadScales k_scale, v_scale;
+};
+
 template <class Config>
-using JobOfForm = pick<PlainJob<Config>::ragged, RaggedJob<Config>,
-                       pick<PlainJob<Config>::extended, ExtendedJob<Config>, PlainJob<Config>>>;
+using JobOfForm =
+    pick<PlainJob<Config>::ragged, pick<is_fp8<typename Config::Cache>, ScaledJob<Config>, RaggedJob<Config>>,
+         pick<PlainJob<Config>::extended, ExtendedJob<Config>, PlainJob<Config>>>;
 
 template <class Config> using AttentionJob = pick<Config::Drops, DropoutJob<JobOfForm<Config>>, JobOfForm<Config>>;
 

@@ -1,34 +1,37 @@
-// FlashAttention-2 and Flash-Decoding on mma.sync, for 16-bit types: out = softmax(scale q kᵀ + mask) v.
+// FlashAttention-2 and Flash-Decoding on mma.sync, for all but float64: out = softmax(scale q kᵀ + mask) v.
 //
 // A block takes 16 rows for each of WarpsM. The rows are those of all the query heads of one KV head, which so read
 // their keys once. All threads load tiles of k and v through a cp.async pipeline, and WarpsN warps each take
 // KeysPerWarp of a tile. With few rows, as in decoding, the visible keys are also split over several blocks (split-KV).
 // Their partial results are merged in a fixed order, through distributed shared memory or else through scratch and
-// attention/merge.cuh.
+// attention/merge.cuh. Where a warp cannot hold a whole row of the result, WarpsV warps compute the same scores, and
+// each takes some of the columns. attention/products.cuh has what depends on the types.
 //
 // Limited by memory bandwidth with few rows, and by shared memory's with many.
 #pragma once
 #include "attention/partial.cuh"
+#include "attention/products.cuh"
 #include "common/copy.cuh"
-#include "common/mma.cuh"
 
 namespace gk {
 
 template <class Config> struct AttentionMma : Config {
-  using Config::HeadDim, Config::HeadDimV;  // rounded up to 16
+  using Config::HeadDim, Config::HeadDimV;  // rounded up to whole fragments
   using Config::PairedMask, Config::PromotionInterval;
-  using Config::WarpsM, Config::WarpsN, Config::KeysPerWarp, Config::Stages;
+  using Config::WarpsM, Config::WarpsN, Config::WarpsV, Config::KeysPerWarp, Config::Stages;
   using Job = AttentionJob<Config>;
 
-  static constexpr int threads = 32 * WarpsM * WarpsN, tile_rows = 16 * WarpsM, tile_keys = KeysPerWarp * WarpsN;
+  static constexpr int threads = 32 * WarpsM * WarpsN * WarpsV, tile_rows = 16 * WarpsM,
+                       tile_keys = KeysPerWarp * WarpsN;
   static constexpr int pitch = HeadDimV + 8, vectors = HeadDimV / 4, max_cluster = 8;
-  static constexpr bool q_in_regs = HeadDim + HeadDimV <= 256;
   static constexpr bool waits_itself = true;
 
   using T = typename Job::T;
-  using Q = HeadTile<T, tile_rows, HeadDim>;
-  using K = HeadTile<T, tile_keys, HeadDim>;
-  using V = HeadTile<T, tile_keys, HeadDimV>;
+  using Cache = typename Job::Cache;
+  using Products = ProductsFor<Config>;
+  using Q = typename Products::Q;
+  using K = typename Products::K;
+  using V = typename Products::V;
   using Softmax = OnlineSoftmax<KeysPerWarp>;
   using Mask = MaskFragment<Job, KeysPerWarp, PairedMask>;
 
@@ -43,26 +46,27 @@ template <class Config> struct AttentionMma : Config {
   // Copies `count` rows of `columns` elements into a HeadTile. The rest becomes zero. row(i, pass) gives the address
   // of row i, which is the one that this thread copies in that pass.
   template <class S, int Columns, class Row> __device__ static void copy(u8 *smem, int count, int columns, Row row) {
-    int column = threadIdx.x % 8 * 8;
+    constexpr int size = sizeof(*row(0, 0)), vec = 16 / size, line = 8 * vec;
+    int column = threadIdx.x % 8 * vec;
 #pragma unroll
     for (int i = 0; i < S::ColumnTile::rows; i += threads / 8) {
       int tile_row = i + threadIdx.x / 8;
       if (S::ColumnTile::rows % (threads / 8) && tile_row >= S::ColumnTile::rows) break;
-      const T *from = row(tile_row, i / (threads / 8)) + column;
+      auto from = row(tile_row, i / (threads / 8)) + column;
 #pragma unroll
-      for (int j = 0; j < Columns; j += 64)
-        if (j + 64 <= Columns || j + column < Columns) {
-          u8 *to = smem + j / 64 * S::ColumnTile::bytes + swizzled(tile_row * 128 + column * 2);
-          u32 bytes = tile_row < count ? min(max(columns - j - column, 0), 8) * 2 : 0;
+      for (int j = 0; j < Columns; j += line)
+        if (j + line <= Columns || j + column < Columns) {
+          u8 *to = smem + j / line * S::ColumnTile::bytes + swizzled(tile_row * 128 + column * size);
+          u32 bytes = tile_row < count ? min(max(columns - j - column, 0), vec) * size : 0;
           if constexpr (Config::ReadOnce) cp_async_16_once(to, from + j, bytes);
           else cp_async_16(to, from + j, bytes);
         }
     }
   }
 
-  template <int Columns> __device__ static void prefetch_row(const T *row) {
+  template <int Columns> __device__ static void prefetch_row(const Cache *row) {
 #pragma unroll
-    for (int j = 0; j < Columns; j += 64) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + j));
+    for (int j = 0; j < Columns; j += 128 / sizeof(Cache)) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + j));
   }
 
   __device__ static u8 *stage_at(int stage) { return dynamic_shared + Q::bytes + stage * (K::bytes + V::bytes); }
@@ -76,7 +80,7 @@ template <class Config> struct AttentionMma : Config {
 
   // The keys and values of one KV head of a sequence, if they are not in pages.
   struct StridedKeys {
-    const T *k, *v;
+    const Cache *k, *v;
     bool invalid = false;
 
     __device__ void load(const Job &job, u8 *stage, int key, int end) const {
@@ -95,7 +99,7 @@ template <class Config> struct AttentionMma : Config {
     u32 split = p.splits.remainder(blockIdx.x), work_tile = p.splits.quotient(blockIdx.x), splits = p.splits.value;
     PackedHeads<Job> rows(job, p.tiles.quotient(work_tile));
     int m0 = (p.tiles.value - 1 - p.tiles.remainder(work_tile)) * tile_rows, valid = min(int(p.rows) - m0, tile_rows);
-    const T *k = job.k.at(rows.batch, rows.kv_head, 0), *v = job.v.at(rows.batch, rows.kv_head, 0);
+    const Cache *k = job.k.at(rows.batch, rows.kv_head, 0), *v = job.v.at(rows.batch, rows.kv_head, 0);
     VisibleRange<int> visible;
     int begin, end;
     auto find_keys = [&] {
@@ -136,7 +140,9 @@ template <class Config> struct AttentionMma : Config {
     for (int stage = 0; stage < Stages - 1; ++stage) load_stage(stage, begin + stage * tile_keys);
     late_queries();
 
-    int warp = threadIdx.x / 32, warp_row = warp % WarpsM * 16, warp_key = warp / WarpsM * KeysPerWarp;
+    int warp = threadIdx.x / 32, warp_column = 0;
+    if constexpr (WarpsV > 1) warp_column = warp / (WarpsM * WarpsN) * Products::columns, warp %= WarpsM * WarpsN;
+    int warp_row = warp % WarpsM * 16, warp_key = warp / WarpsM * KeysPerWarp;
     u32 upper = m0 + min(warp_row + int(threadIdx.x % 32 / 4), valid - 1), lower = min(upper + 8, m0 + valid - 1);
     int begins[] = {visible.begin(rows.query(upper)), visible.begin(rows.query(lower))};
     int ends[] = {min(visible.end(rows.query(upper)), end), min(visible.end(rows.query(lower)), end)};
@@ -144,13 +150,12 @@ template <class Config> struct AttentionMma : Config {
     Log2Scale log2_scale(job);
     Softmax softmax;
     softmax.reset();
-    f32 acc[HeadDimV / 2] = {};
-    AccTotals<HeadDimV, PromotionInterval> totals;
-    Vec<u32, 4> q_fragments[HeadDim / 16];
-    if constexpr (q_in_regs) {
+    f32 acc[Products::columns / 2] = {};
+    AccTotals<Products::columns, PromotionInterval> totals;
+    Products products;
+    if constexpr (Products::prepares) {
       cp_async_wait<Stages - 2>(), __syncthreads();
-#pragma unroll
-      for (int d = 0; d < HeadDim; d += 16) q_fragments[d / 16] = Q::fragment(dynamic_shared, warp_row, d);
+      products.prepare(job, rows.kv_head, warp_row);
     }
 
 #pragma unroll 1
@@ -162,13 +167,7 @@ template <class Config> struct AttentionMma : Config {
       load_stage(stage == 0 ? Stages - 1 : stage - 1, tile + (Stages - 1) * tile_keys);
 
       f32 scores[KeysPerWarp / 2] = {}, rescales[2];
-#pragma unroll
-      for (int d = 0; d < HeadDim; d += 16) {
-        auto a = q_in_regs ? q_fragments[d / 16] : Q::fragment(dynamic_shared, warp_row, d);
-#pragma unroll
-        for (int j = 0; j < KeysPerWarp; j += 16)
-          mma<T>(scores + j / 2, a, K::fragment(stage_at(stage), warp_key + j, d));
-      }
+      products.qk(scores, warp_row, stage_at(stage), warp_key);
       Softmax::prescale(scores, job, log2_scale);
       if constexpr (Mask::present) mask.apply(scores);
       if (key + KeysPerWarp > ends[0]) Softmax::template mask_columns<false>(scores, ends[0] - key, ends[1] - key);
@@ -177,13 +176,7 @@ template <class Config> struct AttentionMma : Config {
       if constexpr (Job::drops)
         job.template drop<false>(scores, rows.batch, {rows.head(upper), rows.head(lower)},
                                  {rows.query(upper), rows.query(lower)}, key - visible.begin(0));
-#pragma unroll
-      for (int j = 0; j < KeysPerWarp; j += 16) {
-        auto a = Softmax::template fragment<T>(scores, j / 16);
-#pragma unroll
-        for (int d = 0; d < HeadDimV; d += 16)
-          mma<T>(acc + d / 2, a, V::transposed_fragment(stage_at(stage) + K::bytes, warp_key + j, d));
-      }
+      Products::pv(acc, scores, stage_at(stage) + K::bytes + warp_column * sizeof(Cache) * tile_keys, warp_key);
       if (totals.due((tile - begin) / tile_keys + 1)) totals.promote(acc, softmax.row_sum);
     }
     totals.finish(acc, softmax.row_sum);
@@ -192,13 +185,11 @@ template <class Config> struct AttentionMma : Config {
     if constexpr (!Job::ragged) __syncthreads();
     else if (__syncthreads_or(keys.invalid)) softmax.row_sum[0] = softmax.row_sum[1] = not_a_number<f32>();
     f32 *to = partial_of(warp * 16 + threadIdx.x % 32 / 4);
-#pragma unroll
-    for (int i = 0; i < HeadDimV / 2; i += 2)
-      store_run(to + row_of(i) * 8 * pitch + first_column() + column_of(i), Vec<f32, 2>{acc[i], acc[i + 1]});
+    Products::store(job, rows.kv_head, to + warp_column, 8 * pitch, acc);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       Vec<f32, 2> state = {softmax.row_max[row], LaneReduction<4>::sum(softmax.row_sum[row])};
-      if (first_column() == 0) store_run(to + row * 8 * pitch + HeadDimV, state);
+      if (first_column() == 0 && warp_column == 0) store_run(to + row * 8 * pitch + HeadDimV, state);
     }
     merge(log2_scale);
   }
@@ -245,8 +236,10 @@ template <class Config> struct AttentionMma : Config {
   __device__ static void merge_in_cluster(const Divisor &splits, const Log2Scale &log2_scale, int valid,
                                           Finish finish) {
     u32 blocks = splits.value, block = splits.remainder(blockIdx.x), mine = splits.quotient(valid + blocks - 1 - block);
-    DsmemExchange &exchange = *reinterpret_cast<DsmemExchange *>(partial_of(threads / 2));
-    auto exchange_slot = [](u32 slot) { return reinterpret_cast<Vec<f32, 4> *>(partial_of(threads / 2 + 1 + slot)); };
+    DsmemExchange &exchange = *reinterpret_cast<DsmemExchange *>(partial_of(tile_rows * WarpsN));
+    auto exchange_slot = [](u32 slot) {
+      return reinterpret_cast<Vec<f32, 4> *>(partial_of(tile_rows * WarpsN + 1 + slot));
+    };
     if (threadIdx.x == 0) exchange.init();
     __syncwarp();
     exchange.sync_peers();

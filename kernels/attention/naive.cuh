@@ -58,7 +58,7 @@ template <class Config> struct AttentionNaive {
       batch = p.list.heads.quotient(outer), kv = job.group.quotient(head);
       visible = job.template visible<i64>(batch);
     }
-    auto element = [&](const Heads<const T> &heads, i64 key, i64 column) {
+    auto element = [&](const Heads<const typename Job::Cache> &heads, i64 key, i64 column) {
       if constexpr (Job::ragged) return convert<C>(job.row_of(heads, sequence, kv, key)[column * heads.column]);
       else return convert<C>(*heads.at(batch, kv, key, column));
     };
@@ -70,6 +70,7 @@ template <class Config> struct AttentionNaive {
       C dot = 0;
       for (i64 d = 0; d < job.head_dim && lane < count; ++d)
         dot += convert<C>(*job.q.at(batch, head, i, d)) * element(job.k, first + lane, d);
+      if constexpr (is_fp8<typename Job::Cache>) dot *= job.k_scale.of(kv);
       C score = score_of(job, dot, visible, batch, head, i, first + lane), new_max = fmax(row_max, Warp::max(score));
       C prob = exp_below(new_max, score), rescale = exp_below(new_max, row_max);
       row_max = new_max, row_sum.scale(rescale), row_sum.add(Warp::sum(prob));
@@ -83,6 +84,10 @@ template <class Config> struct AttentionNaive {
       }
 #pragma unroll
       for (int c = 0; c < columns; ++c) acc[c].scale(rescale), acc[c].add(parts[c]);
+    }
+    if constexpr (is_fp8<typename Job::Cache>) {
+#pragma unroll
+      for (auto &sum : acc) sum.scale(job.v_scale.of(kv));
     }
     C denominator = invalid ? not_a_number<C>() : row_sum.value();
     if constexpr (Job::extended) denominator = job.finish_row(row_max, denominator, batch, head, i, column0 == 0);

@@ -18,7 +18,7 @@ template <class Kernel> struct PagedProducer {
   // By a warp, in which lane i knows where box i is. One thread issues the warp's share: if each lane issued its own,
   // they would take turns in a loop that waits out every instruction.
   template <class S>
-  __device__ static void load_boxes(Shared &s, KVState &state, const TensorMap &map, int warp, int y, int z) {
+  __device__ static void load_boxes(Shared &s, KVState &state, const TensorMap &map, int warp, int x, int y, int z) {
     // More at a time would spill.
     constexpr int share = boxes / producer_warps, most = S::column_tiles <= 2 && Warpgroups <= 2 ? 4 : 2;
     constexpr int together = share % most == 0 ? most : 2 - share % 2;
@@ -35,8 +35,8 @@ template <class Kernel> struct PagedProducer {
       for (int i = 0; i < together; ++i) {
 #pragma unroll
         for (int j = 0; j < S::column_tiles; ++j)
-          map.load(s.stages[state.stage] + j * S::ColumnTile::bytes + (first + i) * BoxRows * 128, 64 * j, ys[i], zs[i],
-                   full);
+          map.load(s.stages[state.stage] + j * S::ColumnTile::bytes + (first + i) * BoxRows * 128, x + 64 * j, ys[i],
+                   zs[i], full);
       }
     }
     state.advance();
@@ -48,14 +48,14 @@ template <class Kernel> struct PagedProducer {
     const auto &job = p.job;
     KVState state;
     QState q_state;
-    int pending_y = -1, pending_z = 0, lane = threadIdx.x % 32;
+    int pending_x = 0, pending_y = -1, pending_z = 0, lane = threadIdx.x % 32;
     u32 iteration = 0;
     for (;; ++iteration, q_state.advance()) {
       if (warp == 0 && lane == 0) s.drawn[iteration % 2] = p.scheduler.next(iteration);
       named_barrier_sync(1 + 2 * Warpgroups, 32 * producer_warps);
       u32 index = __shfl_sync(~0u, s.drawn[iteration % 2], 0);
       if (index >= Kernel::work_tiles(p)) break;
-      auto work = Kernel::locate(job, p.scheduler, index);
+      auto work = Kernel::locate(p, index);
       int last = work.visible.end(work.queries - 1) - 1;
       if (last < max(work.begin, work.visible.begin(0))) last = -1;
       auto box_at = [&](int key) -> u32 { return min(key + lane % boxes * BoxRows, last) & -BoxRows; };
@@ -72,12 +72,12 @@ template <class Kernel> struct PagedProducer {
         next = look_up(key + TileN);
         if (warp == 0 && __any_sync(~0u, last >= 0 && !found) && elect_one())
           s.work_tiles[iteration % work_slots].invalid = true;
-        load_boxes<typename Kernel::K>(s, state, p.k, warp, y, found ? p.k_strides.of(page, kv) : -1);
-        if (pending_y >= 0) load_boxes<typename Kernel::V>(s, state, p.v, warp, pending_y, pending_z);
-        pending_y = y, pending_z = found ? p.v_strides.of(page, kv) : -1;
+        load_boxes<typename Kernel::K>(s, state, p.k, warp, 0, y, found ? p.k_strides.of(page, kv) : -1);
+        if (pending_y >= 0) load_boxes<typename Kernel::V>(s, state, p.v, warp, pending_x, pending_y, pending_z);
+        pending_x = Kernel::chunk_start(work), pending_y = y, pending_z = found ? p.v_strides.of(page, kv) : -1;
       }
     }
-    load_boxes<typename Kernel::V>(s, state, p.v, warp, pending_y, pending_z);
+    load_boxes<typename Kernel::V>(s, state, p.v, warp, pending_x, pending_y, pending_z);
     if (warp == 0 && elect_one()) Kernel::end_work(s, q_state, iteration);
   }
 };

@@ -99,7 +99,8 @@ template <class Config> struct RaggedJob : ExtendedJob<Config> {
   }
 
   // Where one that can be found lies in k or v.
-  __device__ const T *row_of(const Heads<const T> &heads, const Sequence &s, i64 kv_head, u32 key) const {
+  template <class Cache>
+  __device__ const Cache *row_of(const Heads<const Cache> &heads, const Sequence &s, i64 kv_head, u32 key) const {
     if constexpr (paged) return heads.at(page_of(s.keys_at, key), kv_head, page_size.remainder(key));
     else return heads.at(s.keys_at, kv_head, key);
   }

@@ -12,6 +12,12 @@ __device__ constexpr int row_of(int i) { return i / 2 % 2; }
 __device__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 __device__ inline int first_column() { return threadIdx.x % 4 * 2; }
 
+// As narrow_pair, which sm_75 lacks.
+template <class T> __device__ inline u32 half_pair(f32 first, f32 second) {
+  if constexpr (__CUDA_ARCH__ >= 800) return narrow_pair<T>(first, second);
+  else return narrow<T>(first).bits | u32(narrow<T>(second).bits) << 16;
+}
+
 // Rows of q, k or v in shared memory, as K-major SharedTiles of 64 columns side by side.
 template <class T, int Rows, int Columns> struct HeadTile {
   using ColumnTile = SharedTile<T, Rows, true>;
@@ -130,7 +136,10 @@ template <int TileN> struct OnlineSoftmax {
 
   template <class Job> __device__ static void prescale(Scores &s, const Job &job, const Log2Scale &factor) {
     if (!factor.prescaled) return;
-    if constexpr (Job::capped) {
+    if constexpr (Job::capped && !is_half<typename Job::T>) {
+#pragma unroll
+      for (f32 &score : s) score = job.scaled(score);
+    } else if constexpr (Job::capped) {
       constexpr int together = TileN % 32 ? 8 : 16;
 #pragma unroll
       for (int i = 0; i < TileN / 2; i += together) cap_scores<together>(s + i, factor.scale, job.softcap);
@@ -184,7 +193,7 @@ template <int TileN> struct OnlineSoftmax {
   template <class T> __device__ static Vec<u32, 4> fragment(const Scores &s, int step) {
     Vec<u32, 4> f;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) f.at[i] = narrow_pair<T>(s[8 * step + 2 * i], s[8 * step + 2 * i + 1]);
+    for (int i = 0; i < 4; ++i) f.at[i] = half_pair<T>(s[8 * step + 2 * i], s[8 * step + 2 * i + 1]);
     return f;
   }
 };

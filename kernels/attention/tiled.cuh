@@ -4,9 +4,13 @@
 // for a tile of keys, and two of the result. A block takes as many columns of the result as a tile has keys. q and k,
 // and then v, are double-buffered through shared memory tile_k at a time, in row-major order.
 //
+// With few queries it Decodes: the rows are those of all the query heads of one KV head, which so read their keys once
+// (PackGQA), and the keys may be split over blocks, for attention/tiled_merge.cuh to merge.
+//
 // Limited by instruction issue, and by register bank conflicts among the FMAs' operands.
 #pragma once
 #include "attention/tile_list.cuh"
+#include "attention/tiled_merge.cuh"
 #include "common/copy.cuh"
 #include "common/kernel.cuh"
 #include "common/promotion.cuh"
@@ -15,14 +19,16 @@
 namespace gk {
 
 template <class Config> struct AttentionTiled : Config {
+  using Config::Decodes;
   using Config::Threads, Config::ThreadsPerRow, Config::RowsPerThread, Config::PromotionInterval;
-  using Config::Vectorized;  // the rows of q, k and v are whole aligned vectors, of the type that is computed in
+  using Config::Vectorized;  // the rows of q, k and v are whole aligned vectors, of as many elements as C's
   using Job = AttentionJob<Config>;
 
   using T = typename Job::T;
+  using Cache = typename Job::Cache;
   using C = compute_t<T>;
   using Mask = typename Job::Mask;
-  static constexpr int threads = Threads, resident = 256 / Threads, row_groups = threads / ThreadsPerRow,
+  static constexpr int threads = Threads, resident = Config::BlocksPerSM, row_groups = threads / ThreadsPerRow,
                        tile_rows = RowsPerThread * row_groups;
   static constexpr int width = 16 / sizeof(C), thread_n = 2 * width, tile_n = ThreadsPerRow * thread_n,
                        tile_k = 8 * width;
@@ -44,6 +50,7 @@ template <class Config> struct AttentionTiled : Config {
     Job job;
     Divisor chunks;
     pick<Job::ragged, TileList, DenseTiles> list;
+    SplitRows<C> split;
   };
 
   // The padding avoids bank conflicts between neighbouring rows.
@@ -60,24 +67,40 @@ template <class Config> struct AttentionTiled : Config {
   };
 
   // Starts copying `rows` by `columns` elements. The rest of the Columns of every line becomes zero. `rows_at` is
-  // the first element's address or, if Paged, gives each row's.
-  template <int Columns, bool Paged = false, int Lines, int Pitch, class Rows>
-  __device__ static void copy(C (&to)[Lines][Pitch], const Heads<const T> &heads, Rows rows_at, int rows, int columns) {
+  // the first element's address or, if Scattered, gives each row's.
+  template <int Columns, bool Scattered = false, int Lines, int Pitch, class From, class Rows>
+  __device__ static void copy(C (&to)[Lines][Pitch], const Heads<const From> &heads, Rows rows_at, int rows,
+                              int columns) {
     constexpr int vec = Vectorized ? width : 1, threads_per_line = Columns / vec,
                   lines_per_pass = threads / threads_per_line;
     u32 thread;
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));  // or the compiler keeps every copy's offsets, and spills
     int line = thread / threads_per_line, along = thread % threads_per_line * vec,
         valid = along < columns ? rows - line : 0;
-    const T *from = heads.data;
-    if constexpr (!Paged) from = rows_at;
+    const From *from = heads.data;
+    if constexpr (!Scattered) from = rows_at;
     from += line * heads.row + along * (Vectorized ? 1 : heads.column);
-#pragma unroll 8
+    constexpr bool converts = Vectorized && !same<From, C>;  // then all loads come before the first store
+    constexpr int passes = (Lines + lines_per_pass - 1) / lines_per_pass, unroll = converts ? passes : 8;
+    Vec<From, vec> runs[passes] = {};
+#pragma unroll unroll
     for (int i = 0; i < Lines; i += lines_per_pass, from += lines_per_pass * heads.row) {
       if (Lines % lines_per_pass && line + i >= Lines) break;
-      if constexpr (Paged) from = i < valid ? rows_at(line + i) + along * (Vectorized ? 1 : heads.column) : heads.data;
-      if constexpr (Vectorized) cp_async_16(&to[line + i][along], from, i < valid ? 16 : 0);
-      else cp_async_element(&to[line + i][along], from, i < valid);
+      if constexpr (Scattered)
+        from = i < valid ? rows_at(line + i) + along * (Vectorized ? 1 : heads.column) : heads.data;
+      if constexpr (converts) {
+        if (i < valid) runs[i / lines_per_pass] = load_aligned<vec>(from);
+      } else if constexpr (Vectorized) {
+        cp_async_16(&to[line + i][along], from, i < valid ? 16 : 0);
+      } else {
+        cp_async_element(&to[line + i][along], from, i < valid);
+      }
+    }
+    if constexpr (converts) {
+#pragma unroll
+      for (int i = 0; i < Lines; i += lines_per_pass)
+        if (Lines % lines_per_pass == 0 || line + i < Lines)
+          store<on_chip>(&to[line + i][along], runs[i / lines_per_pass]);
     }
   }
 
@@ -144,7 +167,8 @@ template <class Config> struct AttentionTiled : Config {
   __device__ static void run(const Params &p) {
     const Job &job = p.job;
     Shared &s = *reinterpret_cast<Shared *>(dynamic_shared);
-    u32 tile = p.chunks.quotient(blockIdx.x), head, batch, kv;
+    u32 tile = p.chunks.quotient(blockIdx.x), head, batch, kv, split = 0;
+    if constexpr (Decodes) split = p.split.splits.remainder(tile), tile = p.split.splits.quotient(tile);
     i64 m0, queries = job.queries;
     Sequence sequence;
     if constexpr (Job::ragged) {
@@ -157,25 +181,34 @@ template <class Config> struct AttentionTiled : Config {
       head = p.list.heads.remainder(outer), batch = p.list.heads.quotient(outer), kv = job.group.quotient(head);
       m0 = (p.list.tiles.value - 1 - p.list.tiles.remainder(tile)) * tile_rows;
     }
+    if constexpr (Decodes) kv = head, queries *= job.group.value;
+    auto head_of = [&](i64 m) -> u32 { return Decodes ? kv * job.group.value + job.group.remainder(u32(m)) : head; };
+    auto query_of = [&](i64 m) -> i64 { return Decodes ? job.group.quotient(u32(m)) : m; };
     i64 column0 = i64(p.chunks.remainder(blockIdx.x)) * tile_n;
     int rows = clamp_to(tile_rows, queries - m0), columns = clamp_to(tile_n, job.head_dim_v - column0), write_stage = 0;
     VisibleRange<i64> visible;
     if constexpr (Job::ragged) visible = job.template visible<i64>(sequence);
     else visible = job.template visible<i64>(batch);
-    i64 begin = visible.begin(m0), end = visible.end(m0 + rows - 1);
+    i64 begin = visible.begin(query_of(m0)), end = visible.end(query_of(m0 + rows - 1));
+    if constexpr (Decodes) {
+      i64 share = (p.split.splits.quotient(u32(max(end - begin - 1, i64(0))) / tile_n) + 1) * tile_n;
+      begin += split * share, end = min(end, begin + share);
+    }
     bool invalid = false;
     if constexpr (Job::ragged) {
       if ((invalid = job.lacks_keys(sequence, begin, end))) end = begin;
     }
 
-    auto keys_from = [&](const Heads<const T> &heads, i64 first, i64 column) {
+    auto keys_from = [&](const Heads<const Cache> &heads, i64 first, i64 column) {
       if constexpr (Job::paged)
         return [&, first, column](int i) { return job.row_of(heads, sequence, kv, first + i) + column * heads.column; };
       else return heads.at(Job::ragged ? sequence.keys_at : batch, kv, first, column);
     };
     auto load_qk = [&](i64 first, i64 d) {
       int valid_k = clamp_to(tile_k, job.head_dim - d);
-      copy<tile_k>(s.stages[write_stage].qk.q, job.q, job.q.at(batch, head, m0, d), rows, valid_k);
+      auto q_row = [&](int i) { return job.q.at(batch, head_of(m0 + i), query_of(m0 + i), d); };
+      if constexpr (Decodes) copy<tile_k, true>(s.stages[write_stage].qk.q, job.q, q_row, rows, valid_k);
+      else copy<tile_k>(s.stages[write_stage].qk.q, job.q, job.q.at(batch, head, m0, d), rows, valid_k);
       copy<tile_k, Job::paged>(s.stages[write_stage].qk.k, job.k, keys_from(job.k, first, d),
                                clamp_to(tile_n, end - first), valid_k);
     };
@@ -210,8 +243,12 @@ template <class Config> struct AttentionTiled : Config {
 
 #pragma unroll
       for (int i = 0; i < RowsPerThread; ++i) {
-        i64 query = m0 + min(row(i), rows - 1);
-        scale_and_mask(job, scores[i], job.mask.at(batch, head, query, first),
+        i64 m = m0 + min(row(i), rows - 1), query = query_of(m);
+        if constexpr (is_fp8<Cache>) {
+#pragma unroll
+          for (C &score : scores[i]) score *= job.k_scale.of(kv);
+        }
+        scale_and_mask(job, scores[i], job.mask.at(batch, head_of(m), query, first),
                        clamp_to(tile_n, visible.begin(query) - first), clamp_to(tile_n, visible.end(query) - first));
       }
       C rescales[RowsPerThread];
@@ -228,7 +265,8 @@ template <class Config> struct AttentionTiled : Config {
         if constexpr (Job::drops) {
 #pragma unroll 1
           for (int j = 0; j < thread_n; ++j)
-            s.probs[row(i)][key(j)] *= job.keeps(batch, head, m0 + row(i), first + key(j) - visible.begin(0));
+            s.probs[row(i)][key(j)] *=
+                job.keeps(batch, head_of(m0 + row(i)), query_of(m0 + row(i)), first + key(j) - visible.begin(0));
         }
         row_max[i] = new_max, row_sums[i] = fma(row_sums[i], rescale, added);
       }
@@ -249,9 +287,23 @@ template <class Config> struct AttentionTiled : Config {
 #pragma unroll
     for (int i = 0; i < RowsPerThread; ++i) {
       C total = RowLanes::sum(invalid ? not_a_number<C>() : row_sums[i]);
+      i64 m = m0 + (Decodes ? min(row(i), rows - 1) : row(i));
+      if constexpr (is_fp8<Cache>) {
+#pragma unroll
+        for (C &sum : acc[i]) sum *= job.v_scale.of(kv);
+      }
+      if (Decodes && p.split.splits.value > 1) {
+        C *to = p.split.at(batch, head_of(m), query_of(m), split);
+#pragma unroll
+        for (int j = 0; j < thread_n; ++j)
+          if (row(i) < rows && column(j / width * width) < columns) to[column0 + column(j)] = acc[i][j];
+        if (row(i) < rows && column0 + lane() == 0) store_run(to + p.split.pitch - 2, Vec<C, 2>{row_max[i], total});
+        continue;
+      }
       if constexpr (Job::extended)
-        total = job.finish_row(row_max[i], total, batch, head, m0 + row(i), row(i) < rows && column0 + lane() == 0);
-      T *to = job.out.at(batch, head, m0 + row(i), column0);
+        total =
+            job.finish_row(row_max[i], total, batch, head_of(m), query_of(m), row(i) < rows && column0 + lane() == 0);
+      T *to = job.out.at(batch, head_of(m), query_of(m), column0);
 #pragma unroll
       for (int j = 0; j < thread_n; ++j)
         if (row(i) < rows && column(j) < columns)

@@ -6,6 +6,9 @@
 // softmax while that runs (intra-warpgroup overlap, here across work tiles too). The warpgroups issue their wgmmas in
 // ping-pong, so the tensor cores always have work queued.
 //
+// A warpgroup has the registers for 256 columns of the result. A wider head is cut into Chunks, each of which is a work
+// tile that computes the scores again.
+//
 // A ragged batch's work tiles come from attention/tile_list.cuh. With pages, the producer is
 // attention/paged_tma.cuh.
 //
@@ -34,8 +37,9 @@ struct WorkTileScheduler {
 };
 
 template <class Config> struct AttentionWgmma : Config {
-  using Config::BoxRows;                    // of k and v. With pages it divides their size.
-  using Config::HeadDim, Config::HeadDimV;  // rounded up to 16
+  using Config::BoxRows;  // of k and v. With pages it divides their size.
+  using Config::Chunks;
+  using Config::HeadDim, Config::HeadDimV;  // rounded up to 16. The second is a chunk's.
   using Config::PairedMask, Config::PromotionInterval;
   using Config::Stages, Config::QStages, Config::EpilogueStages;
   using Config::Warpgroups, Config::TileN, Config::QInRegs;
@@ -72,7 +76,11 @@ template <class Config> struct AttentionWgmma : Config {
     int hidden_values;     // rows at the start of the first tile of values, which may hold anything too
     int invalid;           // an offset or a page is. This is known once its last keys have been loaded.
   };
-  using WorkTile = pick<Job::ragged, RaggedWorkTile, DenseWorkTile>;
+  using WholeWorkTile = pick<Job::ragged, RaggedWorkTile, DenseWorkTile>;
+  struct WorkTileOfChunk : WholeWorkTile {
+    int column;
+  };
+  using WorkTile = pick<(Chunks > 1), WorkTileOfChunk, WholeWorkTile>;
   static constexpr int work_slots = 8;  // a work tile is read until two later ones have begun
 
   struct Shared {
@@ -85,7 +93,7 @@ template <class Config> struct AttentionWgmma : Config {
     u32 drawn[2];  // the index of a work tile, for the other producer warps
   };
 
-  __device__ static WorkTile locate(const Job &job, const WorkTileScheduler &scheduler, u32 index) {
+  __device__ static WorkTile locate_rows(const Job &job, const WorkTileScheduler &scheduler, u32 index) {
     u32 kv_index = job.group.quotient(index),
         first = scheduler.tiles_in_l2.quotient(kv_index) * u32(scheduler.heads_in_l2);
     u32 within = scheduler.tiles_in_l2.remainder(kv_index),
@@ -104,7 +112,7 @@ template <class Config> struct AttentionWgmma : Config {
     return work;
   }
 
-  __device__ static WorkTile locate(const Job &job, const TileList &list, u32 index) {
+  __device__ static WorkTile locate_rows(const Job &job, const TileList &list, u32 index) {
     auto [sequence, tile, head] = list[index];
     WorkTile work;
     work.m0 = tile * rows, work.batch = sequence.first_query, work.head = head;
@@ -119,9 +127,21 @@ template <class Config> struct AttentionWgmma : Config {
     return work;
   }
 
+  __device__ static WorkTile locate(const Params &p, u32 index) {
+    WorkTile work = locate_rows(p.job, p.scheduler, index / Chunks);
+    if constexpr (Chunks > 1) work.column = index % Chunks * HeadDimV;
+    return work;
+  }
+
   __device__ static auto work_tiles(const Params &p) {
-    if constexpr (Job::ragged) return p.scheduler.count();
-    else return p.scheduler.count;
+    if constexpr (Job::ragged) return p.scheduler.count() * Chunks;
+    else return p.scheduler.count * Chunks;
+  }
+
+  // A work tile's first column of v and the result.
+  __device__ static int chunk_start(const WorkTile &work) {
+    if constexpr (Chunks > 1) return work.column;
+    else return 0;
   }
 
   // A work tile's first row in the maps of q and the result.
@@ -143,32 +163,33 @@ template <class Config> struct AttentionWgmma : Config {
   }
 
   template <class S>
-  __device__ static void load_tile(Shared &s, typename KVPipeline::State &state, const TensorMap &map, int key, int z) {
+  __device__ static void load_tile(Shared &s, typename KVPipeline::State &state, const TensorMap &map, int column,
+                                   int key, int z) {
     Mbarrier &mbar = s.kv_pipeline.producer_acquire(state, S::bytes);
 #pragma unroll
     for (int i = 0; i < S::column_tiles; ++i)
-      map.load(s.stages[state.stage] + i * S::ColumnTile::bytes, 64 * i, key, z, mbar);
+      map.load(s.stages[state.stage] + i * S::ColumnTile::bytes, column + 64 * i, key, z, mbar);
     state.advance();
   }
 
   __device__ static void produce(const Params &p, Shared &s) {
     typename KVPipeline::State state;
     typename QPipeline::State q_state;
-    int pending_key = -1, pending_z = 0;  // v follows k by one tile
+    int pending_column = 0, pending_key = -1, pending_z = 0;  // v follows k by one tile
     u32 iteration = 0;
     for (u32 index; (index = p.scheduler.next(iteration)) < work_tiles(p); ++iteration, q_state.advance()) {
-      WorkTile work = s.work_tiles[iteration % work_slots] = locate(p.job, p.scheduler, index);
+      WorkTile work = s.work_tiles[iteration % work_slots] = locate(p, index);
       load_queries(p, s, q_state, work);
       if constexpr (Job::ragged) work.begin += work.keys_at, work.end += work.keys_at;
       u32 kv = p.job.group.quotient(u32(work.head));
 #pragma unroll 1
       for (int key = work.begin; key < work.end; key += TileN) {
-        load_tile<K>(s, state, p.k, key, p.k_strides.of(work.batch, kv));
-        if (pending_key >= 0) load_tile<V>(s, state, p.v, pending_key, pending_z);
-        pending_key = key, pending_z = p.v_strides.of(work.batch, kv);
+        load_tile<K>(s, state, p.k, 0, key, p.k_strides.of(work.batch, kv));
+        if (pending_key >= 0) load_tile<V>(s, state, p.v, pending_column, pending_key, pending_z);
+        pending_column = chunk_start(work), pending_key = key, pending_z = p.v_strides.of(work.batch, kv);
       }
     }
-    load_tile<V>(s, state, p.v, pending_key, pending_z);
+    load_tile<V>(s, state, p.v, pending_column, pending_key, pending_z);
     end_work(s, q_state, iteration);
   }
 
@@ -335,13 +356,15 @@ template <class Config> struct AttentionWgmma : Config {
       if constexpr (Job::ragged) row_sum = select(work(1).invalid, not_a_number<f32>(), row_sum);
       row += threadIdx.x % 32 / 4;
       return p.job.finish_row(log2_scale.subtracted(row_max), row_sum, work(1).batch, work(1).head,
-                              work(1).m0 + warp * 16 + row, (row < valid_rows()) & (first_column() == 0));
+                              work(1).m0 + warp * 16 + row,
+                              (row < valid_rows()) & (first_column() + chunk_start(work(1)) == 0));
     }
 
     // A sequence's last rows go straight from the registers, since TMA would write on into the next sequence.
     __device__ void store_last_rows(int count) {
-      int row = threadIdx.x % 32 / 4, columns = int(p.job.head_dim_v) - first_column();
-      T *upper = p.job.out.at(work(1).batch, work(1).head, work(1).m0 + warp * 16 + row) + first_column();
+      int row = threadIdx.x % 32 / 4, first = chunk_start(work(1)) + first_column(),
+          columns = int(p.job.head_dim_v) - first;
+      T *upper = p.job.out.at(work(1).batch, work(1).head, work(1).m0 + warp * 16 + row) + first;
       T *to[] = {upper, upper + 8 * p.job.out.row};
 #pragma unroll
       for (int i = 0; i < HeadDimV / 2; i += 2)
@@ -370,7 +393,7 @@ template <class Config> struct AttentionWgmma : Config {
         f32 chunk[32];
 #pragma unroll
         for (int i = 0; i < 32; ++i) chunk[i] = j / 2 + i < HeadDimV / 2 ? acc[j / 2 + i] : 0;
-        stager.template store_tma<64>(chunk, p.out, m0, j, z);
+        stager.template store_tma<64>(chunk, p.out, m0, chunk_start(work(1)) + j, z);
       }
     }
 

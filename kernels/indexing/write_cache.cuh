@@ -1,11 +1,12 @@
 // cache[slots[token]] = rows[token], for the keys in the grid's first row and the values in its second. Elements move
-// as bits.
+// as bits or, into an FP8 cache, are divided by their head's scale in float32 and saturate.
 //
 // A block takes a few neighbouring tokens. Where tokens share a slot the last one wins, so that no two writes race: a
 // block reads all later slots, and compares with its own only those that pass a bitmap of their hashes.
 //
 // Limited by latency when decoding, and otherwise by memory bandwidth.
 #pragma once
+#include "common/head_scales.cuh"
 #include "common/index.cuh"
 #include "common/kernel.cuh"
 
@@ -13,13 +14,14 @@ namespace gk {
 
 template <class Config> struct WriteCache : Config {
   using Config::Threads, Config::Unroll, Config::VectorWidth, Config::MostTokens;
+  using typename Config::Element, typename Config::Cache;
   using typename Config::Index, typename Config::Slot;
-  using Bits = bits_t<typename Config::Element>;
+  using Bits = bits_t<Element>;
 
   static constexpr int threads = Threads, hash_bits = 15;
 
   struct Transfer {
-    Bits *cache;
+    bits_t<Cache> *cache;
     const Bits *rows;
     i64 cache_strides[4], row_strides[3];
     i64 token_vectors;
@@ -30,6 +32,7 @@ template <class Config> struct WriteCache : Config {
     Transfer keys, values;
     const Slot *slots;
     i64 slot_step, tokens, tokens_per_block, capacity, page_size;
+    HeadScales k_scale, v_scale;
   };
 
   struct Shared {
@@ -71,6 +74,18 @@ template <class Config> struct WriteCache : Config {
     __syncthreads();
   }
 
+  __device__ static Vec<bits_t<Cache>, VectorWidth> stored(const Vec<Bits, VectorWidth> &run, f32 scale) {
+    if constexpr (is_fp8<Cache>) {
+      Vec<u8, VectorWidth> codes;
+#pragma unroll
+      for (int i = 0; i < VectorWidth; ++i)
+        codes.at[i] = saturate_fp8<Cache>(convert<f32>(bit_cast<Element>(run.at[i])) / scale).bits;
+      return codes;
+    } else {
+      return run;
+    }
+  }
+
   __device__ static void run(const Params &p) {
     __shared__ Shared s;
     const Transfer &t = blockIdx.y ? p.values : p.keys;
@@ -82,6 +97,7 @@ template <class Config> struct WriteCache : Config {
       Vec<Bits, VectorWidth> runs[Unroll];
       u32 token[Unroll];
       i64 to[Unroll];
+      f32 scales[Unroll] = {};
 #pragma unroll
       for (int u = 0; u < Unroll; ++u) {
         Index at = start + u * Threads + threadIdx.x, within = t.per_token.remainder(at);
@@ -90,12 +106,13 @@ template <class Config> struct WriteCache : Config {
         to[u] = head * t.cache_strides[2] + column * t.cache_strides[3];
         i64 from = (first + token[u]) * t.row_strides[0] + head * t.row_strides[1] + column * t.row_strides[2];
         if (token[u] < count) runs[u] = load_aligned<VectorWidth>(t.rows + from);
+        if (is_fp8<Cache> && token[u] < count) scales[u] = (blockIdx.y ? p.v_scale : p.k_scale).of(head);
       }
       if (start == 0) locate_tokens(p, t, s, first, count);  // while the first loads are in flight
 #pragma unroll
       for (int u = 0; u < Unroll; ++u) {
         if (token[u] < count && s.slots[token[u]] < p.capacity && !s.superseded[token[u]])
-          store_aligned(t.cache + s.offsets[token[u]] + to[u], runs[u]);
+          store_aligned(t.cache + s.offsets[token[u]] + to[u], stored(runs[u], scales[u]));
       }
     }
   }

@@ -14,7 +14,9 @@ import (
 func (d dice) attention() Request {
 	t := oneOf(d, tensor.Float16, tensor.Float16, tensor.BFloat16, tensor.BFloat16, tensor.BFloat16, tensor.Float32, tensor.Float64)
 	few := func() int64 { return oneOf(d, 1, 1, 1, 2, 3, 4, 8, 1+d.Int64N(70), d.length()) }
-	headSize := func() int64 { return oneOf(d, 64, 128, 256, 16+16*d.Int64N(16), 1+d.Int64N(260), d.length()) }
+	headSize := func() int64 {
+		return oneOf(d, 64, 128, 256, 16+16*d.Int64N(16), 1+d.Int64N(260), 1+d.Int64N(1100), d.length())
+	}
 	batch, kvHeads, queries, keys, dim := few(), few(), d.length(), d.length(), headSize()
 	heads, valueDim := kvHeads*min(few(), 1<<20), oneOf(d, dim, dim, headSize())
 	scores := tensor.Shape{batch, heads, queries, keys}
@@ -28,9 +30,10 @@ func (d dice) attention() Request {
 	}
 	indices := func(shape ...int64) ops.Arg { return d.array(oneOf(d, tensor.Int32, tensor.Int64), shape...) }
 	dropout := oneOf(d, make([]ops.Arg, 2), []ops.Arg{ops.Constant(0.1), d.array(tensor.Int64, 1)})
+	precision := d.optional(ops.TF32x3.AsArg())
 	eitherPass := func(forward, backward *ops.Op, out, lse tensor.Shape, args ...ops.Arg) Request {
 		if args = slices.Concat(args, settings, dropout); d.IntN(3) > 0 {
-			return Request{Op: forward, Args: args}
+			return Request{Op: forward, Args: append(args, precision)}
 		}
 		return Request{Op: backward, Args: append(args, d.array(t, out...), d.array(tensor.Float32, lse...), d.array(t, out...),
 			d.optional(d.array(tensor.Float32, lse...)), samples.Setting(d.Int64N(2)))}
@@ -40,10 +43,14 @@ func (d dice) attention() Request {
 		return eitherPass(attention.Varlen, attention.VarlenBackward, tensor.Shape{queries, heads, valueDim}, tensor.Shape{heads, queries},
 			packed, d.array(t, keys, kvHeads, dim), d.array(t, keys, kvHeads, valueDim), indices(batch+1), indices(batch+1))
 	case 1:
+		cache, scale := oneOf(d, t, t, tensor.Float8E4M3, tensor.Float8E5M2), ops.Arg{}
+		if cache != t {
+			scale = oneOf(d, scale, ops.Constant(2), d.array(tensor.Float32, kvHeads))
+		}
 		return Request{Op: attention.Paged, Args: append([]ops.Arg{
-			packed, d.array(t, keys, pageSize, kvHeads, dim), d.array(t, keys, pageSize, kvHeads, valueDim),
+			packed, d.array(cache, keys, pageSize, kvHeads, dim), d.array(cache, keys, pageSize, kvHeads, valueDim),
 			indices(batch, few()), indices(batch), indices(batch + 1),
-		}, settings...)}
+		}, append(settings, scale, scale, precision)...)}
 	}
 	return eitherPass(attention.Attention, attention.Backward, tensor.Shape{batch, heads, queries, valueDim}, scores[:3],
 		d.array(t, batch, heads, queries, dim), d.array(t, batch, kvHeads, keys, dim), d.array(t, batch, kvHeads, keys, valueDim),

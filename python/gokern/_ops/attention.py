@@ -24,6 +24,7 @@ def attention(
     sinks: Any = None,
     return_lse: bool = False,
     dropout: float = 0.0,
+    precision: str = "exact",
     out: Any = None,
     device: Any = None,
     variant: str | None = None,
@@ -45,10 +46,12 @@ def attention(
     `dropout` is the chance that a probability becomes zero, and the others are divided by 1 − `dropout`. It draws from
     torch's generator for `q`'s device or, if `q` is not a tensor, from `numpy.random`.
 
+    `precision="tf32x3"` lets tensor cores multiply float32, to float32's accuracy, by three TF32 products.
+
     Under torch's autocast, tensors other than float64 are first cast to its type, unless `out` is given.
     """
     settings = _settings("attention", causal, window, scale, softcap, sinks, return_lse)
-    return _attend("attention", out, device, variant, (q, k, v, mask, kv_lengths), settings, dropout)
+    return _attend("attention", out, device, variant, (q, k, v, mask, kv_lengths), settings, dropout, precision)
 
 
 def attention_varlen(
@@ -65,6 +68,7 @@ def attention_varlen(
     sinks: Any = None,
     return_lse: bool = False,
     dropout: float = 0.0,
+    precision: str = "exact",
     out: Any = None,
     device: Any = None,
     variant: str | None = None,
@@ -78,7 +82,9 @@ def attention_varlen(
     The keywords are `attention`'s, and `lse` is `(heads, tokens)`.
     """
     settings = _settings("attention_varlen", causal, window, scale, softcap, sinks, return_lse)
-    return _attend("attention_varlen", out, device, variant, (q, k, v, cu_seqlens_q, cu_seqlens_k), settings, dropout)
+    return _attend(
+        "attention_varlen", out, device, variant, (q, k, v, cu_seqlens_q, cu_seqlens_k), settings, dropout, precision
+    )
 
 
 def paged_attention(
@@ -95,6 +101,9 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Any = None,
     return_lse: bool = False,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    precision: str = "exact",
     out: Any = None,
     device: Any = None,
     variant: str | None = None,
@@ -106,23 +115,33 @@ def paged_attention(
     int32 or int64, and are read where the call runs. Pages and entries of the table that no query sees may hold
     anything. Another invalid page or offset is a ValueError on the CPU, and gives NaN on a GPU.
 
+    The caches have `q`'s type, or are FP8 and stand for their values times `k_scale` and `v_scale`, as `write_cache`
+    stores them. A scale is a number, or a float32 array with one element or one for each KV head. None means 1.
+
     The other keywords are `attention`'s, and `lse` is `(heads, tokens)`. There is no gradient.
     """
     settings = _settings("paged_attention", causal, window, scale, softcap, sinks, return_lse)
     arrays = q, k_cache, v_cache, page_table, kv_lengths, cu_seqlens_q
-    return caller()("paged_attention", out, device, variant, *arrays, *settings)
+    return caller()("paged_attention", out, device, variant, *arrays, *settings, k_scale, v_scale, precision)
 
 
 def _attend(
-    name: str, out: Any, device: Any, variant: Any, arrays: tuple[Any, ...], settings: tuple[Any, ...], dropout: Any
+    name: str,
+    out: Any,
+    device: Any,
+    variant: Any,
+    arrays: tuple[Any, ...],
+    settings: tuple[Any, ...],
+    dropout: Any,
+    precision: str,
 ) -> Any:
     """Call an operation that has dropout and a gradient. The backward pass needs the log-sum-exp."""
     q, k, v, _, _ = arrays
     drawn = (None, None) if type(dropout) is float and dropout == 0 else _dropout(name, dropout, q)
     tracked = getattr(q, "requires_grad", 0) or getattr(k, "requires_grad", 0) or getattr(v, "requires_grad", 0)
     if tracked and not settings[-1] and out is None and _will_go_backward(v):
-        return caller()(name, None, device, variant, *arrays, *settings[:-1], 1, *drawn)[0]
-    return caller()(name, out, device, variant, *arrays, *settings, *drawn)
+        return caller()(name, None, device, variant, *arrays, *settings[:-1], 1, *drawn, precision)[0]
+    return caller()(name, out, device, variant, *arrays, *settings, *drawn, precision)
 
 
 def _will_go_backward(v: Any) -> bool:

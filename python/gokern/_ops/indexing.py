@@ -29,6 +29,8 @@ def write_cache(
     v: Any,
     slots: Any,
     *,
+    k_scale: Any = None,
+    v_scale: Any = None,
     out: None = None,
     device: Any = None,
     variant: str | None = None,
@@ -38,5 +40,8 @@ def write_cache(
     A cache is `(pages, page_size, kv_heads, dim)`, `k` and `v` are `(tokens, kv_heads, dim)`, and a slot is
     `page * page_size + offset`. A token whose slot is -1, or otherwise outside the cache, is skipped. Of tokens that
     share a slot, the last is kept.
+
+    An FP8 cache stores `k / k_scale` and `v / v_scale`, and saturates. A scale is a number, or a float32 array with one
+    element or one for each KV head. None means 1.
     """
-    return caller()("write_cache", out, device, variant, k_cache, v_cache, k, v, slots)
+    return caller()("write_cache", out, device, variant, k_cache, v_cache, k, v, slots, k_scale, v_scale)

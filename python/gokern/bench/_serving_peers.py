@@ -44,11 +44,11 @@ class _Batch:
         return torch.as_tensor(values, dtype=torch.int32, device=self.args[0].device)
 
     def packed(self, q: Any, *args: Any, **indices: Any) -> tuple[Any, ...]:
-        """Return q, k and v as (tokens, heads, dim)."""
+        """Return q, k and v as (tokens, heads, dim), in one type."""
         if self.split is not split_paged:
             return q, *args[:2]
         torch, (_, _, k, v) = importlib.import_module("torch"), zip(*self.split(q, *args, **indices), strict=True)
-        return q, *(torch.cat([x[0].swapaxes(0, 1) for x in each]) for each in (k, v))
+        return q, *(torch.cat([x[0].swapaxes(0, 1) for x in each]).to(q.dtype) for each in (k, v))
 
 
 def _contender(name: str, fn: Callable[..., Any], prepare: Callable[..., tuple[Any, ...]]) -> Contender:
@@ -83,7 +83,7 @@ def _flashinfer(batch: _Batch) -> Contender:
     counts = [-(-keys // page_size) for keys in batch.keys]
     pages = torch.cat([row[:count] for row, count in zip(table, counts, strict=True)])
     layout = map(batch.on_device, (offsets(counts), pages, [(keys - 1) % page_size + 1 for keys in batch.keys]))
-    sizes, types = (q.size(1), kv_heads, dim, page_size), {"q_data_type": q.dtype, "kv_data_type": q.dtype}
+    sizes, types = (q.size(1), kv_heads, dim, page_size), {"q_data_type": q.dtype, "kv_data_type": k_cache.dtype}
     workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=q.device)
     if set(batch.queries) == {1}:
         wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=True)

@@ -26,6 +26,7 @@ DECLARATIONS: list[dict[str, Any]] = [
             {'name': 'return_lse', 'role': 'flag', 'optional': True, 'default': 'None', 'accepts': 'True, False or None'},
             {'name': 'dropout', 'role': 'scalar', 'optional': True, 'default': 'None'},
             {'name': 'seed', 'role': 'tensor', 'optional': True, 'types': ['int64'], 'default': 'None'},
+            {'name': 'precision', 'role': 'word', 'optional': True, 'choices': ['exact', 'tf32x3'], 'default': 'None', 'accepts': 'None, "exact" or "tf32x3"'},
         ],
         'results': [
             {'name': 'out', 'like': 'q', 'order': ['q']},
@@ -85,6 +86,7 @@ DECLARATIONS: list[dict[str, Any]] = [
             {'name': 'return_lse', 'role': 'flag', 'optional': True, 'accepts': 'True, False or None'},
             {'name': 'dropout', 'role': 'scalar', 'optional': True, 'default': 'None'},
             {'name': 'seed', 'role': 'tensor', 'optional': True, 'types': ['int64'], 'default': 'None'},
+            {'name': 'precision', 'role': 'word', 'optional': True, 'choices': ['exact', 'tf32x3'], 'default': 'None', 'accepts': 'None, "exact" or "tf32x3"'},
         ],
         'results': [
             {'name': 'out', 'like': 'q', 'order': ['q']},
@@ -127,12 +129,12 @@ DECLARATIONS: list[dict[str, Any]] = [
     {
         'name': 'paged_attention',
         'family': 'attention',
-        'shapes': 'q[tokens,heads%kv_heads,dim] k_cache[pages,page_size,kv_heads,dim] v_cache[pages,page_size,kv_heads,value_dim] page_table[batch,most_pages] kv_lengths[batch] cu_seqlens_q[batch+1] sinks[heads] -> [tokens,heads,value_dim] [heads,tokens]',
+        'shapes': 'q[tokens,heads%kv_heads,dim] k_cache[pages,page_size,kv_heads,dim] v_cache[pages,page_size,kv_heads,value_dim] page_table[batch,most_pages] kv_lengths[batch] cu_seqlens_q[batch+1] sinks[heads] k_scale~[kv_heads] v_scale~[kv_heads] -> [tokens,heads,value_dim] [heads,tokens]',
         'variants': ['naive', 'tiled', 'mma', 'wgmma', 'decode'],
         'params': [
             {'name': 'q', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
-            {'name': 'k_cache', 'role': 'tensor', 'like': 'q'},
-            {'name': 'v_cache', 'role': 'tensor', 'like': 'q'},
+            {'name': 'k_cache', 'role': 'tensor', 'types': ['float8_e4m3fn', 'float8_e5m2'], 'like': 'q'},
+            {'name': 'v_cache', 'role': 'tensor', 'like': 'k_cache'},
             {'name': 'page_table', 'role': 'tensor', 'types': ['int32', 'int64']},
             {'name': 'kv_lengths', 'role': 'tensor', 'types': ['int32', 'int64']},
             {'name': 'cu_seqlens_q', 'role': 'tensor', 'optional': True, 'types': ['int32', 'int64']},
@@ -142,6 +144,9 @@ DECLARATIONS: list[dict[str, Any]] = [
             {'name': 'softcap', 'role': 'scalar', 'optional': True},
             {'name': 'sinks', 'role': 'tensor', 'optional': True, 'like': 'q'},
             {'name': 'return_lse', 'role': 'flag', 'optional': True, 'accepts': 'True, False or None'},
+            {'name': 'k_scale', 'role': 'operand', 'optional': True, 'types': ['float32'], 'default': 'None'},
+            {'name': 'v_scale', 'role': 'operand', 'optional': True, 'types': ['float32'], 'default': 'None'},
+            {'name': 'precision', 'role': 'word', 'optional': True, 'choices': ['exact', 'tf32x3'], 'default': 'None', 'accepts': 'None, "exact" or "tf32x3"'},
         ],
         'results': [
             {'name': 'out', 'like': 'q', 'order': ['q']},
@@ -586,13 +591,15 @@ DECLARATIONS: list[dict[str, Any]] = [
     {
         'name': 'write_cache',
         'family': 'indexing',
-        'shapes': 'k_cache[pages,page_size,kv_heads,dim] v_cache[pages,page_size,kv_heads,value_dim] k[tokens,kv_heads,dim] v[tokens,kv_heads,value_dim] slots[tokens] ->',
+        'shapes': 'k_cache[pages,page_size,kv_heads,dim] v_cache[pages,page_size,kv_heads,value_dim] k[tokens,kv_heads,dim] v[tokens,kv_heads,value_dim] slots[tokens] k_scale~[kv_heads] v_scale~[kv_heads] ->',
         'params': [
-            {'name': 'k_cache', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64'], 'mutated': True},
+            {'name': 'k_cache', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64', 'float8_e4m3fn', 'float8_e5m2'], 'mutated': True},
             {'name': 'v_cache', 'role': 'tensor', 'like': 'k_cache', 'mutated': True},
-            {'name': 'k', 'role': 'tensor', 'like': 'k_cache'},
-            {'name': 'v', 'role': 'tensor', 'like': 'k_cache'},
+            {'name': 'k', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'v', 'role': 'tensor', 'like': 'k'},
             {'name': 'slots', 'role': 'tensor', 'types': ['int32', 'int64']},
+            {'name': 'k_scale', 'role': 'operand', 'optional': True, 'types': ['float32'], 'default': 'None'},
+            {'name': 'v_scale', 'role': 'operand', 'optional': True, 'types': ['float32'], 'default': 'None'},
         ],
         'results': [
         ],
@@ -720,7 +727,7 @@ DECLARATIONS: list[dict[str, Any]] = [
             {'name': 'bias', 'role': 'tensor', 'optional': True, 'like': 'x'},
             {'name': 'activation', 'role': 'word', 'optional': True, 'choices': ['gelu', 'gelu_tanh', 'relu', 'silu'], 'accepts': 'None, "gelu", "gelu_tanh", "relu" or "silu"'},
             {'name': 'residual', 'role': 'tensor', 'optional': True, 'like': 'x'},
-            {'name': 'precision', 'role': 'word', 'choices': ['exact', 'tf32'], 'accepts': '"exact" or "tf32"'},
+            {'name': 'precision', 'role': 'word', 'choices': ['exact', 'tf32', 'tf32x3'], 'accepts': '"exact", "tf32" or "tf32x3"'},
         ],
         'results': [
             {'name': 'out', 'like': 'x'},
@@ -735,7 +742,7 @@ DECLARATIONS: list[dict[str, Any]] = [
         'params': [
             {'name': 'a', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
             {'name': 'b', 'role': 'tensor', 'like': 'a'},
-            {'name': 'precision', 'role': 'word', 'choices': ['exact', 'tf32'], 'accepts': '"exact" or "tf32"'},
+            {'name': 'precision', 'role': 'word', 'choices': ['exact', 'tf32', 'tf32x3'], 'accepts': '"exact", "tf32" or "tf32x3"'},
         ],
         'results': [
             {'name': 'out', 'like': 'a'},

@@ -80,7 +80,7 @@ class Passes:
         """Return the result, the gradients of q, k and v, and any terms of the sinks'."""
         causal = "bottom_right" if causal is True else causal or None
         args = *arrays, causal, window, scale, softcap, sinks, 1, dropout, dropout and np.int64([SEED])
-        out, lse = self.call(name, self.forward, args)
+        out, lse = self.call(name, self.forward, (*args, None))
         return out, *self.call(
             f"{name}_backward", self.variant, (*args, out, lse, grad, grad_lse, int(self.deterministic))
         )

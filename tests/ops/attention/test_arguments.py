@@ -83,8 +83,8 @@ def test_what_tensor_cores_refuse(case):
     for args in (
         case.but(dtype="float32").operands(3, 5),
         case.but(dtype="float64").operands(3, 5),
-        case.but(dim=264).operands(3, 5),
-        case.operands(3, 5, value_dim=264),
+        case.but(dim=1032).operands(3, 5),
+        case.operands(3, 5, value_dim=1032),
         case.operands(3, 0),
     ):
         case.refuses(ValueError, [case.variant], *args)

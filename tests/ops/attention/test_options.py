@@ -7,9 +7,12 @@ import pytest
 import torch
 
 import gokern as gk
+from ops.attention.backward import Passes
 from ops.attention.cases import ON_CPU, VARIANTS, check_all_options, on_cpu, random_mask
-from support.backends import STAGED
+from sim.simulated import SM_90
+from support.backends import NUMPY, STAGED, TORCH
 from support.harness import check_in_chunks, each
+from support.layouts import holding
 
 
 @each("case", [*ON_CPU, on_cpu("float64", 16), *VARIANTS])
@@ -24,6 +27,30 @@ def test_each_alone(case):
     case.verify(*args, softcap=1e6)
     case.verify(*args, sinks=np.float32([200, -200]))
     case.verify(*args, return_lse=True, scale=300.0)
+
+
+@each("case", [ON_CPU[1], VARIANTS[4].but(backend=SM_90, dtype="float16", dim=16), *VARIANTS])
+def test_an_infinite_sink_takes_all_the_weight(case):
+    args, lengths = case.operands(2, 300, batch=2, kv_heads=1), np.int32([0, 297])
+    options = {"causal": True, "kv_lengths": lengths, "softcap": 2.0, "return_lse": True}
+    expected = case.expected(*args, sinks=np.array([0, 1], case.dtype), **options)
+    for found, value in (expected, 0), (*expected.more, np.inf):
+        found[0][:, 0], found[1][:, 0], found[2][:, 0] = value, value, 0
+    case.check(*args, sinks=holding(np.array([np.inf, 1], case.dtype)), expected=expected, **options)
+
+
+@each(
+    "passes",
+    [
+        Passes(NUMPY, "default", "float32", 8),
+        *(Passes(TORCH, name, "float16", 64) for name in ("tiled", "mma", "wgmma")),
+    ],
+)
+def test_only_an_infinite_sink_has_a_gradient(passes):
+    *arrays, grad = passes.operands((1, 1, 5), (1, 1, 9))
+    weights, sinks = np.float32([[[1, 2, 3, 4, 5]]]), np.array([np.inf], passes.dtype)
+    *others, terms = passes.run("attention", (*arrays, None, None), grad, weights, sinks=sinks)
+    assert not any(x.any() for x in others) and np.array_equal(terms, weights)
 
 
 def test_autocast_does_not_round_the_sinks():

@@ -1,5 +1,6 @@
 """write_cache on the layouts that servers have, and with slots that many tokens share."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -50,11 +51,36 @@ def test_rows_that_come_from_the_cache_are_read_first(backend):
     Case(backend, WRITE_CACHE).check(k_cache, v_cache, k_cache[0], k_cache[1], holding(np.arange(1, 5)))
 
 
+@each(
+    "backend, fp8, dtype",
+    [(SM_90, "float8_e4m3fn", "float16")]
+    + [
+        (backend, *types)
+        for backend in (NUMPY, TORCH)
+        for types in (("float8_e4m3fn", "float16"), ("float8_e5m2", "float64"))
+    ],
+)
+def test_an_fp8_cache_stores_quotients_and_saturates(backend, fp8, dtype):
+    caches = [holding(random((3, 4, 2, dim), "float32", dim).astype(fp8), guard=0) for dim in (16, 24)]
+    rows = [holding(random((5, 2, dim), dtype, dim), guard=0) for dim in (16, 24)]
+    rows[0][0, 0, :6] = rows[1][2, 1, :6] = np.inf, -np.inf, 60000, -60000, np.nan, 1e-4
+    slots, scales, largest = np.array([7, -1, 0, 12, 5]), (0.3, np.float32([2, 0.01])), float(ml_dtypes.finfo(fp8).max)
+    want = [cache.copy() for cache in caches]
+    for cache, new, scale in zip(want, rows, scales, strict=True):
+        quotients = new.astype("float32") / np.float32(scale).reshape(-1, 1)
+        cache.reshape(12, 2, -1)[[7, 0, 5]] = quotients.clip(-largest, largest).astype(fp8)[::2]
+    options = {"k_scale": scales[0], "v_scale": holding(scales[1], guard=0), "expected": tuple(want)}
+    Case(backend, WRITE_CACHE).check(*caches, *rows, holding(slots), **options)
+
+
 @each("backend", [TORCH_CPU, TORCH])
 def test_what_is_refused(backend):
     case, cache, rows = Case(backend, WRITE_CACHE), values(2, 4, 2, 8), values(1, 2, 8)
     case.refuses(ValueError, ["k_cache and v_cache overlap"], cache, cache, rows, rows, [0])
     case.refuses(TypeError, ["v is float32"], cache, values(2, 4, 2, 8), rows, holding(rows.astype("float32")), [0])
+    wide = holding(rows.astype("float32"))
+    case.refuses(TypeError, ["k_cache is float16 and k is float32"], cache, values(2, 4, 2, 8), wide, wide, [0])
+    case.refuses(ValueError, ["k_scale", "FP8"], cache, values(2, 4, 2, 8), rows, rows, [0], k_scale=2.0)
     learned = backend.put(rows).requires_grad_()
     case.refuses(TypeError, ["k requires a gradient"], cache, values(2, 4, 2, 8), learned, rows, [0])
 

@@ -17,7 +17,7 @@ var Attention = ops.Register(&ops.Op{
 		{Name: "q", Types: tensor.Floats}, {Name: "k", Like: "q"}, {Name: "v", Like: "q"},
 		{Name: "mask", Like: "q", Types: tensor.Types{tensor.Bool, tensor.Float32}, Optional: true},
 		{Name: "kv_lengths", Types: indexTypes, Optional: true},
-	}, settings, dropoutParams),
+	}, settings, dropoutParams, []ops.Param{precisionParam()}),
 	Results: results,
 	Shapes: "q[batch,heads%kv_heads,queries,dim] k[batch,kv_heads,keys,dim] v[batch,kv_heads,keys,value_dim] " +
 		"mask~[batch,heads,queries,keys] kv_lengths[batch] sinks[heads] seed[1] -> [batch,heads,queries,value_dim] [batch,heads,queries]",
@@ -33,15 +33,19 @@ var Attention = ops.Register(&ops.Op{
 	Autocast: []string{"q", "k", "v", "mask"},
 	Variants: variants,
 	GPU: func(b *ops.Builder, args []ops.Arg, out []ops.View) error {
-		return callOf(args).job(out).planGPU(b)
+		return callOf(args).withPrecision(args).job(out).planGPU(b)
 	},
 	CPU: func(args []ops.Arg, out []ops.View) ops.Task { return callOf(args).job(out).onCPU },
 	Samples: func(add func(...ops.Arg)) {
 		sample := func(t tensor.DType, batch, heads, kvHeads, queries, keys, dim int64, mask ops.Arg, causal int64) {
 			kv := samples.Array(t, batch, kvHeads, keys, dim)
 			add(samples.Array(t, batch, heads, queries, dim), kv, kv, mask, samples.None, samples.Setting(causal), samples.None, samples.None,
-				samples.None, samples.None, samples.None, samples.None, samples.None)
+				samples.None, samples.None, samples.None, samples.None, samples.None, samples.None)
 		}
+		wide, single := samples.Array(tensor.BFloat16, 2, 1, 4096, 320), samples.Array(tensor.Float32, 4, 16, 2048, 32)
+		unset := make([]ops.Arg, 2+len(settings)+len(dropoutParams))
+		add(slices.Concat([]ops.Arg{wide, wide, wide}, unset, []ops.Arg{samples.None})...)
+		add(slices.Concat([]ops.Arg{single, single, single}, unset, []ops.Arg{ops.TF32x3.AsArg()})...)
 		sample(tensor.BFloat16, 4, 32, 8, 4096, 4096, 64, samples.Array(tensor.Bool, 4096, 4096), 0)
 		sample(tensor.BFloat16, 1, 32, 8, 1, 32768, 128, samples.None, 0)
 		sample(tensor.BFloat16, 4, 32, 8, 4096, 4096, 128, samples.None, 1)
@@ -52,7 +56,7 @@ var Attention = ops.Register(&ops.Op{
 	},
 })
 
-// What the three operations have in common. The settings are their last parameters.
+// What the three operations have in common. The settings follow their arrays.
 var (
 	indexTypes = tensor.Types{tensor.Int32, tensor.Int64}
 	settings   = []ops.Param{
@@ -66,6 +70,13 @@ var (
 	results  = []ops.Result{{Name: "out", Like: "q", Order: []string{"q"}}, {Name: "lse", Type: tensor.Float32, If: "return_lse"}}
 	variants = []ops.Variant{naive, tiled, mma, wgmma, decode}
 )
+
+// precisionParam is each forward pass's last parameter. The backward pass is always exact.
+func precisionParam() ops.Param {
+	p := ops.PrecisionParam(ops.TF32x3)
+	p.Optional, p.Default = true, "None"
+	return p
+}
 
 // sampleSettings returns those of a causal call, which has all the others too or none.
 func sampleSettings(heads int64, all bool) []ops.Arg {
@@ -90,16 +101,21 @@ const (
 type call struct {
 	q, k, v, mask, lengths                           ops.Arg
 	causal, window, scale, softcap, sinks, returnLSE ops.Arg
-	dropout, seed                                    ops.Arg
+	dropout, seed, precision                         ops.Arg
 	ragged                                           *ragged
 }
 
 func callOf(args []ops.Arg) call {
-	return call{q: args[0], k: args[1], v: args[2], mask: args[3], lengths: args[4]}.withDropout(args)
+	return call{q: args[0], k: args[1], v: args[2], mask: args[3], lengths: args[4]}.withDropout(args[5:])
 }
 
-func (c call) withSettings(args []ops.Arg) call {
-	s := args[len(args)-len(settings):]
+// withPrecision takes it from the end of a forward pass's arguments.
+func (c call) withPrecision(args []ops.Arg) call {
+	c.precision = args[len(args)-1]
+	return c
+}
+
+func (c call) withSettings(s []ops.Arg) call {
 	c.causal, c.window, c.scale, c.softcap, c.sinks, c.returnLSE = s[0], s[1], s[2], s[3], s[4], s[5]
 	return c
 }

@@ -44,7 +44,8 @@ type backwardJob struct {
 
 // registerBackward declares a backward pass. dense gives an array the axes that it would have in a dense batch.
 func registerBackward(forward *ops.Op, callOf func([]ops.Arg) call, dense func(ops.View) ops.View, shapes string, add func(func(...ops.Arg))) *ops.Op {
-	params, count := slices.Clone(forward.Params), len(forward.Params)
+	count := len(forward.Params) - 1 // without the precision
+	params := slices.Clone(forward.Params[:count])
 	for i := range params {
 		params[i].Default = ""
 	}
@@ -75,7 +76,7 @@ func registerBackward(forward *ops.Op, callOf func([]ops.Arg) call, dense func(o
 			Becomes: map[tensor.DType]tensor.DType{tensor.Float16: tensor.Float32, tensor.BFloat16: tensor.Float32},
 		}},
 		Refine: func(args []ops.Arg, spec *ops.Spec) error {
-			ahead, err := forward.Check(args[:count])
+			ahead, err := forward.Check(append(args[:count:count], ops.Arg{}))
 			spec.Flops = ahead.Flops / 2 * 5
 			return err
 		},

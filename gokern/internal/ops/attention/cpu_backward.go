@@ -122,15 +122,15 @@ func (w *backwardWorker[T]) takeRows(p *backwardPass, b *block) {
 		}
 		s, sink := p.statisticsOf(b, row), w.sinkOf(b, row)
 		*s = statistics{base: max(found.rowMax[row], sink)}
-		rescale, sinkWeight := math.Exp(found.rowMax[row]-s.base), math.Exp(sink-s.base)
-		if total := found.rowSum[row]*rescale + sinkWeight; total != 0 {
+		rescale, ofSink := math.Exp(found.rowMax[row]-s.base), sinkWeight(sink, s.base)
+		if total := found.rowSum[row]*rescale + ofSink; total != 0 {
 			s.factor, s.delta = 1/total, dot*rescale*p.gain()/total
 			if present(p.of.gradLSE) {
 				s.delta -= float64(*(*float32)(b.row(&p.of.gradLSE, row).Data))
 			}
 		}
 		if present(p.of.sinkTerms) {
-			*(*T)(b.row(&p.of.sinkTerms, row).Data) = T(-sinkWeight * s.factor * s.delta)
+			*(*T)(b.row(&p.of.sinkTerms, row).Data) = T(-ofSink * s.factor * s.delta)
 		}
 	}
 	if p.dim() == 0 {

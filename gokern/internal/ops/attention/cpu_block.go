@@ -158,7 +158,7 @@ func (w *worker[T]) softmaxStep(b *block, p partial[T], row, start int64, probs,
 
 // scale applies the scale and any softcap.
 func scale[T vec.Float](b *block, scores, products []T) {
-	vec.Affine(scores, products, 0, b.factor, 0)
+	vec.Affine(scores, products, 0, b.factor*b.cacheScale(0), 0)
 	if b.capped() {
 		softcap := b.memory.Float(b.softcap)
 		for i, score := range scores {
@@ -202,18 +202,26 @@ func (w *worker[T]) sinkOf(b *block, row int64) float64 {
 	return float64(w.Load(w.mask.Take(1), cpu.Matrix{Span: cpu.Span{Data: at}, Type: b.sinks.Type, Rows: 1, Cols: 1})[0])
 }
 
+// sinkWeight returns exp(sink - top), where both may be infinite.
+func sinkWeight(sink, top float64) float64 {
+	if sink == top {
+		return 1
+	}
+	return math.Exp(sink - top)
+}
+
 // finish writes a block's rows of the results.
 func (w *worker[T]) finish(b *block, p partial[T]) {
 	for row, total := range p.rowSum {
 		acc, sink := p.accOf(int64(row)), w.sinkOf(b, int64(row))
 		if present(b.lse) {
 			top := max(p.rowMax[row], sink)
-			*(*float32)(b.row(&b.lse, int64(row)).Data) = float32(top + math.Log(total*math.Exp(p.rowMax[row]-top)+math.Exp(sink-top)))
+			*(*float32)(b.row(&b.lse, int64(row)).Data) = float32(top + math.Log(total*math.Exp(p.rowMax[row]-top)+sinkWeight(sink, top)))
 		}
 		if total == 0 {
 			clear(acc)
 		} else {
-			vec.Affine(acc, acc, 0, b.gain()/(total+math.Exp(sink-p.rowMax[row])), 0)
+			vec.Affine(acc, acc, 0, b.gain()*b.cacheScale(1)/(total+math.Exp(sink-p.rowMax[row])), 0)
 		}
 		w.Store(b.row(&b.out, int64(row)), acc)
 	}

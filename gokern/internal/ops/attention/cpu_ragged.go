@@ -106,7 +106,15 @@ func (p *pass) clearRows(v *ops.View, first, end int64) {
 
 var zeros [widestHead]float32
 
-// rowsOf returns so many of a block's keys or values. Those of several pages are gathered, and last until the next call.
+// cacheScale returns the factor of a block's keys (0) or values (1).
+func (b *block) cacheScale(which int) float64 {
+	if !b.fp8() {
+		return 1
+	}
+	return float64(b.memory.HeadScale(b.scales[which], b.kvHead))
+}
+
+// rowsOf returns so many of a block's keys or values. Those in FP8 or of several pages are gathered, and last until the next call.
 func (w *worker[T]) rowsOf(b *block, v *ops.View, first, count int64) cpu.Matrix {
 	if !b.paged() {
 		return b.matrix(v, b.batchIndex(), b.kvHead, b.firstKey+first, count)
@@ -116,7 +124,7 @@ func (w *worker[T]) rowsOf(b *block, v *ops.View, first, count int64) cpu.Matrix
 		return b.matrix(v, b.integer(&b.table, b.number, key/b.pageSize()), b.kvHead, slot, min(b.pageSize()-slot, first+count-key))
 	}
 	part := inPage(first)
-	if part.Rows == count || part.Cols == 0 {
+	if (part.Rows == count && !b.fp8()) || part.Cols == 0 {
 		part.Rows = count
 		return part
 	}

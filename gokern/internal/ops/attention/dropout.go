@@ -25,11 +25,10 @@ func sampleDropout(drops bool) []ops.Arg {
 	return []ops.Arg{ops.Constant(0.1), samples.Array(tensor.Int64, 1)}
 }
 
-// withDropout takes the settings and then dropoutParams from the end of the arguments.
+// withDropout takes the settings and then dropoutParams.
 func (c call) withDropout(args []ops.Arg) call {
-	first := len(args) - len(dropoutParams)
-	c.dropout, c.seed = args[first], args[first+1]
-	return c.withSettings(args[:first])
+	c.dropout, c.seed = args[len(settings)], args[len(settings)+1]
+	return c.withSettings(args)
 }
 
 func (c call) checkDropout() error {

@@ -11,9 +11,12 @@ import (
 
 // Limits of the kernels on tensor cores, which count keys and rows in 32 bits.
 const (
-	maxHeadDim = 256
+	maxHeadDim = 1024
 	maxLength  = 1 << 29
 )
+
+// mostColumns is how many of a result a warp has the registers for.
+const mostColumns = 256
 
 func (j job) planGPU(b *ops.Builder) error {
 	if j.ragged != nil && !j.countsIn32Bits() {
@@ -47,7 +50,7 @@ func (j job) planGPU(b *ops.Builder) error {
 func (j job) fastest(gpu *driver.Properties) ops.Variant {
 	workTiles := j.batch() * j.heads() * ops.CeilDiv(j.queries(), 64)
 	switch {
-	case j.refusal(gpu, mma) != "":
+	case j.refusal(gpu, mma) != "" || (j.precision == ops.TF32x3 && !splitPays(gpu)):
 		return tiled
 	case j.ragged != nil && j.onlyDecodes(gpu):
 		return decode
@@ -59,17 +62,28 @@ func (j job) fastest(gpu *driver.Properties) ops.Variant {
 	return mma
 }
 
+// splitPays reports whether three TF32 products beat one on the CUDA cores, as they do on the data-centre GPUs.
+func splitPays(gpu *driver.Properties) bool {
+	return gpu.Arch == 80 || gpu.Arch == 90 || gpu.Arch/10 == 10
+}
+
 // refusal returns why a variant on tensor cores cannot serve the call, if it cannot.
 func (j job) refusal(gpu *driver.Properties, variant ops.Variant) string {
 	switch {
 	case variant == wgmma && gpu.Arch != 90:
 		return fmt.Sprintf("needs Hopper (sm_90), but this GPU is sm_%d", gpu.Arch)
-	case gpu.Arch < 80:
-		return fmt.Sprintf("needs sm_80 or later, but this GPU is sm_%d", gpu.Arch)
-	case j.out.Type.Size() > 2:
+	case gpu.Arch < 80 && (j.out.Type != tensor.Float16 || (j.dim()|j.valueDim())*j.k.Type.Size()%ops.Alignment != 0):
+		return fmt.Sprintf("needs sm_80 or later, or float16 in heads of a multiple of 16 bytes, but this GPU is sm_%d", gpu.Arch)
+	case variant == wgmma && j.out.Type.Size() > 2:
 		return fmt.Sprintf("needs a 16-bit type, but the type is %v", j.out.Type)
+	case variant == wgmma && j.fp8():
+		return "needs a cache of q's type"
+	case j.out.Type.Size() > 2 && (j.precision != ops.TF32x3 || j.fp8()):
+		return fmt.Sprintf(`needs a 16-bit type, or float32 throughout with precision="tf32x3", but the type is %v`, j.out.Type)
 	case j.dim() == 0 || max(j.dim(), j.valueDim()) > maxHeadDim:
 		return fmt.Sprintf("needs head sizes from 1 to %d, but they are %d and %d", maxHeadDim, j.dim(), j.valueDim())
+	case variant != wgmma && j.warpSharedBytes(warpTiling{1, 1, 16, 2}) > gpu.SharedPerBlock:
+		return fmt.Sprintf("cannot fit heads of %d and %d in this GPU's shared memory", j.dim(), j.valueDim())
 	case j.keys() == 0 || max(j.keys(), j.rows()) > maxLength:
 		return fmt.Sprintf("needs from 1 to %d keys, and no more queries than that for a KV head", maxLength)
 	case j.ragged != nil:
@@ -92,13 +106,32 @@ func (j job) visibleKeys() int64 {
 	return j.keys()
 }
 
+// chunksOf returns into how many chunks the columns of a result are cut, each of which one warp can hold.
+func chunksOf(columns int64) int64 { return max(ops.CeilDiv(columns, mostColumns), 1) }
+
+// inChunks pads a head size to that many equal chunks. Each begins a line of shared memory.
+func (j job) inChunks(columns, chunks int64) int64 {
+	switch size := j.k.Type.Size(); {
+	case chunks > 1:
+		return ops.RoundUp(columns, chunks*128/size)
+	case size == 2:
+		return ops.RoundUp(columns, 16)
+	}
+	return ops.RoundUp(columns, 32)
+}
+
 // padded returns the head sizes as the tensor cores take them.
 func (j job) padded() (headDim, headDimV int64) {
-	return ops.RoundUp(j.dim(), 16), ops.RoundUp(j.valueDim(), 16)
+	return j.inChunks(j.dim(), 1), j.inChunks(j.valueDim(), chunksOf(j.valueDim()))
 }
 
 // headTileBytes returns the size of a HeadTile of kernels/attention/softmax.cuh.
 func headTileBytes(rows, headDimV int64) int64 { return rows * ops.RoundUp(headDimV, 64) * 2 }
+
+// storedTileBytes does the same for a StoredTile of kernels/attention/products.cuh.
+func storedTileBytes(t tensor.DType, rows, columns int64) int64 {
+	return headTileBytes(rows, columns*t.Size()/2)
+}
 
 // withAlignedRows plans a job whose rows are all aligned. An array with others goes through scratch.
 func (j job) withAlignedRows(b *ops.Builder, plan func(job) error) error {
@@ -144,15 +177,19 @@ func (j job) kernel(name any, header, design string, config ops.Config) ops.Kern
 	} else if j.mask.Type == tensor.Bool {
 		mask = tensor.Uint8
 	}
-	config = ops.Config{"Element": j.out.Type, "Mask": mask, "Form": j.form(), "Capped": j.capped(), "Drops": j.drops()}.With(config)
+	config = ops.Config{"Element": j.out.Type, "Cache": j.k.Type, "Mask": mask, "Form": j.form(), "Capped": j.capped(), "Drops": j.drops()}.With(config)
 	prefix := "attention"
 	if j.paged() {
 		prefix, config["Page"] = "paged_attention", j.table.Type
 	} else if j.ragged != nil {
 		prefix, config["Page"] = "attention_varlen", tensor.Int32
 	}
+	types := j.out.Type.Short()
+	if j.fp8() {
+		types += "_" + j.k.Type.Short()
+	}
 	return ops.Kernel{
-		Name: fmt.Sprintf("%s_%s_%s", prefix, name, j.out.Type.Short()), Header: "attention/" + header + ".cuh", Design: design, Config: config,
+		Name: fmt.Sprintf("%s_%s_%s", prefix, name, types), Header: "attention/" + header + ".cuh", Design: design, Config: config,
 	}
 }
 
@@ -201,24 +238,27 @@ func (j job) params() *ops.Params {
 	if packed {
 		j.withSequences(p)
 	}
+	if j.fp8() {
+		p.HeadScales(j.scales)
+	}
 	if j.drops() {
 		p.Number("probability", j.dropout, tensor.Float64).Address("seed", j.seed)
 	}
 	return p
 }
 
-// queryTiles returns the tiles of so many queries of one head, as the kernels on plain cores take them, and their most.
-func (j job) queryTiles(b *ops.Builder, queries int64) (list *ops.Params, count int64) {
+// rowTiles returns the tiles of so many rows of one of so many heads, as the kernels on plain cores take them, and their most.
+func (j job) rowTiles(b *ops.Builder, rows, heads int64) (list *ops.Params, count int64) {
 	if j.ragged != nil {
-		return j.planTileList(b, queries, j.heads(), 0)
+		return j.planTileList(b, rows, heads, 0)
 	}
-	tiles := ops.CeilDiv(j.queries(), queries)
-	return new(ops.Params).Divisor("tiles", tiles).Divisor("heads", j.heads()), j.batch() * j.heads() * tiles
+	tiles := ops.CeilDiv(j.queries()*(j.heads()/heads), rows)
+	return new(ops.Params).Divisor("tiles", tiles).Divisor("heads", heads), j.batch() * heads * tiles
 }
 
 func (j job) planNaive(b *ops.Builder) {
 	chunks := ops.CeilDiv(j.valueDim(), 128)
-	list, rows := j.queryTiles(b, 1)
+	list, rows := j.rowTiles(b, 1, j.heads())
 	b.Launch(j.kernel(naive, "naive", "AttentionNaive", nil), ops.Grid(rows*chunks, 4, 128),
 		new(ops.Params).Struct("job", j.params()).Int("count", rows*chunks).Divisor("chunks", chunks).Struct("list", list))
 }

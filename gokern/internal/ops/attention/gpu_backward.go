@@ -57,6 +57,14 @@ func (j backwardJob) refusal(gpu *driver.Properties, variant ops.Variant) string
 	switch {
 	case variant == tiled:
 		return ""
+	case gpu.Arch < 80:
+		return fmt.Sprintf("needs sm_80 or later, but this GPU is sm_%d", gpu.Arch)
+	case j.out.Type.Size() > 2:
+		return fmt.Sprintf("needs a 16-bit type, but the type is %v", j.out.Type)
+	case variant == wgmma && j.width() > mostColumns:
+		return fmt.Sprintf("needs head sizes up to %d", mostColumns)
+	case variant == mma && j.mmaSharedBytes(1, 16) > gpu.SharedPerBlock:
+		return fmt.Sprintf("cannot fit heads of %d and %d in this GPU's shared memory", j.dim(), j.valueDim())
 	case variant == wgmma && j.deterministic && j.width() > 128:
 		return "needs head sizes up to 128 to repeat its bits"
 	case j.batch()*j.heads()*ops.CeilDiv(max(j.queries(), j.keys()), 64) > ops.MaxCoordinate/2:
@@ -229,30 +237,47 @@ func (p *backwardPlan) planStatistics(sumColumns int64) (sums ops.View, queryTil
 	}
 	plain.launch("prepare", "rows", "Prepare", ops.Config{"HeadDimV": ops.RoundUp(p.valueDim(), 64), "SumColumns": sumColumns, "Whole": p.valueDim()%8 == 0}, ops.Grid(rows.count, 1, 256),
 		new(ops.Params).Struct("job", plain.params()).Struct("list", rows.list).Address("state", p.state).Address("sums", sums))
-	queryTiles = p.listTiles(16*backwardWarps, false)
+	queryTiles = p.listTiles(16*p.warpsM(), false)
 	plain.mask, plain.softcap = p.mask, p.softcap
 	plain.launchMma("statistics", queryTiles, min(queryTiles.count, 2*p.b.GPU.SMs))
 	return sums, queryTiles
 }
 
-const backwardWarps = 4 // of kernels/attention/backward_mma.cuh
+// mmaSizes returns the head sizes as kernels/attention/backward_mma.cuh takes them.
+func (j backwardJob) mmaSizes() (headDim, headDimV int64) {
+	return j.inChunks(j.dim(), chunksOf(j.dim())), j.inChunks(j.valueDim(), chunksOf(j.valueDim()))
+}
 
-// backwardPart names a BackwardPart of that kernel.
+func (j backwardJob) mmaSharedBytes(warpsM, tileN int64) int64 {
+	headDim, headDimV := j.mmaSizes()
+	return headTileBytes(16*warpsM+2*tileN, headDim) + headTileBytes(16*warpsM+2*tileN, headDimV) + 16*tileN
+}
+
+// warpsM returns how many of its warps take rows of their own.
+func (p *backwardPlan) warpsM() int64 {
+	warps := int64(4)
+	for warps*chunksOf(max(p.dim(), p.valueDim())) > mostWarps || p.mmaSharedBytes(warps, 16) > p.b.GPU.SharedPerBlock {
+		warps /= 2
+	}
+	return warps
+}
+
+// backwardPart names one of its BackwardParts.
 type backwardPart string
 
 func (p *backwardPlan) launchMma(part backwardPart, tiles workList, blocks int64) {
-	headDim, headDimV := p.padded()
+	headDim, headDimV := p.mmaSizes()
 	byKeys := part != "statistics" && part != "dq"
 	held := map[backwardPart]int64{"dq": headDim, "dk": headDim, "dv": headDimV, "dk_dv": headDim + headDimV}[part]
+	warpsM, chunks := p.warpsM(), chunksOf(held)
+	held /= chunks
 	tileN := int64(64) >> ops.Bit(held > 128 || headDim+headDimV > 256 || present(p.mask))
-	g := ops.Grid(blocks, 1, 32*backwardWarps)
-	shared := func() int64 {
-		return headTileBytes(16*backwardWarps+2*tileN, headDim) + headTileBytes(16*backwardWarps+2*tileN, headDimV) + 16*tileN
-	}
+	g := ops.Grid(blocks, 1, 32*warpsM*chunks)
+	shared := func() int64 { return p.mmaSharedBytes(warpsM, tileN) }
 	for g.Shared = shared(); g.Shared > p.b.GPU.SharedPerBlock || (held > 192 && present(p.mask) && tileN > 16); g.Shared = shared() {
 		tileN /= 2
 	}
-	config := ops.Config{"HeadDim": headDim, "HeadDimV": headDimV, "Warps": backwardWarps, "TileN": tileN, "Part": part + "_part", "PromotionInterval": 0}
+	config := ops.Config{"HeadDim": headDim, "HeadDimV": headDimV, "Warps": warpsM, "Chunks": chunks, "TileN": tileN, "Part": part + "_part", "PromotionInterval": 0}
 	if held > 0 {
 		config["PromotionInterval"] = p.b.PromotionInterval(p.chain(byKeys), tileN, ops.MaxChain(p.out.Type))
 	}
@@ -262,7 +287,7 @@ func (p *backwardPlan) launchMma(part backwardPart, tiles workList, blocks int64
 func (p *backwardPlan) planMma() {
 	var splits int64
 	for _, splits = range p.possibleSplits() {
-		if p.batch()*p.kvHeads()*ops.CeilDiv(p.visibleKeys(), 16*backwardWarps)*splits >= 4*p.b.GPU.SMs {
+		if p.batch()*p.kvHeads()*ops.CeilDiv(p.visibleKeys(), 16*p.warpsM())*splits >= 4*p.b.GPU.SMs {
 			break
 		}
 	}
@@ -270,7 +295,7 @@ func (p *backwardPlan) planMma() {
 	p.state = p.b.Zeroed(ops.Alignment)
 	_, queryTiles := p.planStatistics(0)
 	p.launchMma("dq", queryTiles, queryTiles.count)
-	parts, keyTiles := []backwardPart{"dk_dv"}, p.listTiles(16*backwardWarps, true)
+	parts, keyTiles := []backwardPart{"dk_dv"}, p.listTiles(16*p.warpsM(), true)
 	if headDim, headDimV := p.padded(); headDim+headDimV > 256 {
 		parts = []backwardPart{"dk", "dv"}
 	}

@@ -11,13 +11,21 @@ import (
 // warpTiling is the shape of kernels/attention/mma.cuh for a call.
 type warpTiling struct{ warpsM, warpsN, keysPerWarp, stages int64 }
 
+// warpsV returns how many warps share the columns of the result.
+func (j job) warpsV() int64 { return chunksOf(j.valueDim()) }
+
+const mostWarps = 8
+
+func (j job) warps(t warpTiling) int64 { return t.warpsM * t.warpsN * j.warpsV() }
+
 func (j job) warpSharedBytes(t warpTiling) int64 {
 	headDim, headDimV := j.padded()
-	pipeline := t.stages * (headTileBytes(t.keysPerWarp*t.warpsN, headDim) + headTileBytes(t.keysPerWarp*t.warpsN, headDimV))
+	keys := t.keysPerWarp * t.warpsN
+	pipeline := t.stages * (storedTileBytes(j.k.Type, keys, headDim) + storedTileBytes(j.k.Type, keys, headDimV))
 	if j.paged() {
-		pipeline += 2 * 4 * ops.RoundUp(t.keysPerWarp*t.warpsN, 32*t.warpsM*t.warpsN) // the ring of pages
+		pipeline += 2 * 4 * ops.RoundUp(keys, 32*j.warps(t)) // the ring of pages
 	}
-	return max(headTileBytes(16*t.warpsM, headDim)+pipeline, 16*t.warpsM*t.warpsN*(headDimV+8)*4)
+	return max(storedTileBytes(j.q.Type, 16*t.warpsM, headDim)+pipeline, 16*t.warpsM*t.warpsN*(headDimV+8)*4)
 }
 
 // clusterMergeBytes returns the shared memory in which a cluster merges: a block's own partial results, and those that it is
@@ -33,22 +41,47 @@ func (j job) chooseWarps(gpu *driver.Properties, variant ops.Variant) warpTiling
 	if variant == decode {
 		t.warpsM = min(ops.PowerOfTwo(ops.CeilDiv(j.rows(), 16)), 4)
 		t.warpsN, t.keysPerWarp, t.stages = 4/t.warpsM, 16*t.warpsM, 3
-		if headDim+headDimV <= 128 && t.warpsM < 4 && j.visibleKeys() > 1024 {
+		if (headDim+headDimV)*j.k.Type.Size() <= 256 && t.warpsM < 4 && j.visibleKeys() > 1024 {
 			t.keysPerWarp *= 2 // to keep as many bytes in flight
 		}
 	}
 	if headDimV > 128 || ((present(j.mask) || j.drops()) && headDim > 64) {
 		t.keysPerWarp = min(t.keysPerWarp, 32)
 	}
+	if j.precision == ops.TF32x3 { // whose tensor cores must not sum more in a row
+		t.keysPerWarp = min(t.keysPerWarp, 32>>ops.Bit(headDimV > 128))
+	}
+	for j.warps(t) > mostWarps {
+		t = t.withFewerWarps()
+	}
 	if j.warpSharedBytes(t) > gpu.SharedPerBlock {
 		t.stages = 2
 	}
-	for j.warpSharedBytes(t) > gpu.SharedPerBlock && t.keysPerWarp*t.warpsN > 16 {
-		if t.warpsN > 1 {
-			t.warpsN /= 2
-		} else {
+	for j.warpSharedBytes(t) > gpu.SharedPerBlock && t.keysPerWarp*t.warpsN*t.warpsM > 16 {
+		if t.warpsN == 1 && t.keysPerWarp > 16 {
 			t.keysPerWarp /= 2
+		} else {
+			t = t.withFewerWarps()
 		}
+	}
+	return t
+}
+
+func (t warpTiling) withFewerWarps() warpTiling {
+	if t.warpsN > 1 {
+		t.warpsN /= 2
+	} else {
+		t.warpsM /= 2
+	}
+	return t
+}
+
+// forShortSequences shrinks a tile to the keys of many short sequences. Each is mostly latency, which only more blocks on an SM hide.
+func (j job) forShortSequences(gpu *driver.Properties, t warpTiling) warpTiling {
+	keys := ops.PowerOfTwo(max(j.visibleKeys(), 16))
+	if keys <= 64 && j.batch()*j.kvHeads() > 4*gpu.SMs {
+		t.stages, t.keysPerWarp = 2, min(t.keysPerWarp, keys)
+		t.warpsN = min(t.warpsN, keys/t.keysPerWarp)
 	}
 	return t
 }
@@ -116,7 +149,7 @@ func (j job) chooseSplits(gpu *driver.Properties, t warpTiling, workTiles int64)
 	}
 	return ops.Choose(gpu, decodeCostsByArch, ops.RelativeTime, candidates, func(c *decodeCosts, s kvSplits) float64 {
 		splits := int64(s)
-		blocks, bytes := workTiles*splits, float64(ops.CeilDiv(j.visibleKeys(), splits)*(j.dim()+j.valueDim())*2)+c.Prologue*float64(t.warpsM)
+		blocks, bytes := workTiles*splits, float64(ops.CeilDiv(j.visibleKeys(), splits)*(j.dim()+j.valueDim())*j.k.Type.Size())+c.Prologue*float64(t.warpsM)
 		last := (blocks-1)%wave + 1
 		cost := bytes * float64(blocks-last+max(last, saturating)) * (1 + c.IdleSMs*float64(max(wave-blocks, 0))/float64(wave))
 		if prefersCluster(gpu, workTiles, splits) {
@@ -136,7 +169,7 @@ func (t warpTiling) withKnobs(b *ops.Builder) warpTiling {
 // settleStages does the same for those, and then refuses a tiling that cannot run.
 func (j job) settleStages(b *ops.Builder, t *warpTiling) error {
 	t.stages = b.Knob("stages", t.stages, 1, 8)
-	if t.stages < 2 || t.warpsM*t.warpsN > 8 || j.warpSharedBytes(*t) > b.GPU.SharedPerBlock {
+	if t.stages < 2 || j.warps(*t) > mostWarps || j.warpSharedBytes(*t) > b.GPU.SharedPerBlock {
 		return b.Refuse("needs at most 8 warps, and 2 or more stages that fit shared memory, but the tiling is %+v", *t)
 	}
 	return nil
@@ -145,14 +178,18 @@ func (j job) settleStages(b *ops.Builder, t *warpTiling) error {
 // warpConfig returns the arguments of kernels/attention/mma.cuh, for blocks that take at most so many keys.
 func (j job) warpConfig(b *ops.Builder, t warpTiling, keys int64, readOnce bool) ops.Config {
 	headDim, headDimV := j.padded()
+	chain := ops.MaxChain(j.out.Type)
+	if j.precision == ops.TF32x3 {
+		chain = float32Chain
+	}
 	return ops.Config{
-		"HeadDim": headDim, "HeadDimV": headDimV, "WarpsM": t.warpsM, "WarpsN": t.warpsN, "KeysPerWarp": t.keysPerWarp, "Stages": t.stages,
-		"ReadOnce": b.Switch("evict_first", readOnce), "PairedMask": j.pairedMask(), "PromotionInterval": b.PromotionInterval(ops.CeilDiv(keys, t.warpsN), t.keysPerWarp, ops.MaxChain(j.out.Type)),
+		"WarpsV": j.warpsV(), "HeadDim": headDim, "HeadDimV": headDimV, "WarpsM": t.warpsM, "WarpsN": t.warpsN, "KeysPerWarp": t.keysPerWarp, "Stages": t.stages,
+		"ReadOnce": b.Switch("evict_first", readOnce), "PairedMask": j.pairedMask(), "PromotionInterval": b.PromotionInterval(ops.CeilDiv(keys, t.warpsN), t.keysPerWarp, chain),
 	}
 }
 
 func (j job) planMma(b *ops.Builder, variant ops.Variant) error {
-	t := j.chooseWarps(b.GPU, variant).withKnobs(b)
+	t := j.forShortSequences(b.GPU, j.chooseWarps(b.GPU, variant)).withKnobs(b)
 	tiles, splits, clusterMerge, blocksPerSM := ops.CeilDiv(j.rows(), 16*t.warpsM), int64(1), false, int64(16)
 	workTiles := j.batch() * j.kvHeads() * tiles
 	if variant == decode && j.fillsGPU(b.GPU, t, workTiles) && workTiles <= 2*b.GPU.SMs {
@@ -173,7 +210,7 @@ func (j job) planMma(b *ops.Builder, variant ops.Variant) error {
 	}
 	prefetchKeys := b.Knob("prefetch_keys", 1+64*ops.Bit(variant == decode), 1, 1024) - 1
 	_, headDimV := j.padded()
-	g, partials := ops.Grid(workTiles*splits, 1, 32*t.warpsM*t.warpsN), j.out
+	g, partials := ops.Grid(workTiles*splits, 1, 32*j.warps(t)), j.out
 	g.Shared, g.Cluster = max(j.warpSharedBytes(t), j.clusterMergeBytes(t)*ops.Bit(clusterMerge)), splits*ops.Bit(clusterMerge)
 	g.Shared = max(g.Shared, b.GPU.SharedForAtMost(b.Knob("blocks_per_sm", blocksPerSM, 1, 16)))
 	merged := splits > 1 && !clusterMerge

@@ -94,7 +94,7 @@ func (j job) planTileList(b *ops.Builder, tileRows, heads, decodeQueries int64) 
 	rowsPerQuery := j.heads() / heads
 	slots := min(j.queries()*rowsPerQuery, j.queries()*rowsPerQuery/tileRows+max(j.sequences, 1))
 	list = newTileList(b, slots, heads)
-	keysInL2 := b.Knob("keys_in_l2", max(l2ForKeys(b.GPU)/((j.dim()+j.valueDim())*j.out.Type.Size()), 1), 1, maxLength)
+	keysInL2 := b.Knob("keys_in_l2", max(l2ForKeys(b.GPU)/((j.dim()+j.valueDim())*j.k.Type.Size()), 1), 1, maxLength)
 	j.softcap, j.dropout = ops.Arg{}, ops.Arg{} // which would only make another kernel
 	b.Launch(j.kernel("schedule", "tile_list", "AttentionSchedule", nil), ops.Grid(min(j.queries()*j.heads(), 64*b.GPU.SMs), 64, 256),
 		new(ops.Params).Struct("job", j.params()).Struct("list", list).Divisor("tile_rows", tileRows).Int("rows_per_query", rowsPerQuery).
@@ -108,7 +108,7 @@ func (j job) planRaggedMma(b *ops.Builder, decodeQueries int64) error {
 		return err
 	}
 	list, workTiles := j.planTileList(b, 16*t.warpsM, j.kvHeads(), decodeQueries)
-	g := ops.Grid(workTiles, 1, 32*t.warpsM*t.warpsN)
+	g := ops.Grid(workTiles, 1, 32*j.warps(t))
 	g.Shared = j.warpSharedBytes(t)
 	b.Launch(j.kernel(mma, "ragged_mma", "AttentionRaggedMma", j.warpConfig(b, t, j.visibleKeys(), false)), g,
 		new(ops.Params).Struct("job", j.params()).Struct("list", list))
@@ -133,7 +133,7 @@ func (j job) planStreamK(b *ops.Builder, decodeQueries int64, fills bool) error 
 	affordable := (spareForPartials + j.out.Bytes()) / (j.kvHeads() * 2 * rows * pitch * 4)
 	const reserved = 1024 // of an SM's shared memory, for each block
 	fitting := (b.GPU.SharedPerBlock + reserved) / (j.warpSharedBytes(t) + reserved)
-	blocksPerSM := b.Knob("blocks_per_sm", max(min(fitting, 2, affordable*j.kvHeads()/b.GPU.SMs), 1), 1, min(fitting, 4))
+	blocksPerSM := b.Knob("blocks_per_sm", max(min(fitting, 2, mostWarps/j.warps(t), affordable*j.kvHeads()/b.GPU.SMs), 1), 1, min(fitting, 4))
 	workers := b.Knob("workers", max(min(blocksPerSM*b.GPU.SMs/j.kvHeads(), affordable), 1), 1, 4096)
 	continued, partials := b.Scratch(tensor.Dense(tensor.Int32, tensor.Shape{workers, 5}, nil)), j.out
 	if workers > 1 {
@@ -142,7 +142,7 @@ func (j job) planStreamK(b *ops.Builder, decodeQueries int64, fills bool) error 
 	split := new(ops.Params).Address("continued", continued).Address("partials", partials).Int("workers", workers).Int("rows", rows).Int("pitch", pitch)
 
 	const stepKeys = 16
-	g := ops.Grid(workers*j.kvHeads(), 1, 32*t.warpsM*t.warpsN)
+	g := ops.Grid(workers*j.kvHeads(), 1, 32*j.warps(t))
 	g.Shared = max(j.warpSharedBytes(t), b.GPU.SharedForAtMost(blocksPerSM))
 	b.Launch(j.kernel(decode, "stream_k", "AttentionStreamK", j.warpConfig(b, t, j.visibleKeys(), true).With(ops.Config{"BlocksPerSM": blocksPerSM})), g,
 		new(ops.Params).Struct("job", j.params()).Struct("split", split).Int("decode_queries", decodeQueries).

@@ -5,6 +5,7 @@ import (
 
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
 )
 
 // threadTiling is the shape of kernels/attention/tiled.cuh for a call.
@@ -24,10 +25,16 @@ func (t threadTiling) sharedBytes() int64 {
 	return 2*(t.queries()+t.tileN())*pitch + t.queries()*(t.tileN()+t.threadsPerRow)*ops.Alignment/t.vector
 }
 
-// vectorized reports whether the operands can be copied to shared memory 16 bytes at a time, as they are.
+// float32Chain is how many keys an accumulator takes, in slices that are summed apart. That leaves a chain of 64.
+const float32Chain = 2048
+
+// vectorized reports whether the operands can be copied in vectors that fill 16 bytes of shared memory.
 func (j job) vectorized() bool {
-	whole := func(v ops.View) bool { return v.Count() > 0 && ops.TMAStorable(v) }
-	return j.out.Type == j.out.Type.Compute() && whole(j.q) && whole(j.k) && whole(j.v)
+	vector := ops.Alignment / j.out.Type.Compute().Size()
+	whole := func(v ops.View) bool {
+		return v.Count() > 0 && ops.InVectors(v, vector) && v.Shape[dimAxis]%vector == 0
+	}
+	return whole(j.q) && whole(j.k) && whole(j.v)
 }
 
 func (j job) tiledBlocks(t threadTiling) int64 {
@@ -41,12 +48,18 @@ func (t threadTiling) Knobs() map[string]int64 {
 // tiledCosts are the costs of a score, if it is 1 with 128 threads of 4 rows each.
 type tiledCosts struct{ OneRow, TwoRows, Threads256 float64 }
 
+// acrossColumns returns a tiling as wide as suits the result, which has no rows yet.
+func (j job) acrossColumns() threadTiling {
+	t := threadTiling{threadsPerRow: 4, vector: ops.Alignment / j.out.Type.Compute().Size()}
+	for j.valueDim() > t.tileN() && t.threadsPerRow < 16 {
+		t.threadsPerRow *= 2
+	}
+	return t
+}
+
 // chooseThreadTiling returns the tiling with which an SM is done soonest. It takes 256 threads to keep one busy.
 func (j job) chooseThreadTiling(gpu *driver.Properties) (threadTiling, *ops.Ranking) {
-	t := threadTiling{threadsPerRow: 8, vector: ops.Alignment / j.out.Type.Compute().Size()}
-	if j.valueDim() > t.tileN() {
-		t.threadsPerRow = 16
-	}
+	t := j.acrossColumns()
 	var tilings []threadTiling
 	for _, each := range [][2]int64{{128, 1}, {128, 2}, {128, 4}, {256, 4}} {
 		t.threads, t.rowsPerThread = each[0], each[1]
@@ -63,25 +76,87 @@ func (j job) chooseThreadTiling(gpu *driver.Properties) (threadTiling, *ops.Rank
 	})
 }
 
+// hasFewQueries reports whether the queries of one head would leave most of a tile empty, or most of the GPU idle.
+func (j job) hasFewQueries(gpu *driver.Properties) bool {
+	t := j.acrossColumns()
+	t.threads, t.rowsPerThread = 128, 4
+	if long := j.visibleKeys() >= 1024; j.queries() > fewQueries {
+		return long && 2*j.tiledBlocks(t) <= gpu.SMs
+	}
+	return j.group() > 1 || j.visibleKeys() > 2*t.tileN()
+}
+
+// decodingTiling returns the least that holds a KV head's rows. Few are best spread over many keys.
+func (j job) decodingTiling() threadTiling {
+	t := j.acrossColumns()
+	t.threads, t.rowsPerThread = 128, 1
+	if j.rows() <= 16 {
+		t.threadsPerRow = max(t.threadsPerRow, 8)
+	}
+	for t.queries() < j.rows() && t.rowsPerThread < 4 {
+		t.rowsPerThread *= 2
+	}
+	return t
+}
+
+// tiledSplits returns over how many blocks to split the keys, so that they make one wave or, if lengths differ, a few.
+func (j job) tiledSplits(typical job, t threadTiling, wave, rowBytes int64) int64 {
+	blocks := typical.batch() * j.kvHeads() * ops.CeilDiv(typical.rows(), t.queries()) * ops.CeilDiv(j.valueDim(), t.tileN())
+	if (j.ragged != nil || present(j.lengths)) && typical.batch() > 1 {
+		wave *= 4
+	}
+	affordable := (spareForPartials + j.out.Bytes()) / rowBytes / (j.batch() * j.heads() * j.queries())
+	return max(min(wave/blocks, ops.CeilDiv(j.visibleKeys(), t.tileN()), affordable, mostTiledSplits), 1)
+}
+
+const mostTiledSplits = 512
+
 func (j job) planTiled(b *ops.Builder) error {
-	typical := j
+	typical, possible := j, max(j.keys(), j.rows()) <= maxLength
 	if j.ragged != nil {
 		typical = j.inEqualSequences(max(j.sequences, 1))
 	}
 	t, ranking := typical.chooseThreadTiling(b.GPU)
-	t.threads, t.threadsPerRow = b.Knob("threads", t.threads, 128, 256), b.Knob("threads_per_row", t.threadsPerRow, 8, 16)
+	decodes, heads := possible && b.Switch("decodes", typical.hasFewQueries(b.GPU)), j.heads()
+	if decodes {
+		t, ranking, heads = typical.decodingTiling(), nil, j.kvHeads()
+	}
+	t.threads, t.threadsPerRow = b.Knob("threads", t.threads, 128, 256), ops.PowerOfTwo(b.Knob("threads_per_row", t.threadsPerRow, 4, 16))
 	if t.rowsPerThread = b.Knob("rows_per_thread", t.rowsPerThread, 1, 4); t.sharedBytes() > b.GPU.SharedPerBlock {
 		return b.Refuse("cannot fit the tiling %+v", t)
 	}
+	compute, pitch := j.out.Type.Compute(), ops.RoundUp(j.valueDim(), t.vector)+t.vector
+	blocksPerSM, splits, partials := 256/t.threads, int64(1), j.out
+	if decodes {
+		if t.rowsPerThread == 1 { // it is limited by the bytes in flight
+			blocksPerSM = b.Knob("blocks_per_sm", max(min(3*128/t.threads, b.GPU.SharedPerBlock/t.sharedBytes()), 1), 1, 4)
+		}
+		splits = b.Knob("kv_splits", j.tiledSplits(typical, t, blocksPerSM*b.GPU.SMs, pitch*compute.Size()), 1, mostTiledSplits)
+	}
+	if splits > 1 {
+		partials = b.Scratch(tensor.Dense(compute, tensor.Shape{j.batch(), j.heads(), j.queries(), splits * pitch}, nil))
+	}
+	split := new(ops.Params).Struct("partials", headsOf(partials, j.ragged != nil)).Divisor("splits", splits).Int("pitch", pitch)
 	chunks := ops.CeilDiv(j.valueDim(), t.tileN())
-	list, tiles := j.queryTiles(b, t.queries())
-	g := ops.Grid(tiles*chunks, 1, t.threads)
+	list, tiles := j.rowTiles(b, t.queries(), heads)
+	g := ops.Grid(tiles*splits*chunks, 1, t.threads)
 	g.Shared = t.sharedBytes()
-	interval := b.PromotionInterval(j.visibleKeys(), t.tileN(), 2048) // whose slices of keys are summed apart, which leaves a chain of 64
 	kernel := j.kernel(tiled, "tiled", "AttentionTiled", ops.Config{
-		"Threads": t.threads, "ThreadsPerRow": t.threadsPerRow, "RowsPerThread": t.rowsPerThread, "Vectorized": j.vectorized(), "PromotionInterval": interval,
+		"Threads": t.threads, "ThreadsPerRow": t.threadsPerRow, "RowsPerThread": t.rowsPerThread, "Vectorized": j.vectorized(), "Decodes": decodes,
+		"BlocksPerSM": blocksPerSM, "PromotionInterval": b.PromotionInterval(ops.CeilDiv(j.visibleKeys(), splits), t.tileN(), float32Chain),
 	})
 	kernel.Ranking = ranking
-	b.Launch(kernel, g, new(ops.Params).Struct("job", j.params()).Divisor("chunks", chunks).Struct("list", list))
+	b.Launch(kernel, g, new(ops.Params).Struct("job", j.params()).Divisor("chunks", chunks).Struct("list", list).Struct("split", split))
+	if splits == 1 {
+		return nil
+	}
+	vectors, lanes := ops.CeilDiv(j.valueDim(), t.vector), int64(4)<<(3*ops.Bit(splits > 32))
+	items := j.batch() * j.heads() * j.queries() * vectors
+	if items > ops.MaxCoordinate {
+		return b.Refuse("cannot split the keys of so large a result")
+	}
+	b.Launch(j.kernel("tiled_merge", "tiled_merge", "AttentionTiledMerge", ops.Config{"Lanes": lanes}), ops.Grid(items, 128/lanes, 128),
+		new(ops.Params).Struct("job", j.params()).Struct("split", split).Int("items", items).
+			Divisor("vectors", vectors).Divisor("queries", j.queries()).Divisor("heads", j.heads()))
 	return nil
 }

@@ -15,12 +15,18 @@ type wgmmaTiling struct {
 }
 
 func (j job) workTiles(warpgroups int64) int64 {
-	return j.batch() * j.heads() * ops.CeilDiv(j.queries(), 64*warpgroups)
+	return j.batch() * j.heads() * ops.CeilDiv(j.queries(), 64*warpgroups) * chunksOf(j.valueDim())
+}
+
+// chunkSizes returns the padded head sizes of one work tile.
+func (j job) chunkSizes() (headDim, headDimV int64) {
+	headDim, headDimV = j.padded()
+	return headDim, headDimV / chunksOf(j.valueDim())
 }
 
 // registers returns how many a thread needs for its fragments.
 func (j job) registers(t wgmmaTiling) int64 {
-	headDim, headDimV := j.padded()
+	headDim, headDimV := j.chunkSizes()
 	count := (headDimV+t.tileN)/2 + (t.tileN+headDim*ops.Bit(t.qInRegs))/4 + 16*ops.Bit(j.capped())
 	switch {
 	case !present(j.mask):
@@ -53,7 +59,7 @@ func (j job) mostWarpgroups() int64 {
 }
 
 func (j job) chooseWgmmaTiling(gpu *driver.Properties, mostWarpgroups int64) (wgmmaTiling, *ops.Ranking) {
-	headDim, headDimV := j.padded()
+	headDim, headDimV := j.chunkSizes()
 	two := wgmmaTiling{warpgroups: 2, tileN: 128 - 32*ops.Bit(max(headDim, headDimV) > 128) - 32*ops.Bit(max(headDim, headDimV) > 192)}
 	if j.capped() && max(headDim, headDimV) > 128 {
 		two.tileN = 32 // with more, ptxas spills the descriptors
@@ -71,7 +77,18 @@ func (j job) chooseWgmmaTiling(gpu *driver.Properties, mostWarpgroups int64) (wg
 	if one.warpgroups = 1; j.visibleKeys() < 1024 {
 		one.tileN = min(one.tileN, 64)
 	}
-	tilings := []wgmmaTiling{two, one}
+	var tilings []wgmmaTiling
+	for _, t := range []wgmmaTiling{two, one} { // wide heads leave room for few keys
+		for j.withStages(gpu, t).stages < 3 && t.tileN > 32 {
+			t.tileN -= 32
+		}
+		if t.warpgroups == 1 && j.wgmmaSharedBytes(j.withStages(gpu, t)) > gpu.SharedPerBlock {
+			t.tileN = 16
+		}
+		if j.wgmmaSharedBytes(j.withStages(gpu, t)) <= gpu.SharedPerBlock {
+			tilings = append(tilings, t)
+		}
+	}
 	if max(headDim, headDimV) <= 64 && !present(j.mask) { // with small heads, more warps hide more of the softmax
 		tilings = append(tilings, wgmmaTiling{warpgroups: 3, tileN: 128}, wgmmaTiling{warpgroups: 4, tileN: 64})
 	}
@@ -95,7 +112,7 @@ func (j job) busiestScores(gpu *driver.Properties, c *wgmmaCosts, t wgmmaTiling)
 
 // wgmmaSharedBytes returns the size of the kernel's Shared, and room to align it.
 func (j job) wgmmaSharedBytes(t wgmmaTiling) int64 {
-	headDim, headDimV := j.padded()
+	headDim, headDimV := j.chunkSizes()
 	return t.qStages*headTileBytes(64*t.warpgroups, headDim) + t.stages*headTileBytes(t.tileN, max(headDim, headDimV)) +
 		t.epilogueStages*headTileBytes(64*t.warpgroups, 64) + 512 + 128*ops.Bit(j.ragged != nil) + 1024
 }
@@ -119,7 +136,7 @@ func (j job) planWgmma(b *ops.Builder, decodeQueries int64) error {
 	t = j.withStages(b.GPU, t)
 	t.stages, t.qStages = b.Knob("stages", t.stages, 1, 8), b.Knob("q_stages", t.qStages, 1, 2)
 	t.epilogueStages = b.Knob("epilogue_stages", t.epilogueStages, 1, 2)
-	headDim, headDimV := j.padded()
+	headDim, headDimV := j.chunkSizes()
 	if t.stages < 2 || j.wgmmaSharedBytes(t) > b.GPU.SharedPerBlock || j.registers(t) > []int64{1: 224, 2: 208, 3: 144, 4: 96}[t.warpgroups] {
 		return b.Refuse("cannot fit the tiling %+v", t)
 	}
@@ -130,6 +147,7 @@ func (j job) planWgmma(b *ops.Builder, decodeQueries int64) error {
 		return b.Refuse("needs %d tiles for this input, and has at most %d", workTiles, ops.MaxCoordinate)
 	case j.ragged != nil:
 		scheduler, workTiles = j.planTileList(b, 64*t.warpgroups, j.heads(), decodeQueries)
+		workTiles *= chunksOf(j.valueDim())
 	default:
 		scheduler = j.planScheduler(b, t)
 	}
@@ -144,7 +162,7 @@ func (j job) planWgmma(b *ops.Builder, decodeQueries int64) error {
 	g := ops.Grid(min(workTiles, b.GPU.SMs), 1, 128*t.warpgroups+32+96*ops.Bit(t.warpgroups > 1))
 	g.Shared = j.wgmmaSharedBytes(t)
 	kernel := j.kernel(wgmma, "wgmma", "AttentionWgmma", ops.Config{
-		"HeadDim": headDim, "HeadDimV": headDimV, "Warpgroups": t.warpgroups, "TileN": t.tileN, "BoxRows": boxRows, "QInRegs": t.qInRegs,
+		"HeadDim": headDim, "HeadDimV": headDimV, "Chunks": chunksOf(j.valueDim()), "Warpgroups": t.warpgroups, "TileN": t.tileN, "BoxRows": boxRows, "QInRegs": t.qInRegs,
 		"Stages": t.stages, "QStages": t.qStages, "EpilogueStages": t.epilogueStages, "ProducerWarps": producerWarps,
 		"PairedMask": j.pairedMask(), "PromotionInterval": b.PromotionInterval(j.visibleKeys(), t.tileN, ops.MaxChain(j.out.Type)),
 	})
@@ -159,11 +177,11 @@ func l2ForKeys(gpu *driver.Properties) int64 { return max(gpu.L2Bytes/3, 1<<20) 
 
 // planScheduler returns a dense batch's WorkTileScheduler.
 func (j job) planScheduler(b *ops.Builder, t wgmmaTiling) *ops.Params {
-	headDim, headDimV := j.padded()
+	headDim, headDimV := j.chunkSizes()
 	// Work tiles of one length need no sorting, and neighbours then share their keys soonest.
 	heads, tiles, headsInL2 := j.batch()*j.kvHeads(), ops.CeilDiv(j.queries(), 64*t.warpgroups), int64(1)
 	if j.causal != everyKey {
-		headGroups := ops.CeilDiv(heads*j.visibleKeys()*(headDim+headDimV)*2, l2ForKeys(b.GPU))
+		headGroups := ops.CeilDiv(heads*j.visibleKeys()*(headDim+headDimV*chunksOf(j.valueDim()))*2, l2ForKeys(b.GPU))
 		headsInL2 = ops.CeilDiv(heads, headGroups)
 	}
 	headsInL2 = b.Knob("heads_in_l2", headsInL2, 1, heads)
@@ -174,7 +192,7 @@ func (j job) planScheduler(b *ops.Builder, t wgmmaTiling) *ops.Params {
 	if dynamic {
 		counter = b.Zeroed(4)
 	}
-	return new(ops.Params).Int("count", workTiles).Int("tiles", tiles).Int("heads", heads).Int("heads_in_l2", headsInL2).
+	return new(ops.Params).Int("count", workTiles/chunksOf(j.valueDim())).Int("tiles", tiles).Int("heads", heads).Int("heads_in_l2", headsInL2).
 		Divisor("tiles_in_l2", headsInL2*tiles).Address("counter", counter).Bool("dynamic", dynamic)
 }
 

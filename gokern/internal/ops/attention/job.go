@@ -38,13 +38,14 @@ type job struct {
 	lse          ops.View // (batch, heads, queries, 1); likewise
 	dropout      ops.Arg  // a number, or None
 	seed         ops.View // (1), if there is dropout
-	*ragged               // nil for a dense batch
+	precision    ops.Precision
+	*ragged      // nil for a dense batch
 }
 
 // job takes the results, or none for a job that is only measured.
 func (c call) job(out []ops.View) job {
 	j := job{q: c.q.View, k: c.k.View, v: c.v.View, scale: c.scale, softcap: c.softcap, sinks: c.sinks.View, ragged: c.ragged}
-	j.dropout, j.seed = c.dropout, c.seed.View
+	j.dropout, j.seed, j.precision = c.dropout, c.seed.View, ops.PrecisionOf(c.precision, c.q.Type)
 	if out != nil {
 		j.out = out[0]
 	}
@@ -81,6 +82,8 @@ func (j job) keys() int64 {
 	}
 	return j.k.Shape[lengthAxis]
 }
+
+func (j job) fp8() bool { return j.k.Type.IsFloat8() }
 
 func (j job) capped() bool { return j.softcap.IsNumber() }
 
@@ -131,7 +134,7 @@ func (j job) split(maskRank int, withLSE bool) ops.Split {
 		keeps = append(keeps, lengthAxis)
 	}
 	rows := []int{batchAxis, headAxis, lengthAxis, ops.Uncut}
-	split := ops.Split{Follows: [][]int{rows, kv, kv, rows[rank-maskRank:], {batchAxis}, nil, nil, nil, nil, {headAxis}, nil, nil, nil}, Keeps: keeps}
+	split := ops.Split{Follows: [][]int{rows, kv, kv, rows[rank-maskRank:], {batchAxis}, nil, nil, nil, nil, {headAxis}, nil, nil, nil, nil}, Keeps: keeps}
 	if withLSE {
 		split.Results = [][]int{rows[:dimAxis]}
 	}

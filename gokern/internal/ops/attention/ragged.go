@@ -28,19 +28,20 @@ var Varlen = registerRagged(varlenCall, dropoutParams, &ops.Op{
 	Autocast: []string{"q", "k", "v"},
 	Samples: func(add func(...ops.Arg)) { // in both, many short sequences get the tiled kernel that compiles soonest
 		kv, offsets := samples.Array(tensor.BFloat16, 1<<18, 16, 128), samples.Array(tensor.Int32, 8193)
-		add(slices.Concat([]ops.Arg{samples.Array(tensor.BFloat16, 32768, 16, 128), kv, kv, offsets, offsets}, sampleSettings(16, true), sampleDropout(true))...)
+		add(slices.Concat([]ops.Arg{samples.Array(tensor.BFloat16, 32768, 16, 128), kv, kv, offsets, offsets}, sampleSettings(16, true), sampleDropout(true), []ops.Arg{samples.None})...)
 	},
 })
 
 // Paged is [Attention] of packed queries over keys and values that lie in pages.
-var Paged = registerRagged(pagedCall, nil, &ops.Op{
+var Paged = registerRagged(scaledCall, ops.HeadScaleParams, &ops.Op{
 	Name: "paged_attention", Family: "attention",
 	Params: []ops.Param{
-		{Name: "q", Types: tensor.Floats}, {Name: "k_cache", Like: "q"}, {Name: "v_cache", Like: "q"},
+		{Name: "q", Types: tensor.Floats}, {Name: "k_cache", Like: "q", Types: tensor.Float8s}, {Name: "v_cache", Like: "k_cache"},
 		{Name: "page_table", Types: indexTypes}, {Name: "kv_lengths", Types: indexTypes}, {Name: "cu_seqlens_q", Types: indexTypes, Optional: true},
 	},
 	Shapes: "q[tokens,heads%kv_heads,dim] k_cache[pages,page_size,kv_heads,dim] v_cache[pages,page_size,kv_heads,value_dim] " +
-		"page_table[batch,most_pages] kv_lengths[batch] cu_seqlens_q[batch+1] sinks[heads] -> [tokens,heads,value_dim] [heads,tokens]",
+		"page_table[batch,most_pages] kv_lengths[batch] cu_seqlens_q[batch+1] sinks[heads] " + ops.HeadScaleShapes +
+		" -> [tokens,heads,value_dim] [heads,tokens]",
 	Mismatches: map[string]string{
 		"rank":           "q must be (tokens, heads, dim), the caches (pages, page_size, kv_heads, dim), page_table (batch, most pages) and kv_lengths (batch,)",
 		"batch":          "page_table and kv_lengths must have the same batch size",
@@ -51,11 +52,15 @@ var Paged = registerRagged(pagedCall, nil, &ops.Op{
 		"dim":            "q and k_cache must have the same head size",
 	},
 	Samples: func(add func(...ops.Arg)) {
-		cache := samples.Array(tensor.BFloat16, 1<<20, 16, 8, 128)
-		add(append([]ops.Arg{
-			samples.Array(tensor.BFloat16, 8192, 32, 128), cache, cache,
-			samples.Array(tensor.Int32, 4100, 512), samples.Array(tensor.Int32, 4100), samples.Array(tensor.Int32, 4101),
-		}, sampleSettings(32, false)...)...)
+		sample := func(t tensor.DType, dim int64, scale ops.Arg) {
+			cache := samples.Array(t, 1<<20, 16, 8, dim)
+			add(slices.Concat([]ops.Arg{
+				samples.Array(tensor.BFloat16, 8192, 32, dim), cache, cache,
+				samples.Array(tensor.Int32, 4100, 512), samples.Array(tensor.Int32, 4100), samples.Array(tensor.Int32, 4101),
+			}, sampleSettings(32, false), []ops.Arg{scale, scale, samples.None})...)
+		}
+		sample(tensor.BFloat16, 128, samples.None)
+		sample(tensor.Float8E4M3, 32, samples.Array(tensor.Float32, 8))
 	},
 })
 
@@ -65,9 +70,9 @@ func registerRagged(callOf func([]ops.Arg) call, last []ops.Param, op *ops.Op) *
 		p.Default = ""
 		op.Params = append(op.Params, p)
 	}
-	op.Params = append(op.Params, last...)
+	op.Params = append(append(op.Params, last...), precisionParam())
 	jobOf := func(args []ops.Arg, out []ops.View) job {
-		return callOf(args).job([]ops.View{packedAsDense(out[0]), packedAsDense(out[1])})
+		return callOf(args).withPrecision(args).job([]ops.View{packedAsDense(out[0]), packedAsDense(out[1])})
 	}
 	op.Results, op.Variants = results, variants
 	op.Refine = func(args []ops.Arg, spec *ops.Spec) error { return callOf(args).refineRagged(spec) }
@@ -80,9 +85,10 @@ func registerRagged(callOf func([]ops.Arg) call, last []ops.Param, op *ops.Op) *
 // batch of pages.
 type ragged struct {
 	sequences          int64
-	qOffsets, kOffsets ops.View // (sequences + 1). Without the first each has one query, and pages have none of the second.
-	table              ops.View // (sequences, most pages); Type Invalid if the keys are packed
-	sameOffsets        bool     // each sequence has as many keys as queries
+	qOffsets, kOffsets ops.View   // (sequences + 1). Without the first each has one query, and pages have none of the second.
+	table              ops.View   // (sequences, most pages); Type Invalid if the keys are packed
+	scales             [2]ops.Arg // of an FP8 cache's keys and values
+	sameOffsets        bool       // each sequence has as many keys as queries
 }
 
 func (j job) paged() bool     { return j.ragged != nil && present(j.table) }
@@ -120,17 +126,27 @@ func varlenCall(args []ops.Arg) call {
 	if r.sameOffsets = !present(r.kOffsets); r.sameOffsets {
 		r.kOffsets = r.qOffsets
 	}
-	return raggedCall(args, r).withDropout(args)
+	return raggedCall(args, r).withDropout(args[5:])
 }
 
 func pagedCall(args []ops.Arg) call {
 	c := raggedCall(args, &ragged{sequences: args[3].Shape[0], table: args[3].View, qOffsets: args[5].View})
 	c.lengths = args[4]
-	return c.withSettings(args)
+	return c.withSettings(args[6:])
+}
+
+// scaledCall is a pagedCall whose settings are followed by the cache's scales.
+func scaledCall(args []ops.Arg) call {
+	c := pagedCall(args)
+	c.ragged.scales = [2]ops.Arg(args[6+len(settings):])
+	return c
 }
 
 func (c call) refineRagged(spec *ops.Spec) error {
 	j := c.job(nil)
+	if err := ops.CheckHeadScales(j.k.Type, j.scales); err != nil {
+		return err
+	}
 	switch {
 	case j.sequences < 0:
 		return fault.New(fault.Value, "cu_seqlens_q is empty, but must have one offset more than there are sequences")

@@ -82,8 +82,8 @@ func (s step) refusal(gpu *driver.Properties, j job) string {
 	switch {
 	case gpu.Arch != 90:
 		return fmt.Sprintf("needs Hopper (sm_90), but this GPU is sm_%d", gpu.Arch)
-	case j.dim()%16 != 0 || s.cos.Count() == 0 || s.cos.Shape[1]%8 != 0 || j.group() > 16 || !j.countsIn32Bits():
-		return "needs a multiple of 16 as the head size and as its rotated part, and at most 16 heads for a KV head"
+	case j.dim()%16 != 0 || j.dim() > mostColumns || s.cos.Count() == 0 || s.cos.Shape[1]%8 != 0 || j.group() > 16 || !j.countsIn32Bits():
+		return "needs a multiple of 16, up to 256, as the head size and as its rotated part, and at most 16 heads for a KV head"
 	}
 	return j.refusal(gpu, decode)
 }

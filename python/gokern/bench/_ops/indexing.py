@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._contender import Arguments, Contender
-from .._record.cases import WIDTHS, Case, Random, Setup, any_size, any_width, backward_of
+from .._record.cases import WIDTHS, Case, Random, ResultOf, Setup, any_size, any_width, backward_of
 from .._record.dice import Dice, usual
 from .._record.formula import same_bits
 from .._record.record import Record
@@ -97,13 +97,25 @@ EMBEDDING = Record(
 )
 
 
-def _write_cache(torch: Any, k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any) -> None:
+def _stored(torch: Any, cache: Any, rows: Any, scale: Any = None) -> tuple[Any, Any]:
+    """Return a cache and the rows as it stores them. FP8 comes as bytes, which more of torch's operations take."""
+    if cache.element_size() > 1:
+        return cache, rows
+    rows, largest = rows.float(), torch.finfo(cache.dtype).max
+    if scale is not None:
+        rows = rows / torch.as_tensor(scale, dtype=rows.dtype, device=rows.device).reshape(-1, 1)
+    return cache.view(torch.uint8), rows.clamp(-largest, largest).to(cache.dtype).view(torch.uint8)
+
+
+def _write_cache(
+    torch: Any, k_cache: Any, v_cache: Any, k: Any, v: Any, slots: Any, k_scale: Any = None, v_scale: Any = None
+) -> None:
     """Each slot takes the last token that names it."""
     pages, page_size = k_cache.shape[:2]
     capacity, tokens = pages * page_size, torch.arange(len(slots), device=slots.device)
     named = torch.where((slots >= 0) & (slots < capacity), slots.long(), capacity)
     last = tokens.new_full((capacity + 1,), -1).scatter_reduce(0, named, tokens, "amax")[:-1].view(pages, page_size)
-    for cache, rows in ((k_cache, k), (v_cache, v)) if len(slots) else ():
+    for cache, rows in (_stored(torch, k_cache, k, k_scale), _stored(torch, v_cache, v, v_scale)) if len(slots) else ():
         cache.copy_(torch.where(last[..., None, None] >= 0, rows[last], cache))
 
 
@@ -117,7 +129,7 @@ def _cache_peers(exact: Contender, shared: Arguments) -> list[Contender]:
     """torch's own assignment leaves open which token a shared slot gets, and asserts on an invalid one."""
     k_cache, v_cache, _, _, slots = exact.bind(shared)[0]
     valid = ((slots >= 0) & (slots < k_cache.size(0) * k_cache.size(1))).all()
-    if not (valid and k_cache.is_contiguous() and v_cache.is_contiguous()):
+    if not (valid and k_cache.element_size() > 1 and k_cache.is_contiguous() and v_cache.is_contiguous()):
         return [exact]
     usual = dataclasses.replace(exact, fn=lambda *args: _assign(None, *args), checked=False)
     return [dataclasses.replace(exact, name="torch, slot by slot"), usual]
@@ -151,16 +163,20 @@ def _in_slots(
     return Example(name, sample, **outcome)
 
 
-def _cache_case(tokens: int, pages: int, dtype: str) -> Case:
-    cache, rows = Random((pages, 16, 8, 128), dtype), Random((tokens, 8, 128), dtype)
+def _cache_case(tokens: int, pages: int, dtype: str, fp8: bool = False) -> Case:
+    dense, rows = Random((pages, 16, 8, 128), dtype), Random((tokens, 8, 128), dtype)
+    cache = ResultOf("astype", dense, {"dtype": "float8_e4m3fn"}) if fp8 else dense
     args = cache, cache, rows, rows, Random((tokens,), "int64", below=16 * pages)
-    return Case(f"write_cache {dtype} {tokens} tokens of 8x128", "write_cache", args, out=False, rtol=0, atol=0)
+    title = f"write_cache {dtype} {tokens} tokens of 8x128" + " to FP8" * fp8
+    return Case(title, "write_cache", args, out=False, rtol=0, atol=0)
 
 
 def _cache_cases(setup: Setup) -> Iterable[Case]:
     if not (setup.with_torch and setup.full_size):
         return [_cache_case(64, 256, "float32")]
-    return [_cache_case(tokens, 8192, "bfloat16") for tokens in (1, 64, 8192)]
+    return [_cache_case(tokens, 8192, "bfloat16") for tokens in (1, 64, 8192)] + [
+        _cache_case(8192, 8192, "bfloat16", fp8=True)
+    ]
 
 
 WRITE_CACHE = Record(

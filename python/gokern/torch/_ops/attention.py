@@ -20,13 +20,13 @@ def _keep(needs: Needs, result: Any, *args: Any) -> Values:
 def _gradient(name: str, formula: Callable[..., tuple[Tensor, Tensor]], by_torch: str) -> Gradient:
     def backward(needs: Needs, *grads_and_kept: Any) -> Values:
         *rest, out, lse = grads_and_kept
-        grads, args = rest[:-13], rest[-13:]
+        grads, args, precision = rest[:-14], rest[-14:-1], rest[-1]
         if surely(args[_V].size(-1) == 0):
             return tuple([torch.zeros_like(x) if need else None for x, need in zip(args, needs, strict=False)])
         if torch.is_grad_enabled() or needs[_MASK]:
             return _through(formula, needs, grads, args)
         if lse is None:  # as in a program that was exported with no gradient
-            out, lse = run(name, *args[:_RETURN_LSE], 1, *args[_RETURN_LSE + 1 :])
+            out, lse = run(name, *args[:_RETURN_LSE], 1, *args[_RETURN_LSE + 1 :], precision)
         grad, grad_lse = torch.zeros_like(out) if grads[0] is None else grads[0], grads[1] if grads[1:] else None
         ordered = int(torch.are_deterministic_algorithms_enabled())
         dq, dk, dv, *terms = run(f"{name}_backward", *args, out, lse, grad, grad_lse, ordered)

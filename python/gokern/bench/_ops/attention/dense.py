@@ -71,21 +71,23 @@ def _case(
     dim: int,
     *,
     dtype: str = "bfloat16",
+    value_dim: int | None = None,
     length_major: bool = False,
     **keywords: Any,
 ) -> Case:
     title = f"attention {dtype} b{batch} h{heads[0]}/{heads[1]} {lengths[0]}x{lengths[1]} d{dim}"
+    title += f"/{value_dim}" * bool(value_dim)
     title += "".join(f" {name}" for name, value in {**keywords, "length-major": length_major}.items() if value)
-    q, kv = (
-        Random((batch, length, count, dim), dtype, swapped=(1, 2))
+    arrays = tuple(
+        Random((batch, lengths[i], heads[i], width), dtype, swapped=(1, 2))
         if length_major
-        else Random((batch, count, length, dim), dtype)
-        for count, length in zip(heads, lengths, strict=True)
+        else Random((batch, heads[i], lengths[i], width), dtype)
+        for i, width in ((0, dim), (1, dim), (1, value_dim or dim))
     )
     # A mean of many values is small, and so must its error be. The first causal rows are means of few.
     rtol = TOLERANCES[dtype]
     atol = rtol if keywords.get("causal") else rtol * min(6 * lengths[1] ** -0.5, 1)
-    return Case(title, "attention", (q, kv, kv), out=False, keywords=keywords, rtol=rtol, atol=atol)
+    return Case(title, "attention", arrays, out=False, keywords=keywords, rtol=rtol, atol=atol)
 
 
 def _prefill(batch: int, heads: tuple[int, int], length: int, dim: int, **options: Any) -> Case:
@@ -119,6 +121,20 @@ def _cases(setup: Setup) -> Iterable[Case]:
         _prefill(1, plain, 8192, 128, causal=True, window=1024),
         _prefill(4, plain, 1024, 64, dtype="float32"),
         _prefill(4, plain, 2048, 128, dtype="float32", causal=True),
+        _prefill(4, plain, 2048, 128, dtype="float32"),
+        _prefill(4, plain, 2048, 128, dtype="float32", precision="tf32x3"),
+        _prefill(4, plain, 1024, 64, dtype="float32", precision="tf32x3", causal=True),
+        _prefill(8, plain, 1024, 32, dtype="float32"),
+        _case(1, plain, (1, 32768), 128, dtype="float32"),
+        _case(16, grouped, (1, 4096), 128, dtype="float32"),
+        _case(4, grouped, (1, 8192), 64, dtype="float64"),
+        _case(1, (2, 2), (100, 65536), 64, dtype="float32"),
+        _prefill(2, (1, 1), 4096, 512),
+        _prefill(2, (8, 8), 2048, 320, causal=True),
+        _prefill(1, (8, 8), 2048, 576, value_dim=512, causal=True),
+        _case(8, (16, 1), (1, 8192), 576, value_dim=512),
+        _prefill(4096, (8, 8), 16, 64),
+        _prefill(2048, (4, 4), 49, 32),
     ]
 
 
@@ -145,6 +161,7 @@ def _training_cases(setup: Setup) -> Iterable[Case]:
         _both_passes(1, (28, 4), 3001, 128, causal=True, length_major=True),
         _both_passes(32, (12, 12), 512, 64),
         _both_passes(2, (8, 4), 4096, 256, causal=True),
+        _both_passes(2, (1, 1), 4096, 512),
     ]
 
 

@@ -10,7 +10,7 @@ with the eps of the type computed in. Where a GPU rounds p to 16 bits it adds 1.
 which is about seven standard deviations.
 
 A sink counts as a key whose score is exact and whose value is zero. torch has neither that nor a softcap, so with
-those only the stated bound applies.
+those only the stated bound applies. So it does where torch would have to round `k` and `v`, as those of an FP8 cache.
 
 In an exact sample every weight is 0 or 1. Then neither torch nor the size of the scores counts.
 """
@@ -65,6 +65,7 @@ def _softmax(
     mask: Any = None,
     softcap: float | None = None,
     sinks: Any = None,
+    precision: str = "exact",
     **visibility: Any,
 ) -> _Softmax:
     scale, seen = max(q.size(3), 1) ** -0.5 if scale is None else scale, visible(q, k, **visibility)
@@ -134,7 +135,7 @@ def reference(
     **options: Any,
 ) -> Expected:
     """It works on the peer's device, since the scores of a test are many."""
-    torch, name = importlib.import_module("torch"), q.dtype.name
+    torch, name, alike = importlib.import_module("torch"), q.dtype.name, q.dtype == k.dtype
 
     def tensor(x: Any, dtype: Any = np.float64) -> Any:
         return None if x is None else torch.from_numpy(np.array(x, dtype, order="C")).to(formula.peer)
@@ -156,7 +157,7 @@ def reference(
             info = torch.finfo(dtype)
             weights = torch.maximum(p, info.tiny * p.amax(3, keepdim=True))  # subnormal ones are rounded coarsely
             bound += 1.5 * info.eps * (weights.square() @ v.square()).sqrt()
-        if sinks is None and options.get("softcap") is None:
+        if alike and sinks is None and options.get("softcap") is None:
             errors = (_torchs(torch, q, found, dtype).double() - result).abs().nan_to_num(0, 0)
             bound = torch.maximum(bound, 2 * errors.amax(3, keepdim=True))
     wide, blind = result.cpu().numpy(), addend.isneginf().all(3, keepdim=True).cpu().numpy()

@@ -38,6 +38,7 @@ def _translate(
     softcap: None = None,
     sinks: None = None,
     return_lse: bool = False,
+    precision: str = "exact",
     **options: Any,
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     torch, queries, keys = importlib.import_module("torch"), q.size(2), k.size(2)

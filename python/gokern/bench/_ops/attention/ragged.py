@@ -4,12 +4,12 @@ import functools
 import importlib
 import math
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..._record.cases import Case, Given, Random, Setup, both_passes_of
+from ..._record.cases import Case, Given, Random, ResultOf, Setup, both_passes_of
 from ..._record.dice import Dice
 from ..._record.ragged import by_sequence, expected_by_sequence, offsets, shuffled_table, split_packed, split_paged
 from ..._record.record import Record
@@ -105,6 +105,7 @@ def _ragged_case(
     page_size: int = 0,
     *,
     dtype: str = "bfloat16",
+    fp8: bool = False,
 ) -> Case:
     """Return a causal case, in pages if they have a size. Its cache and table have room to spare."""
     operation, q = "paged_attention" if page_size else "attention_varlen", Random((sum(queries), heads[0], dim), dtype)
@@ -116,13 +117,16 @@ def _ragged_case(
     else:
         kv, indices = Random((sum(keys), heads[1], dim), dtype), [offsets(queries)]
     pairs = sum(n * (2 * m - n + 1) // 2 for n, m in zip(queries, keys, strict=True))
-    moved = 2 * (sum(queries) * heads[0] + sum(keys) * heads[1]) * dim * (2 if dtype in HALVES else 4)
+    size = 2 if dtype in HALVES else 4
+    moved = 2 * (sum(queries) * heads[0] * size + sum(keys) * heads[1] * (1 if fp8 else size)) * dim
     title = f"{operation} {dtype} b{len(keys)} h{heads[0]}/{heads[1]} {about} d{dim}" + f" pages of {page_size}" * bool(
         page_size
     )
+    title += " in FP8" * fp8
+    cache = ResultOf("astype", kv, {"dtype": "float8_e4m3fn"}) if fp8 else kv
     rtol = TOLERANCES[dtype]
     atol = rtol * min(6 * min(m - n + 1 for n, m in zip(queries, keys, strict=True)) ** -0.5, 1)
-    args, work = (q, kv, kv, *map(Given, indices)), (moved, 4 * pairs * heads[0] * dim)
+    args, work = (q, cache, cache, *map(Given, indices)), (moved, 4 * pairs * heads[0] * dim)
     return Case(title, operation, args, out=False, keywords=keywords, rtol=rtol, atol=atol, work=work)
 
 
@@ -167,18 +171,44 @@ def _paged_cases(setup: Setup) -> Iterable[Case]:
         decoding(_between(512, 4096, 64), (64, 8), 64),
         decoding([16384, 3000, 700, 3300]),
         decoding([32768]),
+        decoding(_between(512, 4096, 64), fp8=True),
+        decoding(_between(512, 4096, 64), (64, 8), 64, fp8=True),
+        decoding([32768], fp8=True),
+        decoding(_between(512, 4096, 16), dtype="float32"),
+        _ragged_case("prefill 4096", [4096] * 4, [4096] * 4, (32, 8), 128, 16, fp8=True),
         *(_ragged_case("prefill 4096", [4096] * 4, [4096] * 4, (32, 8), 128, size) for size in (16, 256)),
         _ragged_case("prefill 512 of 8192", [512] * 4, [8192] * 4, (32, 8), 128, 16),
         _ragged_case("mixed", [1] * 63 + [2048], [*_between(512, 4096, 63), 3000], (32, 8), 128, 16),
     ]
 
 
+def _scaled(formula: Callable[..., Any], widen: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
+    """Let a formula take FP8 caches. `widen(q, cache, scale)` gives their values."""
+
+    def call(xp: Any, q: Any, k: Any, v: Any, *args: Any, k_scale: Any = None, v_scale: Any = None, **more: Any) -> Any:
+        if k.dtype.itemsize == 1:
+            k, v = (widen(q, x, 1 if scale is None else scale) for x, scale in ((k, k_scale), (v, v_scale)))
+        return formula(xp, q, k, v, *args, **more)
+
+    return call
+
+
+def _as_tensor(q: Any, cache: Any, scale: Any) -> Any:
+    return (cache.float() * importlib.import_module("torch").as_tensor(scale, device=q.device).reshape(-1, 1)).to(
+        q.dtype
+    )
+
+
+def _exactly(_: Any, cache: Any, scale: Any) -> Any:
+    return cache.astype(np.float64) * np.array(scale, np.float32).reshape(-1, 1)
+
+
 def _ragged_record(name: str, split: Any, **fields: Any) -> Record:
     return Record(
         name,
-        torch=by_sequence(split, torch_attention),
+        torch=_scaled(by_sequence(split, torch_attention), _as_tensor),
         numpy=by_sequence(split, numpy_attention),
-        reference=expected_by_sequence(split, reference),
+        reference=_scaled(expected_by_sequence(split, reference), _exactly),
         draw=functools.partial(_draw_ragged, split is split_paged),
         serves=ATTENTION.serves,
         like="attention",
