@@ -4,7 +4,7 @@
 // columns of its accumulators as suits its loads, and `store` puts the columns right.
 #pragma once
 #include "attention/softmax.cuh"
-#include "common/mma.cuh"
+#include "common/tf32x3.cuh"
 
 namespace gk {
 
@@ -200,12 +200,19 @@ template <class Config> struct Tf32x3Products : WarpProducts<Config> {
   using Fragment = Vec<u32, 4>;
   static constexpr bool prepares = false;
 
-  // Tensor cores ignore the last 13 bits, so a fragment is its own big part.
-  __device__ static Fragment small_of(Fragment f) {
+  using Split = Tf32Pair<Fragment>;
+
+  __device__ static Split split(const Fragment &f) {
+    // gridDim.z is 1. If ptxas knew the mask it would pass the loaded registers instead, and move them into pairs.
+    u32 mask = 0xffffdfff + gridDim.z;
+    Split parts;
 #pragma unroll
-    for (u32 &x : f.at)
-      x = __float_as_uint(product(rounded_sum(__uint_as_float(x), -__uint_as_float(x & 0xffffe000)), 1 + 0x1p-11f));
-    return f;
+    for (int i = 0; i < 4; ++i) {
+      parts.big.at[i] = f.at[i] & mask;
+      f32 rest = rounded_sum(__uint_as_float(f.at[i]), -__uint_as_float(parts.big.at[i]));
+      parts.small.at[i] = __float_as_uint(product(rest, 1 + 0x1p-11f));
+    }
+    return parts;
   }
 
   __device__ static f32 joined(f32 big, f32 small) { return fabs(small) < infinity<f32>() ? big + small : big; }
@@ -217,11 +224,12 @@ template <class Config> struct Tf32x3Products : WarpProducts<Config> {
       typename Base::Scores big = {};
 #pragma unroll
       for (int d = slice; d < slice + 32; d += 8) {
-        Fragment a = Q::fragment(dynamic_shared, row, 2 * d), small_a = small_of(a);
+        Split a = split(Q::fragment(dynamic_shared, row, 2 * d));
 #pragma unroll
         for (int j = 0; j < keys; j += 16) {
-          Fragment b = K::fragment(k, key + j, 2 * d);
-          mma<f32>(small + j / 2, small_a, b), mma<f32>(big + j / 2, a, b), mma<f32>(small + j / 2, a, small_of(b));
+          Split b = split(K::fragment(k, key + j, 2 * d));
+          mma<f32>(small + j / 2, a.small, b.big), mma<f32>(big + j / 2, a.big, b.big);
+          mma<f32>(small + j / 2, a.big, b.small);
         }
       }
 #pragma unroll
@@ -233,12 +241,10 @@ template <class Config> struct Tf32x3Products : WarpProducts<Config> {
 
   __device__ static void pv(typename Base::Acc &acc, const typename Base::Scores &probs, const u8 *v, int key) {
     using Tile = typename V::ColumnTile;
-    Fragment a[keys / 8], small_a[keys / 8];
+    Split a[keys / 8];
 #pragma unroll
-    for (int j = 0; j < keys / 8; ++j) {
-      a[j] = bit_cast<Fragment>(Vec<f32, 4>{probs[4 * j], probs[4 * j + 2], probs[4 * j + 1], probs[4 * j + 3]});
-      small_a[j] = small_of(a[j]);
-    }
+    for (int j = 0; j < keys / 8; ++j)
+      a[j] = split(bit_cast<Fragment>(Vec<f32, 4>{probs[4 * j], probs[4 * j + 2], probs[4 * j + 1], probs[4 * j + 3]}));
 #pragma unroll
     for (int d = 0; d < columns; d += 32) {
       f32 big[16] = {}, small[16] = {};
@@ -248,12 +254,12 @@ template <class Config> struct Tf32x3Products : WarpProducts<Config> {
           u32 offset = Tile::offset(key + first_column() + odd, threadIdx.x % 32 / 4 * 8) + j * 8 * 128;
           return load_run<4>(reinterpret_cast<const u32 *>(v + d / 32 * Tile::bytes + offset));
         };
-        Fragment even = load(0), odd = load(1), small_even = small_of(even), small_odd = small_of(odd);
+        Split even = split(load(0)), odd = split(load(1));
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          mma<f32>(small + 4 * i, small_a[j], even.at[i], odd.at[i]);
-          mma<f32>(big + 4 * i, a[j], even.at[i], odd.at[i]);
-          mma<f32>(small + 4 * i, a[j], small_even.at[i], small_odd.at[i]);
+          mma<f32>(small + 4 * i, a[j].small, even.big.at[i], odd.big.at[i]);
+          mma<f32>(big + 4 * i, a[j].big, even.big.at[i], odd.big.at[i]);
+          mma<f32>(small + 4 * i, a[j].big, even.small.at[i], odd.small.at[i]);
         }
       }
 #pragma unroll

@@ -10,10 +10,11 @@
 // tile that computes the scores again.
 //
 // A ragged batch's work tiles come from attention/tile_list.cuh. With pages, the producer is
-// attention/paged_tma.cuh.
+// attention/paged_tma.cuh or attention/paged_fp8.cuh.
 //
 // Limited by the tensor cores and their power; at small head sizes, by the exponentials.
 #pragma once
+#include "attention/paged_fp8.cuh"
 #include "attention/paged_tma.cuh"
 #include "attention/softmax.cuh"
 #include "attention/tile_list.cuh"
@@ -46,13 +47,13 @@ template <class Config> struct AttentionWgmma : Config {
   using Job = AttentionJob<Config>;
 
   static constexpr int threads = 128 * Warpgroups + (Warpgroups > 1 ? 128 : 32), resident = 1, rows = 64 * Warpgroups;
-  static constexpr bool waits_itself = true;
+  static constexpr bool waits_itself = true, fp8 = is_fp8<typename Job::Cache>;
 
   using T = typename Job::T;
   using Q = HeadTile<T, rows, HeadDim>;
   using K = HeadTile<T, TileN, HeadDim>;
   using V = HeadTile<T, TileN, HeadDimV>;
-  using Stager = AccumulatorStore<T, EpilogueStages>;
+  using Stager = AccumulatorStore<T, EpilogueStages ? EpilogueStages : 1>;
   using Softmax = OnlineSoftmax<TileN>;
   using Mask = MaskFragment<Job, TileN, PairedMask>;
   using KVPipeline = Pipeline<Stages, 1>;
@@ -76,7 +77,10 @@ template <class Config> struct AttentionWgmma : Config {
     int hidden_values;     // rows at the start of the first tile of values, which may hold anything too
     int invalid;           // an offset or a page is. This is known once its last keys have been loaded.
   };
-  using WholeWorkTile = pick<Job::ragged, RaggedWorkTile, DenseWorkTile>;
+  struct ScaledWorkTile : RaggedWorkTile {
+    f32 k_scale, v_scale;
+  };
+  using WholeWorkTile = pick<fp8, ScaledWorkTile, pick<Job::ragged, RaggedWorkTile, DenseWorkTile>>;
   struct WorkTileOfChunk : WholeWorkTile {
     int column;
   };
@@ -86,7 +90,7 @@ template <class Config> struct AttentionWgmma : Config {
   struct Shared {
     u8 q[QStages][Q::bytes];
     u8 stages[Stages][K::bytes > V::bytes ? K::bytes : V::bytes];
-    u8 epilogue[Warpgroups * 4 * EpilogueStages * Stager::bytes];
+    u8 epilogue[EpilogueStages ? Warpgroups * 4 * EpilogueStages * Stager::bytes : 8];
     KVPipeline kv_pipeline;
     QPipeline q_pipeline;
     WorkTile work_tiles[work_slots];
@@ -130,6 +134,10 @@ template <class Config> struct AttentionWgmma : Config {
   __device__ static WorkTile locate(const Params &p, u32 index) {
     WorkTile work = locate_rows(p.job, p.scheduler, index / Chunks);
     if constexpr (Chunks > 1) work.column = index % Chunks * HeadDimV;
+    if constexpr (fp8) {
+      u32 kv = p.job.group.quotient(u32(work.head));
+      work.k_scale = p.job.k_scale.of(kv), work.v_scale = p.job.v_scale.of(kv);
+    }
     return work;
   }
 
@@ -246,6 +254,7 @@ template <class Config> struct AttentionWgmma : Config {
       using A = typename Q::ColumnTile;
       using B = typename K::ColumnTile;
       u64 a = descriptor<A>(s.q[q_state.stage], warp / 4 * 64), b = descriptor<B>(s.stages[stage]);
+      if constexpr (HeadDim > 256) a += u32(key) >> 31;  // a zero, without which ptxas keeps every step's, and spills
       wgmma_fence();
 #pragma unroll
       for (int i = 0; i < HeadDim / 16; ++i) {
@@ -313,6 +322,7 @@ template <class Config> struct AttentionWgmma : Config {
       s.kv_pipeline.consumer_release(stage);
       // This also releases the earlier work tiles' slots.
       s.q_pipeline.consumer_release_each_if(QInRegs ? first : key + TileN == end, q_state.stage);
+      if constexpr (fp8) scale_rows(scores, {work().k_scale, work().k_scale});
       if (Mask::present || log2_scale.prescaled || key < unmasked_begin || key + TileN > unmasked_end) {
         Softmax::prescale(scores, p.job, log2_scale);
         if constexpr (Mask::present) mask.apply(scores);
@@ -361,7 +371,8 @@ template <class Config> struct AttentionWgmma : Config {
     }
 
     // A sequence's last rows go straight from the registers, since TMA would write on into the next sequence.
-    __device__ void store_last_rows(int count) {
+    // So do all rows where wide heads leave no room for EpilogueStages.
+    __device__ void store_from_registers(int count) {
       int row = threadIdx.x % 32 / 4, first = chunk_start(work(1)) + first_column(),
           columns = int(p.job.head_dim_v) - first;
       T *upper = p.job.out.at(work(1).batch, work(1).head, work(1).m0 + warp * 16 + row) + first;
@@ -379,14 +390,16 @@ template <class Config> struct AttentionWgmma : Config {
       upper = LaneReduction<4>::sum(both[0]), lower = LaneReduction<4>::sum(both[1]);
       if constexpr (Job::extended) upper = finish_row(0, upper_max, upper), lower = finish_row(8, lower_max, lower);
       f32 factors[] = {approximate_reciprocal(upper), approximate_reciprocal(lower)};
+      if constexpr (fp8) factors[0] *= work(1).v_scale, factors[1] *= work(1).v_scale;
       scale_rows(acc, factors);
       if (__any_sync(~0u, upper == 0 || lower == 0)) {
 #pragma unroll
         for (int i = 0; i < HeadDimV / 2; ++i) acc[i] = (row_of(i) ? lower : upper) == 0 ? 0 : acc[i];
       }
       if constexpr (Job::ragged) {
-        if (int count = valid_rows(); count < 16) return store_last_rows(count);
+        if (int count = valid_rows(); count < 16) return store_from_registers(count);
       }
+      if constexpr (EpilogueStages == 0) return store_from_registers(valid_rows());
       int m0 = first_row(work(1)) + warp * 16, z = p.out_strides.of(work(1).batch, work(1).head);
 #pragma unroll
       for (int j = 0; j < HeadDimV; j += 64) {
@@ -453,7 +466,7 @@ template <class Config> struct AttentionWgmma : Config {
 
   __device__ static void run(const Params &p) {
     Shared &s = *reinterpret_cast<Shared *>(aligned_shared());
-    if (threadIdx.x == 0) s.kv_pipeline.init(4 * Warpgroups), s.q_pipeline.init(128 * Warpgroups);
+    if (threadIdx.x == 0) s.kv_pipeline.init(4 * Warpgroups, fp8 ? 128 : 1), s.q_pipeline.init(128 * Warpgroups);
     if (threadIdx.x == 32) p.q.prefetch(), p.k.prefetch();
     if (threadIdx.x == 64) p.v.prefetch(), p.out.prefetch();
     __syncthreads();
@@ -463,14 +476,16 @@ template <class Config> struct AttentionWgmma : Config {
     // The shuffle tells the compiler that the value is warp-uniform, which keeps descriptors in uniform registers.
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp / 4 == Warpgroups) {
-      if constexpr (Warpgroups > 1) setmaxnreg_dec<Warpgroups == 2 ? 40 : 32>();
-      if constexpr (Job::paged) {
+      if constexpr (Warpgroups > 1) setmaxnreg_dec<fp8 ? 56 : Warpgroups == 2 ? 40 : 32>();
+      if constexpr (fp8) {
+        Fp8Producer<AttentionWgmma>{s}.produce(p);
+      } else if constexpr (Job::paged) {
         if (warp % 4 < Config::ProducerWarps) PagedProducer<AttentionWgmma>::produce(p, s, warp % 4);
       } else if (warp == 4 * Warpgroups && elect_one()) {
         produce(p, s);
       }
     } else {
-      if constexpr (Warpgroups > 1) setmaxnreg_inc<Warpgroups == 2 ? 232 : Warpgroups == 3 ? 160 : 112>();
+      if constexpr (Warpgroups > 1) setmaxnreg_inc<fp8 ? 224 : Warpgroups == 2 ? 232 : Warpgroups == 3 ? 160 : 112>();
       Vec<u32, 4> q_fragments[HeadDim / 16], probs[TileN / 16];
       f32 scores[TileN / 2], acc[HeadDimV / 2];
       AccTotals<HeadDimV, PromotionInterval> totals;

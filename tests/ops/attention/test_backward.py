@@ -63,6 +63,12 @@ def test_blocks_that_take_several_work_tiles(passes):
     passes.check(length, length, batch=batch, heads=(2 * batch, batch), causal=True)
 
 
+def test_the_cpu_takes_two_rounds_where_scores_and_sums_are_too_large_to_hold():
+    passes = ON_CPU.but(dim=2, value_dim=5500)
+    passes.check(110, 270, causal=True, window=200, with_lse=True, softcap=1.5, dropout=0.3, sinks=np.float32([1, 2]))
+    passes.check_packed([2, 5, 5, 30], [1, 270, 280, 290], causal=True)
+
+
 @each("passes", [WGMMA.tuned(paired=paired, head_splits=splits) for paired, splits in ((2, 1), (1, 1), (2, 3))])
 def test_pairs_of_work_tiles_and_split_heads(passes):
     passes.check(600, 600, batch=2, heads=(6, 1), causal=True, lengths=[600, 333])

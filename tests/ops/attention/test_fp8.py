@@ -35,6 +35,7 @@ CASES = [
     (on(TORCH, "float16"), E5M2, 80),
     (on(TORCH, "bfloat16"), E5M2, 256),
     (on(TORCH, "bfloat16", "mma"), E4M3, 64),
+    (on(TORCH, "float16", "wgmma"), E4M3, 144),
     (on(TORCH, "float16", "decode"), E4M3, 320),
     (on(TORCH, "float32"), E4M3, 64),
     (on(TORCH, "float16", "naive"), E5M2, 21),
@@ -67,6 +68,14 @@ def test_a_nan_that_is_seen_spreads(case, fp8, dim):
     for x in expected[:2]:
         x[0, :2] = x[1:21, 2:, 5] = np.nan
     ragged.check(case, sample, expected)
+
+
+@each("case, fp8, dim", CASES[2:4])
+def test_small_pages_and_an_invalid_one(case, fp8, dim):
+    sample = sample_of(case, fp8, heads=(4, 2), dim=dim, page_size=5, causal=False, k_scale=0.1, return_lse=True)
+    expected = ragged.expected_of(case, sample)
+    sample.args[3][3, 27] = -1
+    ragged.check(case, sample, ragged.with_nan(expected, ragged.tokens_of(3)))
 
 
 def test_refusals():

@@ -11,7 +11,7 @@ import (
 	"gokern/gokern/internal/tensor"
 )
 
-// The backward pass has two rounds, so that no two goroutines add to one number. In the first, a block of rows computes its
+// For many keys the backward pass has two rounds, so that no two goroutines add to one number. In the first, a block of rows computes its
 // attention again, for the statistics, and then dq. In the second, a step of keys goes through the rows that see it, for dk and dv.
 // kernels/attention/backward_job.cuh has the formulas.
 
@@ -23,13 +23,13 @@ type statistics struct{ base, factor, delta float64 }
 type backwardPass struct {
 	pass
 	of         backwardJob
-	statistics []statistics // by batch, head and query
+	statistics []statistics // by batch, head and query; nil if rows are weighed whole
 }
 
 type backwardWorker[T vec.Float] struct {
 	worker[T]
-	rows, grads, ds cpu.Buffer[T]
-	sums            cpu.Tree[T]
+	rows, grads, ds, slopes cpu.Buffer[T]
+	sums                    cpu.Tree[T]
 }
 
 func (j backwardJob) onCPU(m ops.Memory) error {
@@ -44,7 +44,6 @@ func (j backwardJob) onCPU(m ops.Memory) error {
 			}
 		}
 	}
-	p.statistics = cpu.Make[statistics](m.Scope, j.batch()*j.heads()*j.queries())
 	if j.out.Type == tensor.Float64 {
 		return runBackward[float64](p, &backwardWorkers64)
 	}
@@ -53,6 +52,10 @@ func (j backwardJob) onCPU(m ops.Memory) error {
 
 func runBackward[T vec.Float](p *backwardPass, workers *sync.Pool) error {
 	blocks, queries, keys := p.extent()
+	if p.isShort(keys) {
+		return runShortBackward[T](p, workers, queries, keys)
+	}
+	p.statistics = cpu.Make[statistics](p.memory.Scope, p.batch()*p.heads()*p.queries())
 	grain := grainProducts / (4 * (min(queries*p.group(), blockRows) + 16) * (min(keys, stepKeys) + 32) * (p.dim() + p.valueDim()))
 	err := cpu.Each(p.memory.Scope, workers, blocks, grain, func(w *backwardWorker[T], number int64) {
 		b := p.block(number)
@@ -112,6 +115,24 @@ func (w *backwardWorker[T]) times(p *backwardPass, a, b cpu.Matrix) []T {
 	return w.Multiply(p.memory.Scope, cpu.ChooseMethod(a.Rows, b), a, b)
 }
 
+// settle returns a row's statistics, and writes its term of the sinks' gradient. It takes the greatest score, the sum of the
+// exponentials below that, and the same sum weighted by dP.
+func (w *backwardWorker[T]) settle(p *backwardPass, b *block, row int64, rowMax, rowSum, dot float64) statistics {
+	sink := w.sinkOf(b, row)
+	s := statistics{base: max(rowMax, sink)}
+	rescale, ofSink := math.Exp(rowMax-s.base), sinkWeight(sink, s.base)
+	if total := rowSum*rescale + ofSink; total != 0 {
+		s.factor, s.delta = 1/total, dot*rescale*p.gain()/total
+		if present(p.of.gradLSE) {
+			s.delta -= float64(*(*float32)(b.row(&p.of.gradLSE, row).Data))
+		}
+	}
+	if present(p.of.sinkTerms) {
+		*(*T)(b.row(&p.of.sinkTerms, row).Data) = T(-ofSink * s.factor * s.delta)
+	}
+	return s
+}
+
 // takeRows computes a block's statistics and dq.
 func (w *backwardWorker[T]) takeRows(p *backwardPass, b *block) {
 	found, grads := w.attend(b, 0, 1), w.gather(&w.grads, b, &p.of.grad)
@@ -120,18 +141,7 @@ func (w *backwardWorker[T]) takeRows(p *backwardPass, b *block) {
 		for i, x := range found.accOf(row) {
 			dot += float64(x) * float64(w.grads[row*grads.Cols+int64(i)])
 		}
-		s, sink := p.statisticsOf(b, row), w.sinkOf(b, row)
-		*s = statistics{base: max(found.rowMax[row], sink)}
-		rescale, ofSink := math.Exp(found.rowMax[row]-s.base), sinkWeight(sink, s.base)
-		if total := found.rowSum[row]*rescale + ofSink; total != 0 {
-			s.factor, s.delta = 1/total, dot*rescale*p.gain()/total
-			if present(p.of.gradLSE) {
-				s.delta -= float64(*(*float32)(b.row(&p.of.gradLSE, row).Data))
-			}
-		}
-		if present(p.of.sinkTerms) {
-			*(*T)(b.row(&p.of.sinkTerms, row).Data) = T(-ofSink * s.factor * s.delta)
-		}
+		*p.statisticsOf(b, row) = w.settle(p, b, row, found.rowMax[row], found.rowSum[row], dot)
 	}
 	if p.dim() == 0 {
 		return
@@ -146,8 +156,13 @@ func (w *backwardWorker[T]) takeRows(p *backwardPass, b *block) {
 			vec.Add(acc, acc, w.times(p, ds, w.rowsOf(b, &p.k, start, keys).Transposed()))
 		}
 	})
+	w.storeRows(p, b, dq)
+}
+
+// storeRows scales and writes a block's dq.
+func (w *backwardWorker[T]) storeRows(p *backwardPass, b *block, dq []T) {
 	vec.Affine(dq, dq, 0, p.factor, 0)
-	for row := range b.count {
+	for row := int64(0); row < b.count && p.dim() > 0; row++ {
 		w.Store(b.row(&p.of.dq, row), dq[row*p.dim():])
 	}
 }
@@ -165,18 +180,31 @@ func (w *backwardWorker[T]) takeKeys(p *backwardPass, b block, lo, hi int64) {
 			if start, stop = max(start, lo), min(stop, hi); start >= stop {
 				continue
 			}
-			q, grads := w.gather(&w.rows, &b, &p.q), w.gather(&w.grads, &b, &p.of.grad)
-			probs, ds := w.weigh(p, &b, grads, start, stop-start)
-			dk, dv := acc[(start-lo)*p.dim():(stop-lo)*p.dim()], acc[split:][(start-lo)*p.valueDim():(stop-lo)*p.valueDim()]
-			vec.Add(dk, dk, w.times(p, ds.Transposed(), q.Transposed()))
-			vec.Add(dv, dv, w.times(p, probs.Transposed(), grads.Transposed()))
+			w.addToKeys(p, &b, acc[(start-lo)*p.dim():], acc[split+(start-lo)*p.valueDim():], start, stop)
 		}
 	})
+	w.storeKeys(p, &b, sums, lo, hi)
+}
+
+// addToKeys adds a block's part to dk and dv of the keys [lo, hi), and returns its dS.
+func (w *backwardWorker[T]) addToKeys(p *backwardPass, b *block, dk, dv []T, lo, hi int64) cpu.Matrix {
+	q, grads := w.gather(&w.rows, b, &p.q), w.gather(&w.grads, b, &p.of.grad)
+	probs, ds := w.weigh(p, b, grads, lo, hi-lo)
+	vec.Add(dk[:(hi-lo)*p.dim()], dk, w.times(p, ds.Transposed(), q.Transposed()))
+	vec.Add(dv[:(hi-lo)*p.valueDim()], dv, w.times(p, probs.Transposed(), grads.Transposed()))
+	return ds
+}
+
+// storeKeys writes dk, which it scales, and dv, which follows it.
+func (w *backwardWorker[T]) storeKeys(p *backwardPass, b *block, sums []T, lo, hi int64) {
+	split := (hi - lo) * p.dim()
 	if split > 0 {
 		vec.Affine(sums[:split], sums[:split], 0, p.factor, 0)
-		w.Store(w.rowsOf(&b, &p.of.dk, lo, hi-lo), sums)
+		w.Store(w.rowsOf(b, &p.of.dk, lo, hi-lo), sums)
 	}
-	w.Store(w.rowsOf(&b, &p.of.dv, lo, hi-lo), sums[split:])
+	if lo < hi {
+		w.Store(w.rowsOf(b, &p.of.dv, lo, hi-lo), sums[split:])
+	}
 }
 
 // weigh returns P, as dropout leaves it, and dS, for a block's rows and so many keys from start on. The rows of q have been gathered.
@@ -202,20 +230,35 @@ func (w *backwardWorker[T]) weigh(p *backwardPass, b *block, grads cpu.Matrix, s
 
 // weighRow turns a row's products with some keys into P, and its dP into dS.
 func (w *backwardWorker[T]) weighRow(p *backwardPass, b *block, row, start int64, probs, ds []T) {
-	s, gain := p.statisticsOf(b, row), p.gain()
 	drop(b, row, start, ds)
-	vec.Affine(ds, ds, 0, gain, -s.delta)
 	scale(b, probs, probs)
+	var slopes []T
 	if b.capped() {
 		softcap := p.memory.Float(p.softcap)
+		slopes = w.slopes.Take(int64(len(probs)))
 		for i, score := range probs {
-			ds[i] *= T(1 - float64(score)/softcap*(float64(score)/softcap))
+			slopes[i] = T(1 - float64(score)/softcap*(float64(score)/softcap))
 		}
 	}
 	w.applyMask(b, row, start, probs)
-	exponentials(probs, s.base)
+	var s statistics
+	if p.statistics != nil {
+		s = *p.statisticsOf(b, row)
+		exponentials(probs, s.base)
+	} else {
+		rowMax := max(float64(vec.Max(probs)), noMax)
+		exponentials(probs, rowMax)
+		total, _ := vec.Moments(probs, 0)
+		s = w.settle(p, b, row, rowMax, total, float64(vec.Dot(probs, ds)))
+		s.factor *= math.Exp(rowMax - s.base)
+	}
+	gain := p.gain()
 	vec.Affine(probs, probs, 0, s.factor, 0)
+	vec.Affine(ds, ds, 0, gain, -s.delta)
 	vec.Mul(ds, ds, probs)
+	if b.capped() {
+		vec.Mul(ds, ds, slopes)
+	}
 	if b.drops() {
 		drop(b, row, start, probs)
 		vec.Affine(probs, probs, 0, gain, 0)

@@ -76,8 +76,8 @@ func (j job) refusal(gpu *driver.Properties, variant ops.Variant) string {
 		return fmt.Sprintf("needs sm_80 or later, or float16 in heads of a multiple of 16 bytes, but this GPU is sm_%d", gpu.Arch)
 	case variant == wgmma && j.out.Type.Size() > 2:
 		return fmt.Sprintf("needs a 16-bit type, but the type is %v", j.out.Type)
-	case variant == wgmma && j.fp8():
-		return "needs a cache of q's type"
+	case variant == wgmma && j.fp8() && max(j.dim(), j.valueDim()) > mostColumns:
+		return fmt.Sprintf("needs head sizes up to %d for an FP8 cache", mostColumns)
 	case j.out.Type.Size() > 2 && (j.precision != ops.TF32x3 || j.fp8()):
 		return fmt.Sprintf(`needs a 16-bit type, or float32 throughout with precision="tf32x3", but the type is %v`, j.out.Type)
 	case j.dim() == 0 || max(j.dim(), j.valueDim()) > maxHeadDim:

@@ -38,7 +38,7 @@ func (j job) raggedRefusal(variant ops.Variant) string {
 		return "needs at least one page"
 	case !aligned && (j.paged() || j.k.Bytes()+j.v.Bytes() > 2*j.out.Bytes()+spareForCopies):
 		return "needs the rows of these keys and values to be contiguous and aligned to 16 bytes"
-	case variant == wgmma && j.paged() && j.pageSize()%swizzleRows != 0:
+	case variant == wgmma && j.paged() && !j.fp8() && j.pageSize()%swizzleRows != 0:
 		return fmt.Sprintf("needs a page size that is a multiple of %d, but it is %d", swizzleRows, j.pageSize())
 	}
 	return ""

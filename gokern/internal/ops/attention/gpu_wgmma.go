@@ -92,7 +92,7 @@ func (j job) chooseWgmmaTiling(gpu *driver.Properties, mostWarpgroups int64) (wg
 	if max(headDim, headDimV) <= 64 && !present(j.mask) { // with small heads, more warps hide more of the softmax
 		tilings = append(tilings, wgmmaTiling{warpgroups: 3, tileN: 128}, wgmmaTiling{warpgroups: 4, tileN: 64})
 	}
-	tilings = slices.DeleteFunc(tilings, func(t wgmmaTiling) bool { return t.warpgroups > mostWarpgroups })
+	tilings = slices.DeleteFunc(tilings, func(t wgmmaTiling) bool { return t.warpgroups > mostWarpgroups || (j.fp8() && t.warpgroups != 2) })
 	return ops.Choose(gpu, wgmmaCostsByArch, ops.RelativeTime, slices.Values(tilings), func(c *wgmmaCosts, t wgmmaTiling) float64 {
 		return []float64{1: c.OneWarpgroup, 2: 1, 3: c.ThreeWarpgroups, 4: c.FourWarpgroups}[t.warpgroups] * j.busiestScores(gpu, c, t)
 	})
@@ -114,13 +114,24 @@ func (j job) busiestScores(gpu *driver.Properties, c *wgmmaCosts, t wgmmaTiling)
 func (j job) wgmmaSharedBytes(t wgmmaTiling) int64 {
 	headDim, headDimV := j.chunkSizes()
 	return t.qStages*headTileBytes(64*t.warpgroups, headDim) + t.stages*headTileBytes(t.tileN, max(headDim, headDimV)) +
-		t.epilogueStages*headTileBytes(64*t.warpgroups, 64) + 512 + 128*ops.Bit(j.ragged != nil) + 1024
+		t.epilogueStages*headTileBytes(64*t.warpgroups, 64) + 512 + 128*ops.Bit(j.ragged != nil) + 1024 + j.stagingBytes(t)
+}
+
+// fp8Stages is how many tiles of codes kernels/attention/paged_fp8.cuh holds.
+const fp8Stages = 3
+
+// stagingBytes returns their size, with what an FP8 cache adds to the kernel's Shared.
+func (j job) stagingBytes(t wgmmaTiling) int64 {
+	return ops.Bit(j.fp8()) * (fp8Stages*t.tileN*ops.PowerOfTwo(max(j.dim(), j.valueDim(), 64)) + 128)
 }
 
 // withStages spends shared memory on stages, the most valuable first.
 func (j job) withStages(gpu *driver.Properties, t wgmmaTiling) wgmmaTiling {
 	t.stages, t.qStages, t.epilogueStages = 2, 1, 1
 	wishes := []*int64{&t.stages, &t.stages, &t.qStages, &t.epilogueStages, &t.stages, &t.stages}
+	if j.dim() > mostColumns { // without a third stage, keys cannot load while the last ones are in use
+		t.epilogueStages, wishes = 0, slices.Insert(wishes, 1, &t.epilogueStages)
+	}
 	for _, wish := range wishes {
 		if *wish++; j.wgmmaSharedBytes(t) > gpu.SharedPerBlock || (t.qInRegs && t.qStages > 1) {
 			*wish--
@@ -140,6 +151,9 @@ func (j job) planWgmma(b *ops.Builder, decodeQueries int64) error {
 	if t.stages < 2 || j.wgmmaSharedBytes(t) > b.GPU.SharedPerBlock || j.registers(t) > []int64{1: 224, 2: 208, 3: 144, 4: 96}[t.warpgroups] {
 		return b.Refuse("cannot fit the tiling %+v", t)
 	}
+	if j.fp8() && (t.warpgroups != 2 || t.tileN%32 != 0 || t.tileN > 128) {
+		return b.Refuse("needs 2 warpgroups and a tile_n of 32, 64, 96 or 128 for an FP8 cache, but the tiling is %+v", t)
+	}
 	var scheduler *ops.Params
 	workTiles, boxRows := j.workTiles(t.warpgroups), t.tileN
 	switch {
@@ -152,7 +166,9 @@ func (j job) planWgmma(b *ops.Builder, decodeQueries int64) error {
 		scheduler = j.planScheduler(b, t)
 	}
 	producerWarps := int64(1)
-	if j.paged() {
+	if j.fp8() {
+		boxRows = 1 // its maps are not used
+	} else if j.paged() {
 		both := j.pageSize() | t.tileN
 		boxRows = both & -both // the largest power of two that divides both
 		if boxes := t.tileN / boxRows; t.warpgroups > 1 {
@@ -163,7 +179,7 @@ func (j job) planWgmma(b *ops.Builder, decodeQueries int64) error {
 	g.Shared = j.wgmmaSharedBytes(t)
 	kernel := j.kernel(wgmma, "wgmma", "AttentionWgmma", ops.Config{
 		"HeadDim": headDim, "HeadDimV": headDimV, "Chunks": chunksOf(j.valueDim()), "Warpgroups": t.warpgroups, "TileN": t.tileN, "BoxRows": boxRows, "QInRegs": t.qInRegs,
-		"Stages": t.stages, "QStages": t.qStages, "EpilogueStages": t.epilogueStages, "ProducerWarps": producerWarps,
+		"Stages": t.stages, "QStages": t.qStages, "EpilogueStages": t.epilogueStages, "ProducerWarps": producerWarps, "Fp8Stages": fp8Stages,
 		"PairedMask": j.pairedMask(), "PromotionInterval": b.PromotionInterval(j.visibleKeys(), t.tileN, ops.MaxChain(j.out.Type)),
 	})
 	kernel.Ranking = ranking
