@@ -1,7 +1,7 @@
 // FlashAttention on the CUDA cores, for any type, layout and head size: out = softmax(scale q kᵀ + mask) v.
 //
 // A group of ThreadsPerRow threads has RowsPerThread queries. Of each, a thread has two 16-byte vectors of the scores
-// for a tile of keys, and two of the result. A block takes as many columns of the result as a tile has keys. q and k,
+// for a tile of keys, and two of each of Panels of the result. A panel has as many columns as a tile has keys. q and k,
 // and then v, are double-buffered through shared memory tile_k at a time, in row-major order.
 //
 // With few queries it Decodes: the rows are those of all the query heads of one KV head, which so read their keys once
@@ -19,7 +19,7 @@
 namespace gk {
 
 template <class Config> struct AttentionTiled : Config {
-  using Config::Decodes;
+  using Config::Decodes, Config::Panels;
   using Config::Threads, Config::ThreadsPerRow, Config::RowsPerThread, Config::PromotionInterval;
   using Config::Vectorized;  // the rows of q, k and v are whole aligned vectors, of as many elements as C's
   using Job = AttentionJob<Config>;
@@ -32,6 +32,7 @@ template <class Config> struct AttentionTiled : Config {
                        tile_rows = RowsPerThread * row_groups;
   static constexpr int width = 16 / sizeof(C), thread_n = 2 * width, tile_n = ThreadsPerRow * thread_n,
                        tile_k = 8 * width;
+  static constexpr int thread_columns = Panels * thread_n;
   using Acc = C[RowsPerThread][thread_n];
 
   // Two groups are interleaved, so that neighbouring lanes read the same 16 bytes of k and v.
@@ -44,7 +45,7 @@ template <class Config> struct AttentionTiled : Config {
   __device__ static int key(int j) { return lane() + j * ThreadsPerRow; }
   __device__ static int column(int j) { return (lane() + j / width * ThreadsPerRow) * width + j % width; }
 
-  __device__ static constexpr int row_of(int sum) { return sum / thread_n; }
+  __device__ static constexpr int row_of(int sum) { return sum / thread_columns; }
 
   struct Params {
     Job job;
@@ -126,7 +127,8 @@ template <class Config> struct AttentionTiled : Config {
   }
 
   // The stage has the values of the tile's keys from `begin` on.
-  __device__ static void add_pv(Acc &acc, const Shared &s, const Stage &stage, int begin) {
+  __device__ static void add_pv(C (&acc)[RowsPerThread][thread_columns], int panel, const Shared &s, const Stage &stage,
+                                int begin) {
     Acc part = {};
 #pragma unroll
     for (int first = 0; first < tile_k; first += width) {
@@ -147,7 +149,7 @@ template <class Config> struct AttentionTiled : Config {
     }
 #pragma unroll
     for (int i = 0; i < RowsPerThread * thread_n; ++i)
-      acc[i / thread_n][i % thread_n] += part[i / thread_n][i % thread_n];
+      acc[i / thread_n][panel * thread_n + i % thread_n] += part[i / thread_n][i % thread_n];
   }
 
   // Of what remains, how much lies in a tile.
@@ -184,8 +186,9 @@ template <class Config> struct AttentionTiled : Config {
     if constexpr (Decodes) kv = head, queries *= job.group.value;
     auto head_of = [&](i64 m) -> u32 { return Decodes ? kv * job.group.value + job.group.remainder(u32(m)) : head; };
     auto query_of = [&](i64 m) -> i64 { return Decodes ? job.group.quotient(u32(m)) : m; };
-    i64 column0 = i64(p.chunks.remainder(blockIdx.x)) * tile_n;
-    int rows = clamp_to(tile_rows, queries - m0), columns = clamp_to(tile_n, job.head_dim_v - column0), write_stage = 0;
+    i64 column0 = i64(p.chunks.remainder(blockIdx.x)) * Panels * tile_n;
+    int rows = clamp_to(tile_rows, queries - m0), columns = clamp_to(Panels * tile_n, job.head_dim_v - column0),
+        write_stage = 0;
     VisibleRange<i64> visible;
     if constexpr (Job::ragged) visible = job.template visible<i64>(sequence);
     else visible = job.template visible<i64>(batch);
@@ -212,9 +215,9 @@ template <class Config> struct AttentionTiled : Config {
       copy<tile_k, Job::paged>(s.stages[write_stage].qk.k, job.k, keys_from(job.k, first, d),
                                clamp_to(tile_n, end - first), valid_k);
     };
-    auto load_v = [&](i64 first) {
-      copy<tile_n, Job::paged>(s.stages[write_stage].v, job.v, keys_from(job.v, first, column0),
-                               clamp_to(tile_k, end - first), columns);
+    auto load_v = [&](i64 first, int panel) {
+      copy<tile_n, Job::paged>(s.stages[write_stage].v, job.v, keys_from(job.v, first, column0 + panel * tile_n),
+                               clamp_to(tile_k, end - first), columns - panel * tile_n);
     };
     // Returns the stage that was filled last, and frees the other to be filled.
     auto next_stage = [&]() -> const Stage & {
@@ -224,8 +227,8 @@ template <class Config> struct AttentionTiled : Config {
     };
 
     C row_max[RowsPerThread], row_sums[RowsPerThread] = {};
-    Acc acc = {};
-    RescaledTotals<C, RowsPerThread * thread_n, RowsPerThread, PromotionInterval, row_of> totals;
+    C acc[RowsPerThread][thread_columns] = {};
+    RescaledTotals<C, RowsPerThread * thread_columns, RowsPerThread, PromotionInterval, row_of> totals;
 #pragma unroll
     for (C &t : row_max) t = -infinity<C>();
     if (begin < end) load_qk(begin, 0);
@@ -237,7 +240,7 @@ template <class Config> struct AttentionTiled : Config {
       do {
         const Stage &stage = next_stage();
         if (d + tile_k < job.head_dim) load_qk(first, d + tile_k);
-        else load_v(first);
+        else load_v(first, 0);
         add_qk(scores, stage);
       } while ((d += tile_k) < job.head_dim);
 
@@ -262,6 +265,8 @@ template <class Config> struct AttentionTiled : Config {
 #pragma unroll
         for (int j = 0; j < thread_n; ++j)
           acc[i][j] *= rescale, added += s.probs[row(i)][key(j)] = exp_below(new_max, scores[i][j]);
+#pragma unroll
+        for (int j = thread_n; j < thread_columns; ++j) acc[i][j] *= rescale;
         if constexpr (Job::drops) {
 #pragma unroll 1
           for (int j = 0; j < thread_n; ++j)
@@ -273,12 +278,16 @@ template <class Config> struct AttentionTiled : Config {
       totals.rescale(rescales);
 
       int keys = clamp_to(tile_n, end - first);
+#pragma unroll
+      for (int panel = 0; panel < Panels; ++panel) {
 #pragma unroll 1
-      for (int j = 0; j < keys; j += tile_k) {
-        const Stage &stage = next_stage();
-        if (j + tile_k < keys) load_v(first + j + tile_k);
-        else if (first + tile_n < end) load_qk(first + tile_n, 0);
-        add_pv(acc, s, stage, j);
+        for (int j = 0; j < keys; j += tile_k) {
+          const Stage &stage = next_stage();
+          if (j + tile_k < keys) load_v(first + j + tile_k, panel);
+          else if (panel + 1 < Panels) load_v(first, panel + 1);
+          else if (first + tile_n < end) load_qk(first + tile_n, 0);
+          add_pv(acc, panel, s, stage, j);
+        }
       }
       if (totals.due(u32(first - begin) / tile_n + 1)) totals.promote(acc[0], row_sums);
     }
@@ -295,7 +304,7 @@ template <class Config> struct AttentionTiled : Config {
       if (Decodes && p.split.splits.value > 1) {
         C *to = p.split.at(batch, head_of(m), query_of(m), split);
 #pragma unroll
-        for (int j = 0; j < thread_n; ++j)
+        for (int j = 0; j < thread_columns; ++j)
           if (row(i) < rows && column(j / width * width) < columns) to[column0 + column(j)] = acc[i][j];
         if (row(i) < rows && column0 + lane() == 0) store_run(to + p.split.pitch - 2, Vec<C, 2>{row_max[i], total});
         continue;
@@ -305,7 +314,7 @@ template <class Config> struct AttentionTiled : Config {
             job.finish_row(row_max[i], total, batch, head_of(m), query_of(m), row(i) < rows && column0 + lane() == 0);
       T *to = job.out.at(batch, head_of(m), query_of(m), column0);
 #pragma unroll
-      for (int j = 0; j < thread_n; ++j)
+      for (int j = 0; j < thread_columns; ++j)
         if (row(i) < rows && column(j) < columns)
           to[column(j) * job.out.column] = convert<T>(total == 0 ? 0 : divide(acc[i][j], total));
     }

@@ -13,7 +13,7 @@ from support.harness import each
 from support.sanitizer import check_tightly
 
 DECODING = [
-    on_gpu("tiled", "bfloat16", 20).but(backend=SM_75),
+    on_gpu("tiled", "bfloat16", 132).but(backend=SM_75),
     on_gpu("default", "float32", 128),
     on_gpu("default", "float32", 201),
     on_gpu("default", "float64", 64),

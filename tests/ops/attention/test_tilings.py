@@ -68,7 +68,8 @@ def test_splits_that_meet(knobs, queries, dim):
 @pytest.mark.sanitize
 @each("variant, dtype", [("tiled", "float32"), ("mma", "float16"), ("decode", "float16"), ("wgmma", "float16")])
 def test_promoted_sums_follow_a_rising_maximum(variant, dtype):
-    case = on_gpu(tuned(variant, promotion_interval=16 if variant == "decode" else 256), dtype, 64)
+    unsplit = {"decodes": 1} if variant == "tiled" else {}
+    case = on_gpu(tuned(variant, promotion_interval=16 if variant == "decode" else 256, **unsplit), dtype, 64)
     q, k, v = case.operands(70, 1100, heads=2, guard=0)
     k *= np.linspace(0, 8, 1100).astype(dtype)[:, None]
     check_tightly(case, q, k, v, causal=True)

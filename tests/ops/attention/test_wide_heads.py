@@ -1,4 +1,4 @@
-"""Head sizes above 256, whose results tensor cores take in chunks."""
+"""Head sizes above 256, whose results are computed in chunks."""
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from support.sanitizer import check_tightly
 SIZES = (512, 512), (576, 512), (264, 264), (1024, 1000)
 SIMULATED = [(on_gpu(variant, "bfloat16", 16).but(backend=SM_90), 264) for variant in ("wgmma", "decode")]
 ON_GPU = [(on_gpu(name, "bfloat16", dim), wide) for name in ("wgmma", "mma", "decode") for dim, wide in SIZES]
+ON_GPU += [(on_gpu("tiled", "float32", 40), 512), (on_gpu("tiled", "float64", 40), 300)]
 
 
 @each("case, value_dim", SIMULATED + ON_GPU)

@@ -17,7 +17,7 @@ type threadTiling struct {
 
 func (t threadTiling) queries() int64 { return t.threads / t.threadsPerRow * t.rowsPerThread }
 
-// tileN returns the keys of a tile, and the columns of a block's result.
+// tileN returns the keys of a tile, and the columns of a panel of the result.
 func (t threadTiling) tileN() int64 { return 2 * t.vector * t.threadsPerRow }
 
 func (t threadTiling) sharedBytes() int64 {
@@ -37,8 +37,26 @@ func (j job) vectorized() bool {
 	return whole(j.q) && whole(j.k) && whole(j.v)
 }
 
+// mostPanels is how many a thread of one or two rows has the registers for.
+const mostPanels = 4
+
+// tiledChunks returns over how many blocks the columns of the result are cut. Each computes the scores again.
+func (j job) tiledChunks(t threadTiling) int64 {
+	if t.rowsPerThread > 2 {
+		return ops.CeilDiv(j.valueDim(), t.tileN())
+	}
+	return ops.CeilDiv(j.valueDim(), mostPanels*t.tileN())
+}
+
+func (j job) panels(t threadTiling) int64 {
+	return ops.CeilDiv(j.valueDim(), j.tiledChunks(t)*t.tileN())
+}
+
+// mostRows returns how many a thread should take.
+func (j job) mostRows(t threadTiling) int64 { return 4 >> ops.Bit(j.valueDim() > t.tileN()) }
+
 func (j job) tiledBlocks(t threadTiling) int64 {
-	return j.batch() * j.heads() * ops.CeilDiv(j.queries(), t.queries()) * ops.CeilDiv(j.valueDim(), t.tileN())
+	return j.batch() * j.heads() * ops.CeilDiv(j.queries(), t.queries()) * j.tiledChunks(t)
 }
 
 func (t threadTiling) Knobs() map[string]int64 {
@@ -61,9 +79,9 @@ func (j job) acrossColumns() threadTiling {
 func (j job) chooseThreadTiling(gpu *driver.Properties) (threadTiling, *ops.Ranking) {
 	t := j.acrossColumns()
 	var tilings []threadTiling
-	for _, each := range [][2]int64{{128, 1}, {128, 2}, {128, 4}, {256, 4}} {
+	for _, each := range [][2]int64{{128, 1}, {128, 2}, {128, j.mostRows(t)}, {256, j.mostRows(t)}} {
 		t.threads, t.rowsPerThread = each[0], each[1]
-		if t.sharedBytes() <= gpu.SharedPerBlock && t.threads <= max(2*t.tileN(), 128) { // only wide tiles gain from 256
+		if t.sharedBytes() <= gpu.SharedPerBlock && !slices.Contains(tilings, t) && t.threads <= max(2*t.tileN(), 128) { // only wide tiles gain from 256
 			tilings = append(tilings, t)
 		}
 	}
@@ -79,7 +97,7 @@ func (j job) chooseThreadTiling(gpu *driver.Properties) (threadTiling, *ops.Rank
 // hasFewQueries reports whether the queries of one head would leave most of a tile empty, or most of the GPU idle.
 func (j job) hasFewQueries(gpu *driver.Properties) bool {
 	t := j.acrossColumns()
-	t.threads, t.rowsPerThread = 128, 4
+	t.threads, t.rowsPerThread = 128, j.mostRows(t)
 	if long := j.visibleKeys() >= 1024; j.queries() > fewQueries {
 		return long && 2*j.tiledBlocks(t) <= gpu.SMs
 	}
@@ -93,7 +111,7 @@ func (j job) decodingTiling() threadTiling {
 	if j.rows() <= 16 {
 		t.threadsPerRow = max(t.threadsPerRow, 8)
 	}
-	for t.queries() < j.rows() && t.rowsPerThread < 4 {
+	for t.queries() < j.rows() && t.rowsPerThread < j.mostRows(t) {
 		t.rowsPerThread *= 2
 	}
 	return t
@@ -101,7 +119,7 @@ func (j job) decodingTiling() threadTiling {
 
 // tiledSplits returns over how many blocks to split the keys, so that they make one wave or, if lengths differ, a few.
 func (j job) tiledSplits(typical job, t threadTiling, wave, rowBytes int64) int64 {
-	blocks := typical.batch() * j.kvHeads() * ops.CeilDiv(typical.rows(), t.queries()) * ops.CeilDiv(j.valueDim(), t.tileN())
+	blocks := typical.batch() * j.kvHeads() * ops.CeilDiv(typical.rows(), t.queries()) * j.tiledChunks(t)
 	if (j.ragged != nil || present(j.lengths)) && typical.batch() > 1 {
 		wave *= 4
 	}
@@ -129,7 +147,7 @@ func (j job) planTiled(b *ops.Builder) error {
 	blocksPerSM, splits, partials := 256/t.threads, int64(1), j.out
 	if decodes {
 		if t.rowsPerThread == 1 { // it is limited by the bytes in flight
-			blocksPerSM = b.Knob("blocks_per_sm", max(min(3*128/t.threads, b.GPU.SharedPerBlock/t.sharedBytes()), 1), 1, 4)
+			blocksPerSM = b.Knob("blocks_per_sm", max(min((2+ops.Bit(j.panels(t) == 1))*128/t.threads, b.GPU.SharedPerBlock/t.sharedBytes()), 1), 1, 4)
 		}
 		splits = b.Knob("kv_splits", j.tiledSplits(typical, t, blocksPerSM*b.GPU.SMs, pitch*compute.Size()), 1, mostTiledSplits)
 	}
@@ -137,12 +155,12 @@ func (j job) planTiled(b *ops.Builder) error {
 		partials = b.Scratch(tensor.Dense(compute, tensor.Shape{j.batch(), j.heads(), j.queries(), splits * pitch}, nil))
 	}
 	split := new(ops.Params).Struct("partials", headsOf(partials, j.ragged != nil)).Divisor("splits", splits).Int("pitch", pitch)
-	chunks := ops.CeilDiv(j.valueDim(), t.tileN())
+	chunks := j.tiledChunks(t)
 	list, tiles := j.rowTiles(b, t.queries(), heads)
 	g := ops.Grid(tiles*splits*chunks, 1, t.threads)
 	g.Shared = t.sharedBytes()
 	kernel := j.kernel(tiled, "tiled", "AttentionTiled", ops.Config{
-		"Threads": t.threads, "ThreadsPerRow": t.threadsPerRow, "RowsPerThread": t.rowsPerThread, "Vectorized": j.vectorized(), "Decodes": decodes,
+		"Threads": t.threads, "ThreadsPerRow": t.threadsPerRow, "RowsPerThread": t.rowsPerThread, "Vectorized": j.vectorized(), "Decodes": decodes, "Panels": j.panels(t),
 		"BlocksPerSM": blocksPerSM, "PromotionInterval": b.PromotionInterval(ops.CeilDiv(j.visibleKeys(), splits), t.tileN(), float32Chain),
 	})
 	kernel.Ranking = ranking

@@ -130,6 +130,7 @@ def _cases(setup: Setup) -> Iterable[Case]:
         _case(4, grouped, (1, 8192), 64, dtype="float64"),
         _case(1, (2, 2), (100, 65536), 64, dtype="float32"),
         _prefill(2, (1, 1), 4096, 512),
+        _prefill(2, (1, 1), 4096, 512, dtype="float32"),
         _prefill(2, (8, 8), 2048, 320, causal=True),
         _prefill(1, (8, 8), 2048, 576, value_dim=512, causal=True),
         _case(8, (16, 1), (1, 8192), 576, value_dim=512),
