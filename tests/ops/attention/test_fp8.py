@@ -11,6 +11,7 @@ from ops.attention import ragged
 from sim.simulated import SM_90
 from support.backends import NUMPY, TORCH
 from support.harness import Case, each
+from support.knobs import tuned
 from support.tensors import assert_same
 from support.tracing import compiled
 
@@ -76,6 +77,16 @@ def test_small_pages_and_an_invalid_one(case, fp8, dim):
     expected = ragged.expected_of(case, sample)
     sample.args[3][3, 27] = -1
     ragged.check(case, sample, ragged.with_nan(expected, ragged.tokens_of(3)))
+
+
+@pytest.mark.sanitize
+@each("backend, variant, knobs", [(TORCH, "wgmma", {"tile_n": 32}), (TORCH, "decode", {"workers": 2})])
+def test_blocks_that_take_many_work_tiles(backend, variant, knobs):
+    case = on(backend, "bfloat16", tuned(variant, **knobs))
+    sizes = {"queries": (1, 3, 2, 1), "keys": (70, 3, 0, 33), "heads": (330, 3), "dim": 32}
+    ragged.check(
+        case, sample_of(case, E4M3, **sizes, k_scale=np.float32([0.1, 0.2, 0.05]), v_scale=np.float32([1, 2, 3]))
+    )
 
 
 def test_refusals():

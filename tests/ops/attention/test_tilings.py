@@ -56,6 +56,12 @@ def test_blocks_that_stay_for_ten_pieces(knobs):
 
 
 @pytest.mark.sanitize
+@each("queries, keys", [(9, 13), (16, 30)])
+def test_many_short_sequences(queries, keys):
+    check_ragged(on_gpu("default", "bfloat16", 32), queries, keys, batch=70, heads=8)
+
+
+@pytest.mark.sanitize
 @knobs(*({"kv_splits": splits, "cluster_merge": 2} for splits in (2, 3, 8)), {"kv_splits": 3, "cluster_merge": 1})
 @each("queries, dim", [(1, 128), (5, 80), (23, 16)])
 def test_splits_that_meet(knobs, queries, dim):

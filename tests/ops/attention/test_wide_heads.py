@@ -1,10 +1,11 @@
 """Head sizes above 256, whose results are computed in chunks."""
 
 import numpy as np
+import pytest
 
 from ops.attention import backward, ragged
 from ops.attention.backward import Passes
-from ops.attention.cases import on_gpu
+from ops.attention.cases import check_ragged, on_gpu
 from sim.simulated import SM_90
 from support.backends import TORCH
 from support.harness import each
@@ -22,6 +23,12 @@ def test_dense(case, value_dim):
     queries, lengths = 3 if case.variant == "decode" else 131, holding(np.int32([150, 70]), guard=0)
     args = case.operands(queries, 150, batch=2, kv_heads=1, value_dim=value_dim, guard=0)
     check_tightly(case, *args, causal=True, kv_lengths=lengths, return_lse=True)
+
+
+@pytest.mark.sanitize
+@each("case", [on_gpu("wgmma", "bfloat16", 16)])
+def test_blocks_that_take_several_chunks(case):
+    check_ragged(case, 5, 70, batch=2, heads=75, kv_heads=1, value_dim=520)
 
 
 @each("case", ragged.on(TORCH, [("default", "bfloat16"), ("mma", "float16")]))
