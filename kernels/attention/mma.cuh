@@ -69,7 +69,7 @@ template <class Config> struct AttentionMma : Config {
     for (int j = 0; j < Columns; j += 128 / sizeof(Cache)) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + j));
   }
 
-  __device__ static u8 *stage_at(int stage) { return dynamic_shared + Q::bytes + stage * (K::bytes + V::bytes); }
+  __device__ static u8 *stage_at(int stage) { return Products::stage_at(stage); }
 
   // Copies `count` keys and their values into a stage.
   template <class KeyRow, class ValueRow>
@@ -167,7 +167,7 @@ template <class Config> struct AttentionMma : Config {
       load_stage(stage == 0 ? Stages - 1 : stage - 1, tile + (Stages - 1) * tile_keys);
 
       f32 scores[KeysPerWarp / 2] = {}, rescales[2];
-      products.qk(scores, warp_row, stage_at(stage), warp_key);
+      products.qk(scores, warp_row, stage, warp_key);
       Softmax::prescale(scores, job, log2_scale);
       if constexpr (Mask::present) mask.apply(scores);
       if (key + KeysPerWarp > ends[0]) Softmax::template mask_columns<false>(scores, ends[0] - key, ends[1] - key);
@@ -176,7 +176,7 @@ template <class Config> struct AttentionMma : Config {
       if constexpr (Job::drops)
         job.template drop<false>(scores, rows.batch, {rows.head(upper), rows.head(lower)},
                                  {rows.query(upper), rows.query(lower)}, key - visible.begin(0));
-      Products::pv(acc, scores, stage_at(stage) + K::bytes + warp_column * sizeof(Cache) * tile_keys, warp_key);
+      Products::pv(acc, scores, stage, warp_key, warp_column);
       if (totals.due((tile - begin) / tile_keys + 1)) totals.promote(acc, softmax.row_sum);
     }
     totals.finish(acc, softmax.row_sum);

@@ -36,6 +36,15 @@ template <class Config> struct WarpProducts {
   using V = StoredTile<Cache, keys * Config::WarpsN, Config::HeadDimV>;
   using Scores = f32[keys / 2];
   using Acc = f32[columns / 2];
+
+  // Shared memory has q, and then the stages, each of k and v.
+  __device__ static u8 *stage_at(int stage) { return dynamic_shared + Q::bytes + stage * (K::bytes + V::bytes); }
+
+  // From a column on that begins a line.
+  __device__ static const u8 *values_at(int stage, int column) {
+    if constexpr (Config::WarpsV == 1) return stage_at(stage) + K::bytes;
+    else return stage_at(stage) + K::bytes + column * int(sizeof(Cache)) * V::ColumnTile::rows;
+  }
 };
 
 // For 16-bit types.
@@ -52,21 +61,24 @@ template <class Config> struct HalfProducts : WarpProducts<Config> {
     for (int d = 0; d < dim; d += 16) q_fragments[d / 16] = Q::fragment(dynamic_shared, row, d);
   }
 
-  __device__ void qk(typename Base::Scores &scores, int row, const u8 *k, int key) const {
+  __device__ void qk(typename Base::Scores &scores, int row, int stage, int key) const {
 #pragma unroll
     for (int d = 0; d < dim; d += 16) {
       auto a = q_in_regs ? q_fragments[d / 16] : Q::fragment(dynamic_shared, row, d);
 #pragma unroll
-      for (int j = 0; j < keys; j += 16) mma_halves<T>(scores + j / 2, a, K::fragment(k, key + j, d));
+      for (int j = 0; j < keys; j += 16)
+        mma_halves<T>(scores + j / 2, a, K::fragment(Base::stage_at(stage), key + j, d));
     }
   }
 
-  __device__ static void pv(typename Base::Acc &acc, const typename Base::Scores &probs, const u8 *v, int key) {
+  __device__ static void pv(typename Base::Acc &acc, const typename Base::Scores &probs, int stage, int key,
+                            int column) {
 #pragma unroll
     for (int j = 0; j < keys; j += 16) {
       auto a = OnlineSoftmax<keys>::template fragment<T>(probs, j / 16);
 #pragma unroll
-      for (int d = 0; d < columns; d += 16) mma_halves<T>(acc + d / 2, a, V::transposed_fragment(v, key + j, d));
+      for (int d = 0; d < columns; d += 16)
+        mma_halves<T>(acc + d / 2, a, V::transposed_fragment(Base::values_at(stage, column), key + j, d));
     }
   }
 
@@ -142,14 +154,14 @@ template <class Config> struct Fp8Products : WarpProducts<Config> {
             widen_fp8_pair<f16, Cache>(first >> 16), widen_fp8_pair<f16, Cache>(second >> 16)};
   }
 
-  __device__ void qk(typename Base::Scores &scores, int row, const u8 *k, int key) const {
+  __device__ void qk(typename Base::Scores &scores, int row, int stage, int key) const {
 #pragma unroll
     for (int d = 0; d < dim; d += 32) {
       Vec<u32, 4> a[] = {q_in_regs ? q_fragments[d / 16] : q_fragment(row, d),
                          q_in_regs ? q_fragments[d / 16 + 1] : q_fragment(row, d + 16)};
 #pragma unroll
       for (int j = 0; j < keys; j += 16) {
-        auto codes = K::fragment(k, key + j, d / 2);
+        auto codes = K::fragment(Base::stage_at(stage), key + j, d / 2);
 #pragma unroll
         for (int i = 0; i < 2; ++i)
           mma_halves<f16>(scores + j / 2, a[i], widened(codes.at[2 * i], codes.at[2 * i + 1]));
@@ -158,14 +170,14 @@ template <class Config> struct Fp8Products : WarpProducts<Config> {
     scale_rows(scores, score_factors);
   }
 
-  __device__ static void pv(typename Base::Acc &acc, typename Base::Scores &probs, const u8 *v, int key) {
+  __device__ static void pv(typename Base::Acc &acc, typename Base::Scores &probs, int stage, int key, int column) {
     scale_rows(probs, {p_gain, p_gain});
 #pragma unroll
     for (int j = 0; j < keys; j += 16) {
       auto a = OnlineSoftmax<keys>::template fragment<f16>(probs, j / 16);
 #pragma unroll
       for (int d = 0; d < columns; d += 32) {
-        auto codes = V::transposed_fragment(v, key + j, d / 2);
+        auto codes = V::transposed_fragment(Base::values_at(stage, column), key + j, d / 2);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           auto b = widened(__byte_perm(codes.at[i], 0, 0x3120), __byte_perm(codes.at[i + 2], 0, 0x3120));
@@ -217,7 +229,7 @@ template <class Config> struct Tf32x3Products : WarpProducts<Config> {
 
   __device__ static f32 joined(f32 big, f32 small) { return fabs(small) < infinity<f32>() ? big + small : big; }
 
-  __device__ static void qk(typename Base::Scores &scores, int row, const u8 *k, int key) {
+  __device__ static void qk(typename Base::Scores &scores, int row, int stage, int key) {
     typename Base::Scores small = {};
 #pragma unroll
     for (int slice = 0; slice < dim; slice += 32) {
@@ -227,7 +239,7 @@ template <class Config> struct Tf32x3Products : WarpProducts<Config> {
         Split a = split(Q::fragment(dynamic_shared, row, 2 * d));
 #pragma unroll
         for (int j = 0; j < keys; j += 16) {
-          Split b = split(K::fragment(k, key + j, 2 * d));
+          Split b = split(K::fragment(Base::stage_at(stage), key + j, 2 * d));
           mma<f32>(small + j / 2, a.small, b.big), mma<f32>(big + j / 2, a.big, b.big);
           mma<f32>(small + j / 2, a.big, b.small);
         }
@@ -239,7 +251,8 @@ template <class Config> struct Tf32x3Products : WarpProducts<Config> {
     for (int i = 0; i < keys / 2; ++i) scores[i] = joined(scores[i], small[i]);
   }
 
-  __device__ static void pv(typename Base::Acc &acc, const typename Base::Scores &probs, const u8 *v, int key) {
+  __device__ static void pv(typename Base::Acc &acc, const typename Base::Scores &probs, int stage, int key,
+                            int column) {
     using Tile = typename V::ColumnTile;
     Split a[keys / 8];
 #pragma unroll
@@ -252,7 +265,8 @@ template <class Config> struct Tf32x3Products : WarpProducts<Config> {
       for (int j = 0; j < keys / 8; ++j) {
         auto load = [&](int odd) {
           u32 offset = Tile::offset(key + first_column() + odd, threadIdx.x % 32 / 4 * 8) + j * 8 * 128;
-          return load_run<4>(reinterpret_cast<const u32 *>(v + d / 32 * Tile::bytes + offset));
+          return load_run<4>(
+              reinterpret_cast<const u32 *>(Base::values_at(stage, column) + d / 32 * Tile::bytes + offset));
         };
         Split even = split(load(0)), odd = split(load(1));
 #pragma unroll

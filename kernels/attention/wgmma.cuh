@@ -132,6 +132,7 @@ template <class Config> struct AttentionWgmma : Config {
   }
 
   __device__ static WorkTile locate(const Params &p, u32 index) {
+    if constexpr (Chunks == 1 && !fp8) return locate_rows(p.job, p.scheduler, index);
     WorkTile work = locate_rows(p.job, p.scheduler, index / Chunks);
     if constexpr (Chunks > 1) work.column = index % Chunks * HeadDimV;
     if constexpr (fp8) {
@@ -194,7 +195,8 @@ template <class Config> struct AttentionWgmma : Config {
       for (int key = work.begin; key < work.end; key += TileN) {
         load_tile<K>(s, state, p.k, 0, key, p.k_strides.of(work.batch, kv));
         if (pending_key >= 0) load_tile<V>(s, state, p.v, pending_column, pending_key, pending_z);
-        pending_column = chunk_start(work), pending_key = key, pending_z = p.v_strides.of(work.batch, kv);
+        if constexpr (Chunks > 1) pending_column = chunk_start(work);
+        pending_key = key, pending_z = p.v_strides.of(work.batch, kv);
       }
     }
     load_tile<V>(s, state, p.v, pending_column, pending_key, pending_z);

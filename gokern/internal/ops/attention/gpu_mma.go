@@ -51,6 +51,11 @@ func (j job) chooseWarps(gpu *driver.Properties, variant ops.Variant) warpTiling
 	if j.precision == ops.TF32x3 { // whose tensor cores must not sum more in a row
 		t.keysPerWarp = min(t.keysPerWarp, 32>>ops.Bit(headDimV > 128))
 	}
+	return j.fitted(gpu, t)
+}
+
+// fitted shrinks a tiling until a block can hold it.
+func (j job) fitted(gpu *driver.Properties, t warpTiling) warpTiling {
 	for j.warps(t) > mostWarps {
 		t = t.withFewerWarps()
 	}

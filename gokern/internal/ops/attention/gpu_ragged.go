@@ -121,7 +121,7 @@ func (j job) planStreamK(b *ops.Builder, decodeQueries int64, fills bool) error 
 	if typical.queries() > decodeQueries || (decodeQueries < j.queries() && j.queries()%typical.batch() != 0) {
 		typical.q.Shape[lengthAxis] = 1 // beside prefill, and not a draft of a few tokens for each sequence
 	}
-	t := typical.chooseWarps(b.GPU, decode).withKnobs(b)
+	t := j.fitted(b.GPU, typical.chooseWarps(b.GPU, decode)).withKnobs(b)
 	if err := j.settleStages(b, &t); err != nil {
 		return err
 	}
