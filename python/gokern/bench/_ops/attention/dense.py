@@ -77,7 +77,8 @@ def _case(
 ) -> Case:
     title = f"attention {dtype} b{batch} h{heads[0]}/{heads[1]} {lengths[0]}x{lengths[1]} d{dim}"
     title += f"/{value_dim}" * bool(value_dim)
-    title += "".join(f" {name}" for name, value in {**keywords, "length-major": length_major}.items() if value)
+    shown = {**keywords, "length-major": length_major}
+    title += "".join(f" {value if name == 'precision' else name}" for name, value in shown.items() if value)
     arrays = tuple(
         Random((batch, lengths[i], heads[i], width), dtype, swapped=(1, 2))
         if length_major
