@@ -38,7 +38,7 @@ func (j job) raggedRefusal(variant ops.Variant) string {
 		return "needs at least one page"
 	case !aligned && (j.paged() || j.k.Bytes()+j.v.Bytes() > 2*j.out.Bytes()+spareForCopies):
 		return "needs the rows of these keys and values to be contiguous and aligned to 16 bytes"
-	case variant == wgmma && j.paged() && j.pageSize()%swizzleRows != 0:
+	case variant == wgmma && j.paged() && !j.fp8() && j.pageSize()%swizzleRows != 0:
 		return fmt.Sprintf("needs a page size that is a multiple of %d, but it is %d", swizzleRows, j.pageSize())
 	}
 	return ""
@@ -94,7 +94,7 @@ func (j job) planTileList(b *ops.Builder, tileRows, heads, decodeQueries int64) 
 	rowsPerQuery := j.heads() / heads
 	slots := min(j.queries()*rowsPerQuery, j.queries()*rowsPerQuery/tileRows+max(j.sequences, 1))
 	list = newTileList(b, slots, heads)
-	keysInL2 := b.Knob("keys_in_l2", max(l2ForKeys(b.GPU)/((j.dim()+j.valueDim())*j.out.Type.Size()), 1), 1, maxLength)
+	keysInL2 := b.Knob("keys_in_l2", max(l2ForKeys(b.GPU)/((j.dim()+j.valueDim())*j.k.Type.Size()), 1), 1, maxLength)
 	j.softcap, j.dropout = ops.Arg{}, ops.Arg{} // which would only make another kernel
 	b.Launch(j.kernel("schedule", "tile_list", "AttentionSchedule", nil), ops.Grid(min(j.queries()*j.heads(), 64*b.GPU.SMs), 64, 256),
 		new(ops.Params).Struct("job", j.params()).Struct("list", list).Divisor("tile_rows", tileRows).Int("rows_per_query", rowsPerQuery).
@@ -108,7 +108,7 @@ func (j job) planRaggedMma(b *ops.Builder, decodeQueries int64) error {
 		return err
 	}
 	list, workTiles := j.planTileList(b, 16*t.warpsM, j.kvHeads(), decodeQueries)
-	g := ops.Grid(workTiles, 1, 32*t.warpsM*t.warpsN)
+	g := ops.Grid(workTiles, 1, 32*j.warps(t))
 	g.Shared = j.warpSharedBytes(t)
 	b.Launch(j.kernel(mma, "ragged_mma", "AttentionRaggedMma", j.warpConfig(b, t, j.visibleKeys(), false)), g,
 		new(ops.Params).Struct("job", j.params()).Struct("list", list))
@@ -121,7 +121,7 @@ func (j job) planStreamK(b *ops.Builder, decodeQueries int64, fills bool) error 
 	if typical.queries() > decodeQueries || (decodeQueries < j.queries() && j.queries()%typical.batch() != 0) {
 		typical.q.Shape[lengthAxis] = 1 // beside prefill, and not a draft of a few tokens for each sequence
 	}
-	t := typical.chooseWarps(b.GPU, decode).withKnobs(b)
+	t := j.fitted(b.GPU, typical.chooseWarps(b.GPU, decode)).withKnobs(b)
 	if err := j.settleStages(b, &t); err != nil {
 		return err
 	}
@@ -133,7 +133,7 @@ func (j job) planStreamK(b *ops.Builder, decodeQueries int64, fills bool) error 
 	affordable := (spareForPartials + j.out.Bytes()) / (j.kvHeads() * 2 * rows * pitch * 4)
 	const reserved = 1024 // of an SM's shared memory, for each block
 	fitting := (b.GPU.SharedPerBlock + reserved) / (j.warpSharedBytes(t) + reserved)
-	blocksPerSM := b.Knob("blocks_per_sm", max(min(fitting, 2, affordable*j.kvHeads()/b.GPU.SMs), 1), 1, min(fitting, 4))
+	blocksPerSM := b.Knob("blocks_per_sm", max(min(fitting, 2, mostWarps/j.warps(t), affordable*j.kvHeads()/b.GPU.SMs), 1), 1, min(fitting, 4))
 	workers := b.Knob("workers", max(min(blocksPerSM*b.GPU.SMs/j.kvHeads(), affordable), 1), 1, 4096)
 	continued, partials := b.Scratch(tensor.Dense(tensor.Int32, tensor.Shape{workers, 5}, nil)), j.out
 	if workers > 1 {
@@ -142,7 +142,7 @@ func (j job) planStreamK(b *ops.Builder, decodeQueries int64, fills bool) error 
 	split := new(ops.Params).Address("continued", continued).Address("partials", partials).Int("workers", workers).Int("rows", rows).Int("pitch", pitch)
 
 	const stepKeys = 16
-	g := ops.Grid(workers*j.kvHeads(), 1, 32*t.warpsM*t.warpsN)
+	g := ops.Grid(workers*j.kvHeads(), 1, 32*j.warps(t))
 	g.Shared = max(j.warpSharedBytes(t), b.GPU.SharedForAtMost(blocksPerSM))
 	b.Launch(j.kernel(decode, "stream_k", "AttentionStreamK", j.warpConfig(b, t, j.visibleKeys(), true).With(ops.Config{"BlocksPerSM": blocksPerSM})), g,
 		new(ops.Params).Struct("job", j.params()).Struct("split", split).Int("decode_queries", decodeQueries).
