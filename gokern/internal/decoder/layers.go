@@ -91,7 +91,7 @@ func (b *builder) attend(l *block, keys, values array) {
 	b.Add("attention", decoding.RotateAndCache, keys, values, b.qkv, l.Rotary.Cos, l.Rotary.Sin, b.table, b.ends, b.owners,
 		l.QNorm.Weight, l.QNorm.Eps, l.QNorm.Offset, l.KNorm.Weight, l.KNorm.Eps, l.KNorm.Offset, b.Heads, b.q)
 	b.Add("attention", attention.Paged, b.q, keys, values, b.table, b.lengths, b.offsets,
-		"bottom_right", unlessZero(l.Window), l.Scale, unlessZero(l.Softcap), l.Sinks, nil, b.attended)
+		"bottom_right", unlessZero(l.Window), l.Scale, unlessZero(l.Softcap), l.Sinks, nil, nil, nil, nil, b.attended)
 }
 
 func unlessZero[T int64 | float64](value T) any {
