@@ -20,7 +20,8 @@ template <class Config> struct StepRouter : Config {
   using T = typename Config::Element;
   using Vector = Vec<T, 8>;
 
-  static constexpr int warps = (K + 255) / 256, threads = 32 * warps, resident = 1;
+  // `threads` only bounds the registers, so that a block fits on an SM beside one of the layer before it or after it.
+  static constexpr int warps = (K + 255) / 256, threads = Config::MostThreads, resident = 1;
   static constexpr bool waits_itself = true;
 
   struct Params {

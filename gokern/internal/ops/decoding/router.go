@@ -35,7 +35,9 @@ var StepRouter = declare(&ops.Op{
 		params, config := choice(args, r.weight.Shape[0])
 		b.Launch(ops.Kernel{
 			Name: "step_router_" + r.x.Type.Short(), Header: "decoding/router.cuh", Design: "StepRouter",
-			Config: config.With(ops.Config{"Element": r.x.Type, "K": width(r.x), "Rows": rows, "Blocks": blocks, "Biased": r.bias.Present()}),
+			Config: config.With(ops.Config{
+				"Element": r.x.Type, "K": width(r.x), "Rows": rows, "Blocks": blocks, "Biased": r.bias.Present(), "MostThreads": mostThreads(rows),
+			}),
 		}, g, addresses(params, []ops.Arg{r.normed, r.x, r.norm, r.weight, r.bias}, "normed", "x", "norm", "weight", "bias").
 			Stride("pitch", r.weight.View, 0).Number("eps", r.eps, tensor.Float64).Number("offset", r.offset, tensor.Float64))
 		return nil
@@ -63,6 +65,12 @@ const perThread = 8
 
 func (r router) threads() int64 { return ops.RoundUp(width(r.x)/perThread, 32) }
 
+// mostThreads returns how many threads an SM has registers for, if each holds so many rows.
+func mostThreads(rows int64) int64 {
+	const registers, spare = 65536, 32
+	return min(registers/(rows*perThread/2+spare)/128*128, 1024)
+}
+
 // split returns how many experts a block has, and how many blocks a cluster. Both are powers of two.
 func (r router) split(gpu *driver.Properties) (rows, blocks int64) {
 	count := ops.PowerOfTwo(r.weight.Shape[0])
@@ -71,10 +79,6 @@ func (r router) split(gpu *driver.Properties) (rows, blocks int64) {
 }
 
 func (r router) fits(gpu *driver.Properties) bool {
-	const (
-		registers = 65536
-		spare     = 56 // of a thread's, beside those of its weights
-	)
 	if gpu.Arch != 90 || gpu.Cluster < 2 || r.x.Type.Size() != 2 || width(r.x)%perThread != 0 || (r.bias.Present() && r.bias.Strides[0] != 2) {
 		return false
 	}
@@ -85,6 +89,5 @@ func (r router) fits(gpu *driver.Properties) bool {
 	}
 	// Each token's cluster reads the whole router, so beyond two waves one product for all tokens is the faster.
 	rows, blocks := r.split(gpu)
-	return blocks > 1 && rows <= 32 && r.threads() <= 1024 && ops.RoundUp(r.threads(), 128)*(4*rows+spare) <= registers &&
-		r.x.Shape[0]*blocks <= 2*gpu.SMs
+	return blocks > 1 && rows <= 32 && r.threads() <= mostThreads(rows) && r.x.Shape[0]*blocks <= 2*gpu.SMs
 }
