@@ -15,5 +15,5 @@ def check(function: str, quantize: Any) -> None:
 
 
 def options(quantize: str, is_head: bool = False) -> dict[str, Any]:
-    """Return the keywords of `gokern.quantize`. A language model's output layer loses too much in 4 bits."""
-    return _OPTIONS["int8" if is_head and quantize == "int4" else quantize]
+    """Return the keywords of `gokern.quantize`. A language model's output layer loses too much in int4 or FP8."""
+    return _OPTIONS["int8" if is_head else quantize]

@@ -33,7 +33,7 @@ def patch(
     are to be left, with all that is in them.
 
     `quantize`, "int8", "int4" or "fp8", also turns each linear layer into a `QuantizedLinear` and experts into
-    `QuantizedExperts`, for good. Routers stay dense, and a language model's output layer gets no fewer than 8 bits.
+    `QuantizedExperts`, for good. Routers stay dense, and a language model's output layer always gets int8.
     Without it, the state dict's keys are unchanged.
     """
     _check_model("patch", model)
