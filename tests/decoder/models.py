@@ -71,6 +71,7 @@ def _mark_experts(model, count, top_k):
         elif name.endswith(("o_proj.weight", "down_proj.weight")):
             weight[:count] = 0
         elif name.endswith("experts.down_proj"):
+            weight.mul_(0.5)
             (weight.mT if model.config.model_type == "gpt_oss" else weight)[:, :count] = 0
 
 

@@ -107,6 +107,7 @@ def test_the_summary_has_shares_and_lists_what_was_not_quantised():
     assert "     2  131.07 kB  model.layers.*.mlp.experts.gate_up_proj" in repr(summary).splitlines()
     for _ in range(2):
         summary = patch(model, quantize="int4")
+        assert len(summary.slower) == 9 and "9 quantised layers, since the CPU" in repr(summary)
         assert summary.parameter_share == pytest.approx((linear + experts) / total)
         assert summary.flop_share == pytest.approx((linear + experts / 2) / (linear + experts / 2 + 2 * 4 * 32))
         assert summary.unquantized == {name: parameter.nbytes for name, parameter in model.named_parameters()}

@@ -83,8 +83,11 @@ def jobs(bench: Bench) -> list[Job]:
         def run() -> Section:
             torch = importlib.import_module("torch")
             gc.collect()
+            torch.cuda.empty_cache()  # or the new weights would pin parts of an earlier model's blocks
             with torch.no_grad():
-                return measure(title, torch, *_twins(torch, row, device, dtype), row, sizes)
+                twins = _twins(torch, row, device, dtype)
+                torch.cuda.empty_cache()  # a decoder sizes its cache by the memory that the driver has left
+                return measure(title, torch, *twins, row, sizes)
 
         return Job(title, run)
 

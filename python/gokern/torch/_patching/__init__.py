@@ -18,7 +18,7 @@ from .classes import Plan
 from .classes import blank as blank
 from .formulas import Experts
 from .quantizing import refuse_to_save as refuse_to_save
-from .summary import PatchSummary, shares, unquantized
+from .summary import PatchSummary, shares, slower, unquantized
 
 __all__ = ["PatchSummary", "patch", "unpatch"]
 
@@ -61,6 +61,7 @@ def patch(
         if module not in plans and module not in packed and (plan := classes.plan_block(module, force, roles, skipped)):
             plans[module], roles[module] = plan, classes.role(module, plan.record)
     summary = _summary(model, plans, left, quantizing.describe(packed))
+    summary = dataclasses.replace(summary, slower=slower(model, packed))
     if quantize:
         summary = dataclasses.replace(summary, unquantized=unquantized(model, packed))
 

@@ -4,11 +4,12 @@ import collections
 import dataclasses
 import math
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 from torch import nn
 
+from ..._ops.quantized.speed import why_slower
 from .._quantized_experts import QuantizedStack
 from .._quantized_linear import QuantizedLinear
 from . import experts
@@ -29,6 +30,7 @@ class PatchSummary:
     flop_share: float = 0.0  # likewise of the FLOPs of one token's products with the weights
     unquantized: dict[str, int] = dataclasses.field(default_factory=dict)  # after quantising, each parameter's bytes
     generate: str = ""  # what a language model's `generate` runs as the model is now, and why if it is not the decoder
+    slower: dict[str, str] = dataclasses.field(default_factory=dict)  # why a quantised layer is, than a dense one
 
     def __repr__(self) -> str:
         lines = []
@@ -38,6 +40,8 @@ class PatchSummary:
             lines.append(f"{title}: {len(entries)}")
             lines += [f"{count:6}  {kind:{width}}  {text}" for (kind, text), count in counts.most_common()]
         lines += _sizes(self.unquantized) if self.unquantized else []
+        slower = collections.Counter(self.slower.values())
+        lines += [f"Slower than dense: {count} quantised layers, since {why}" for why, count in slower.items()]
         lines += [f"generate runs {self.generate}"] if self.generate else []
         shares = (
             f"{self.parameter_share:.1%} of the parameters, {self.flop_share:.1%} of the weights' FLOPs for a token"
@@ -95,6 +99,19 @@ def _uses(module: nn.Module, weight: Any, chosen: int | None) -> float:
 def _experts_for_a_token(model: nn.Module) -> int | None:
     found = (getattr(vars(module).get("config"), "num_experts_per_tok", None) for module in model.modules())
     return next((count for count in found if isinstance(count, int)), None)
+
+
+def slower(model: nn.Module, packed: Mapping[nn.Module, tuple[Any, ...]]) -> dict[str, str]:
+    """Return why the linear layers that are quantised, or are about to be, are slower than dense ones, if they are."""
+    found, known = dict[str, str](), dict[Any, str | None]()
+    for name, module in model.named_modules():
+        weights = (module.weight,) if isinstance(module, QuantizedLinear) else packed.get(module, ())
+        if len(weights) == 1:
+            if (key := (weights[0]._text, weights[0].device, weights[0]._order is None)) not in known:
+                known[key] = why_slower(weights[0])
+            if why := known[key]:
+                found[name] = why
+    return found
 
 
 def unquantized(model: nn.Module, quantized: Container[nn.Module]) -> dict[str, int]:
