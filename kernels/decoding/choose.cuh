@@ -75,7 +75,8 @@ template <class Config> struct ChooseExperts : Config {
   __device__ static void run(const Params &p) {
     i64 row = blockIdx.x * (threads / 32) + threadIdx.x / 32;
     if (row >= p.rows) return;
-    p.choice.choose(row, p.choice.ends[row], [&](int expert) { return convert<f32>(p.logits[row * p.pitch + expert]); });
+    p.choice.choose(row, p.choice.ends[row],
+                    [&](int expert) { return convert<f32>(p.logits[row * p.pitch + expert]); });
   }
 };
 

@@ -36,7 +36,7 @@ template <class Config> struct StepRouter : Config {
   // value i / (32 / N).
   template <int N, int Step = 16> __device__ static f32 transposed_sum(f32 (&values)[Rows]) {
     if constexpr (N == 1) {
-      return LaneReduction<Step ? 2 * Step : 1>::sum(values[0]);
+      return LaneReduction < Step ? 2 * Step : 1 > ::sum(values[0]);
     } else {
       bool upper = threadIdx.x & Step;
 #pragma unroll

@@ -63,7 +63,9 @@ def model(style="plain", dtype="float32", put=np.asarray, layers=2, positions=12
         return {
             "gate_up": (linear(2 * inner, hidden, stack=[experts]),),
             "down": linear(hidden, inner, 2.0, [experts], experts),
-            "mixture": Mixture(router=router, top_k=options["top_k"], normalized=options.get("normalized", True), **gate),
+            "mixture": Mixture(
+                router=router, top_k=options["top_k"], normalized=options.get("normalized", True), **gate
+            ),
         }
 
     def block(i):

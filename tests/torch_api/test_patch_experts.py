@@ -60,6 +60,19 @@ def test_experts_run_and_train_with_the_configuration_as_it_was(family):
     assert calls_of_moe(model) == 0 and type(model.get_submodule(NAME)) is type(reference.get_submodule(NAME))
 
 
+def test_float32_experts_train_under_autocast():
+    models, results = twins("gpt_oss"), []
+    patch(models[0], force=True)
+    x, (shares, chosen) = torch.randn(9, 64), torch.rand(9, 5).topk(2)
+    for model, narrow in zip(models, (True, False), strict=True):
+        with torch.autocast("cpu", enabled=narrow), operations() as ran:
+            result = (experts := model.get_submodule(NAME))(x, chosen, shares)
+        assert ran["moe"] == narrow
+        results.append((result, *torch.autograd.grad(result, experts.gate_up_proj, x)))
+    for ours, wanted in zip(*results, strict=True):
+        assert ours.dtype == torch.float32 and (ours - wanted).norm() < 0.03 * wanted.norm()
+
+
 def experts_with(gate, scale=1.0):
     """Return a module of a class that gokern has never seen. `scale` is in its eager `forward` alone."""
 

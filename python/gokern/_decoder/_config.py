@@ -239,7 +239,7 @@ def _ropes(settings: Settings, family: str, head_dim: int, positions: int) -> di
     name = "rope_parameters" if settings.has("rope_parameters") else "rope_scaling"
     if settings.has("rope_scaling") and settings.get("rope_scaling") != settings.get(name):
         raise settings.wrong("rope_scaling", "be left out beside rope_parameters")
-    outer = {"rope_theta": settings.number("rope_theta", 1e4)}
+    outer: dict[str, Any] = {"rope_theta": settings.number("rope_theta", 1e4)}
     if family == "phi3":
         outer["partial_rotary_factor"] = settings.number("partial_rotary_factor", 1)
     elif settings.number("partial_rotary_factor", 1) != 1:

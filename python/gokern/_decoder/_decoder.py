@@ -10,7 +10,7 @@ from typing import Any, Self
 from .._runtime import _devices, _dtypes, _library
 from .._runtime._operand import CPU, device_name, is_simulated
 from .._runtime._progress import Progress
-from . import _config, _rounding, _request
+from . import _config, _request, _rounding
 from ._checkpoint import Checkpoint
 from ._description import Description
 from ._engine import Engine, Job

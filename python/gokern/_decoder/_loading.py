@@ -57,7 +57,9 @@ class Loader:
     ) -> None:
         if quantize and checkpoint.quantization is not None:
             found = f"quantize is {quantize!r}, but must be None"
-            raise ValueError(f"Decoder.load: {found}, since the checkpoint is quantised ({checkpoint.quantization.method})")
+            raise ValueError(
+                f"Decoder.load: {found}, since the checkpoint is quantised ({checkpoint.quantization.method})"
+            )
         self._config, self._checkpoint, self._device, self._quantize = config, checkpoint, device, quantize
         self._body, self._head = "model", _HEAD
         if config.with_images and any(name.startswith("language_model.") for name in checkpoint.files):
@@ -65,10 +67,10 @@ class Loader:
         elif config.with_images:
             self._body = "model.language_model"
         self._embedding = f"{self._body}.embed_tokens.weight"
-        self._mixtures = {
-            layer: _experts.find(config, config.mixture, checkpoint.files, f"{self._body}.layers.{layer}")
-            for layer in (config.mixture.layers if config.mixture else ())
-        }
+        self._mixtures: dict[int, _experts.Names] = {}
+        if mixture := config.mixture:
+            for layer in mixture.layers:
+                self._mixtures[layer] = _experts.find(config, mixture, checkpoint.files, f"{self._body}.layers.{layer}")
         self._shapes = self._wanted()
         for name, shape in self._shapes.items():
             checkpoint.check(name, shape)

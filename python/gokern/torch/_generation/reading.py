@@ -201,6 +201,9 @@ class Reader:
             heads, kv_heads = qkv[0].weight.shape[0] // head_dim, qkv[1].weight.shape[0] // head_dim
         self._heads.add((heads, kv_heads, head_dim))
         self.signature += (own["scaling"], window, softcap)
+        fields = self._mixture(mlp) if self._family.router in mlp._modules else self._mlp(mlp, fused)
+        for field, name in self._family.norms.items():
+            fields[field] = self._norm(inner[field] if field in ("q_norm", "k_norm") else parts[name])
         return Block(
             qkv=qkv,
             rotary=self._rotary(kind if self._family.name == "gemma3_text" else ""),
@@ -209,11 +212,7 @@ class Reader:
             softcap=softcap,
             sinks=self._tensor(attention, attention.sinks, self._dtype) if self._family.name == "gpt_oss" else None,
             output=self._linear(inner["o_proj"]),
-            **(self._mixture(mlp) if self._family.router in mlp._modules else self._mlp(mlp, fused)),
-            **{
-                field: self._norm(inner[field] if field in ("q_norm", "k_norm") else parts[name])
-                for field, name in self._family.norms.items()
-            },
+            **fields,
         )
 
     def _mlp(self, module: Any, fused: bool) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from .tracing import StandIn, Tracer, is_smooth, name_of
 
 WEIGHTS, BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
 _REGISTERED = "grouped_mm", "batched_mm"  # any other has been chosen for kernels of its own
-_ACTIVATIONS = {"silu": nn.functional.silu, "gelu": nn.functional.gelu, "relu": nn.functional.relu}
+_ACTIVATIONS: dict[str, Any] = {"silu": nn.functional.silu, "gelu": nn.functional.gelu, "relu": nn.functional.relu}
 _ACTIVATIONS["gelu_tanh"] = functools.partial(nn.functional.gelu, approximate="tanh")
 _TOKENS, _HIDDEN, _INNER = 5, 16, 8
 
@@ -87,7 +87,10 @@ def _formula(part: str | None, subject: Subject) -> Experts | None:
     if BIASES[0] in subject.shapes:
         weights |= {name: dice(*weights[of].shape[:2]) for name, of in zip(BIASES, WEIGHTS, strict=True)}
     weights = {name: each.mT.contiguous() if transposed and name in WEIGHTS else each for name, each in weights.items()}
-    x = dice(_TOKENS, _HIDDEN) * torch.linspace(0.5, 3 * (limit or 4), _TOKENS, dtype=torch.float32, device="cpu")[:, None]
+    x = (
+        dice(_TOKENS, _HIDDEN)
+        * torch.linspace(0.5, 3 * (limit or 4), _TOKENS, dtype=torch.float32, device="cpu")[:, None]
+    )
     shares, chosen = dice(_TOKENS, count).topk(min(count, 2))
 
     def theirs(implementation: str, training: bool) -> Any:

@@ -43,14 +43,12 @@ def _weights(module: Any, formula: Any) -> tuple[str, ...]:
 
 def describe(packed: Packed) -> dict[nn.Module, str]:
     """Return what each module will run."""
-    return {
-        module: f"{first._format.name} {'moe' if rest else 'linear'}" for module, (first, *rest) in packed.items()
-    }
+    return {module: f"{first._format.name} {'moe' if rest else 'linear'}" for module, (first, *rest) in packed.items()}
 
 
 def carry_out(model: nn.Module, packed: Packed) -> None:
     for module, weights in packed.items():
-        (_become_quantized if len(weights) == 1 else become_quantized_experts)(module, *weights)  # type: ignore[operator]
+        (_become_quantized if len(weights) == 1 else become_quantized_experts)(module, *weights)
     for module in model.modules() if packed else ():  # other libraries' models have this method too
         saves = hasattr(type(module), "save_pretrained") and not _is_pefts(module)  # which saves only its adapters
         if saves and not hasattr(type(module), GUARDED) and any(part in packed for part in module.modules()):
@@ -105,7 +103,9 @@ def _become_quantized(module: Any, weight: _quantized.QuantizedWeight) -> None:
     module._hold(weight._packed, weight._order, weight._format)
 
 
-def become_quantized_experts(module: Any, gate_up: _quantized.QuantizedWeight, down: _quantized.QuantizedWeight) -> None:
+def become_quantized_experts(
+    module: Any, gate_up: _quantized.QuantizedWeight, down: _quantized.QuantizedWeight
+) -> None:
     """Make a module of transformers' experts a `QuantizedExperts`. The rows are in its own order, outputs first."""
     check_weights(gate_up, down)
     if not isinstance(formula := formula_of(module), Experts):

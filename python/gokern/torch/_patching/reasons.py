@@ -42,7 +42,7 @@ def describe(module: nn.Module, plan: Plan, weight: Tensor, is_fused: bool) -> t
     elif isinstance(formula, Norm | Activation):
         works, unknown = [formula.kind], []
     elif isinstance(formula, Experts):
-        if (chosen := module.config._experts_implementation) not in formula.implementations:  # type: ignore[union-attr]
+        if (chosen := vars(module)["config"]._experts_implementation) not in formula.implementations:
             return "", f"its implementation is {chosen!r}"
         works, unknown = ["moe"], []
     else:
