@@ -20,7 +20,8 @@ template <class Config> struct StepRouter : Config {
   using T = typename Config::Element;
   using Vector = Vec<T, 8>;
 
-  static constexpr int warps = (K + 255) / 256, threads = 32 * warps, resident = 1;
+  // `threads` only bounds the registers, so that a block fits on an SM beside one of the layer before it or after it.
+  static constexpr int warps = (K + 255) / 256, threads = Config::MostThreads, resident = 1;
   static constexpr bool waits_itself = true;
 
   struct Params {
@@ -35,7 +36,7 @@ template <class Config> struct StepRouter : Config {
   // value i / (32 / N).
   template <int N, int Step = 16> __device__ static f32 transposed_sum(f32 (&values)[Rows]) {
     if constexpr (N == 1) {
-      return LaneReduction<Step ? 2 * Step : 1>::sum(values[0]);
+      return LaneReduction < Step ? 2 * Step : 1 > ::sum(values[0]);
     } else {
       bool upper = threadIdx.x & Step;
 #pragma unroll

@@ -19,7 +19,7 @@ from .classes import Plan
 from .classes import blank as blank
 from .formulas import Experts
 from .quantizing import refuse_to_save as refuse_to_save
-from .summary import PatchSummary, shares, unquantized
+from .summary import PatchSummary, shares, slower, unquantized
 
 __all__ = ["PatchSummary", "patch", "unpatch"]
 
@@ -34,7 +34,7 @@ def patch(
     are to be left, with all that is in them.
 
     `quantize`, "int8", "int4" or "fp8", also turns each linear layer into a `QuantizedLinear` and experts into
-    `QuantizedExperts`, for good. Routers stay dense, and a language model's output layer gets no fewer than 8 bits.
+    `QuantizedExperts`, for good. Routers stay dense, and a language model's output layer always gets int8.
     Without it, the state dict's keys are unchanged.
     """
     _check_model("patch", model)
@@ -62,6 +62,7 @@ def patch(
         if module not in plans and module not in packed and (plan := classes.plan_block(module, force, roles, skipped)):
             plans[module], roles[module] = plan, classes.role(module, plan.record)
     summary = _summary(model, plans, left, quantizing.describe(packed))
+    summary = dataclasses.replace(summary, slower=slower(model, packed))
     if quantize:
         summary = dataclasses.replace(summary, unquantized=unquantized(model, packed))
 
