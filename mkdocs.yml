@@ -29,6 +29,8 @@ nav:
       - ops/matmul.md
       - ops/quantized.md
       - ops/projections.md
+      - ops/fp8.md
+      - ops/experts.md
       - ops/attention.md
       - ops/conv.md
       - ops/loss.md
@@ -42,6 +44,7 @@ nav:
   - patching.md
   - training.md
   - decoder.md
+  - checkpoints.md
   - pytorch.md
   - modules.md
   - kernels.md

@@ -107,6 +107,7 @@ GIVEN = {
     "decoder": lambda device, folder: {"folder": patching(device, folder)["name"]},
     "experts": experts,
     "fft": lambda device, folder: tensors(device, x=(2, 100), response=1025),
+    "fp8": lambda device, folder: {},
     "indexing": lambda device, folder: {},
     "kernels-in-models": lambda device, folder: tensors(device, x=40),
     "loss": lambda device, folder: {},

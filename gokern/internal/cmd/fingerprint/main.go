@@ -131,6 +131,9 @@ func words(p *ops.Params, call samples.Call) []uint64 {
 	return found
 }
 
+// addresses is the section with those of a module's variables, which grows with every constexpr variable that a header has.
+const addresses = ".nv.constant4"
+
 // of returns a hash of a kernel's instructions and constants, and of the size of its static shared memory.
 func (m *machineCode) of(source jit.Source) []byte {
 	once, _ := m.hashes.LoadOrStore(source, sync.OnceValue(func() []byte {
@@ -146,7 +149,7 @@ func (m *machineCode) of(source jit.Source) []byte {
 		for _, s := range file.Sections {
 			if strings.HasPrefix(s.Name, ".nv.shared") {
 				write(h, s.Size)
-			} else if strings.HasPrefix(s.Name, ".text") || strings.HasPrefix(s.Name, ".nv.constant") {
+			} else if strings.HasPrefix(s.Name, ".text") || (strings.HasPrefix(s.Name, ".nv.constant") && s.Name != addresses) {
 				if _, err := io.Copy(h, s.Open()); err != nil {
 					log.Fatal(err)
 				}
