@@ -1,9 +1,9 @@
 // 3xTF32: a float32 product from three TF32 ones. Each operand is split into big + small, and small times small is
 // dropped.
 //
-// Tensor cores truncate their sums, by half a unit in the last place for each instruction. So an accumulator starts from
-// zero, takes about 32 terms, and is then added to a total on the CUDA cores, as Ootomo and Yokota do. Where it can, it
-// takes the small products first, while it has little to lose.
+// Tensor cores truncate their sums, by half a unit in the last place for each instruction. So an accumulator starts
+// from zero, takes about 32 terms, and is then added to a total on the CUDA cores, as Ootomo and Yokota do. Where it
+// can, it takes the small products first, while it has little to lose.
 #pragma once
 #include "common/math.cuh"
 #include "common/mma.cuh"

@@ -22,28 +22,28 @@ template <class Job> struct WarpEpilogue {
   }
 
   // Applies the epilogue to the accumulators of the Columns from column j on.
-  template <int Columns> __device__ void apply(int j, f32 *acc) const {
+  template <int Columns, class T> __device__ void apply(int j, T *acc) const {
 #pragma unroll
     for (int i = 0; i < Columns / 2; i += 4, j += 8) {
       auto bias = upper.template read_bias<2>(j);
-      auto of_upper = upper.apply(j, Vec<f32, 2>{acc[i], acc[i + 1]}, bias);
+      auto of_upper = upper.apply(j, Vec<T, 2>{acc[i], acc[i + 1]}, bias);
       if constexpr (!Job::rows_share_bias) bias = lower.template read_bias<2>(j);
-      auto of_lower = lower.apply(j, Vec<f32, 2>{acc[i + 2], acc[i + 3]}, bias);
+      auto of_lower = lower.apply(j, Vec<T, 2>{acc[i + 2], acc[i + 3]}, bias);
       acc[i] = of_upper.at[0], acc[i + 1] = of_upper.at[1], acc[i + 2] = of_lower.at[0], acc[i + 3] = of_lower.at[1];
     }
   }
 
-  template <int Columns> __device__ void store(int j, const f32 *acc) const {
+  template <int Columns, class T> __device__ void store(int j, const T *acc) const {
 #pragma unroll
     for (int i = 0; i < Columns / 2; i += 2)
-      (i % 4 ? lower : upper).store_vector(j + i / 4 * 8, Vec<f32, 2>{acc[i], acc[i + 1]});
+      (i % 4 ? lower : upper).store_vector(j + i / 4 * 8, Vec<T, 2>{acc[i], acc[i + 1]});
   }
 
   // Both, straight from the registers.
-  template <int Columns> __device__ void apply_and_store(f32 *acc) const {
+  template <int Columns, class T> __device__ void apply_and_store(T *acc) const {
     // Each batch waits for its loads, so a running sum takes as many as the widest tile leaves registers for.
     constexpr int batch = Job::Residual == running_sum && Columns == 256 ? 128
-                          : Columns % 16                                 ? 8
+                          : Columns % 16 || same<T, f64>                 ? 8
                           : Columns % 32                                 ? 16
                                                                          : 32;
 #pragma unroll

@@ -88,7 +88,7 @@ template <class Config> struct GemmJob : Config {
     }
 
     template <int N> __device__ void store_vector(int j, const Vec<Compute, N> &values) const {
-      if constexpr (!VectorEpilogue && is_half<Out> && N == 2) {
+      if constexpr (!VectorEpilogue && is_half<Out> && N == 2 && __CUDA_ARCH__ >= 800) {
         // If ptxas pairs the conversions itself, it moves them above wgmma_wait, and then serialises the wgmmas.
         u32 pair = narrow_pair<T>(values.at[0], values.at[1]);
         store_if(j < valid, out.at(0, j), T{u16(pair)}), store_if(j + 1 < valid, out.at(0, j + 1), T{u16(pair >> 16)});
@@ -118,6 +118,23 @@ template <class Config> using MatmulJob = pick<Config::IsIm2col, Im2colJob<GemmJ
 template <class Job> struct TiledParams {
   typename Job::Params job;
   TileScheduler scheduler;
+
+  __device__ i64 k_of(u32 matrix) const { return job.k; }
+};
+
+// Where the batch is the splits of a longer k, the last split may be shorter. It is the matrices from `first` on.
+struct LastSplit {
+  i64 first, k;
+
+  __device__ i64 k_of(u32 matrix, i64 whole) const { return matrix < first ? whole : k; }
+};
+
+template <class Job> struct RaggedParams {
+  typename Job::Params job;
+  TileScheduler scheduler;
+  LastSplit last;
+
+  __device__ i64 k_of(u32 matrix) const { return last.k_of(matrix, job.k); }
 };
 
 }  // namespace gk

@@ -1,99 +1,157 @@
-// A GEMM on mma.sync, for 16-bit types and TF32, with the multistage mainloop of CUTLASS's sm_80 kernels.
+// A GEMM on mma.sync, for 16-bit types, TF32, 3xTF32 and float64, with the multistage mainloop of CUTLASS's sm_80
+// kernels.
 //
-// Four warps each take a quarter of a tile. All threads fill a cp.async pipeline, and load fragments from it by
-// ldmatrix. The operands' leading dimensions must be aligned to 16 bytes.
+// WarpsM by 2 warps share a tile. All threads fill a cp.async pipeline, and load fragments from it, by ldmatrix for 16
+// bits. The operands' leading dimensions must be aligned to 16 bytes, unless they are Gathered an element at a time.
 //
-// Limited by the tensor cores, which on Hopper this older instruction cannot fill.
+// Limited by the tensor cores, which on Hopper this older instruction can fill only with float64.
 #pragma once
 #include "common/copy.cuh"
 #include "common/mma.cuh"
 #include "common/panel.cuh"
 #include "common/promotion.cuh"
+#include "common/tf32x3.cuh"
 #include "matmul/epilogue.cuh"
 
 namespace gk {
 
 template <class Config> struct MatmulMma : Config {
-  using Config::TileMN, Config::Stages, Config::KMajorA, Config::KMajorB, Config::PromotionInterval;
+  using Config::KMajorA, Config::KMajorB, Config::Gathered, Config::Tf32x3;
+  using Config::TileM, Config::TileN, Config::WarpsM, Config::Stages, Config::PromotionInterval;
   using Job = MatmulJob<Config>;
 
-  static constexpr int threads = 128, warp_tile = TileMN / 2;
-  using Params = TiledParams<Job>;
+  static constexpr int threads = 64 * WarpsM, warp_m = TileM / WarpsM, warp_n = TileN / 2;
+  using Params = pick<Config::Ragged, RaggedParams<Job>, TiledParams<Job>>;
   using T = typename Job::Element;
-  using A = SharedTile<T, TileMN, KMajorA>;
-  using B = SharedTile<T, TileMN, KMajorB>;
+  using Sum = typename Job::Compute;
+  using A = SharedTile<T, TileM, KMajorA>;
+  using B = SharedTile<T, TileN, KMajorB>;
+  static constexpr int width = 16 / sizeof(T), mma_k = is_half<T> ? 16 : 8;
+
+  // Copies 16 bytes, of which `count` elements are in bounds. Without cp.async, a part goes an element at a time.
+  __device__ static void copy_vector(u8 *to, const T *from, int count) {
+    if (__CUDA_ARCH__ >= 800 || count == width) cp_async_16(to, from, count * sizeof(T));
+    else store_run(reinterpret_cast<T *>(to), load<gathered, width>(from, 1, count));
+  }
 
   // Copies a tile whose corner is at `from`, of which `rows` by `valid_k` are in bounds. The rest becomes zero.
   template <class Tile, bool Full>
   __device__ static void copy(u8 *smem, const T *from, i64 pitch, int rows, int valid_k) {
-    constexpr int width = 16 / sizeof(T), lines = threads / 8;
+    constexpr int lines = threads / 8;
     int along = threadIdx.x % 8 * width, line = threadIdx.x / 8;
+    if constexpr (!Tile::k_major && lines > Tile::tile_k)
+      along += line / Tile::tile_k * Tile::tile_k, line %= Tile::tile_k;
     from += line * pitch + along;
 #pragma unroll
     for (int i = 0; i < Tile::bytes / 128; i += lines) {
       int outer = Tile::k_major ? i : i % Tile::tile_k, inner = Tile::k_major ? 0 : i / Tile::tile_k * Tile::tile_k;
       int count =
           line + outer < (Tile::k_major ? rows : valid_k) ? (Tile::k_major ? valid_k : rows) - inner - along : 0;
-      cp_async_16(smem + swizzled(threadIdx.x * 16) + i * 128, from + outer * pitch + inner,
-                  Full ? 16 : min(max(count, 0), width) * sizeof(T));
+      copy_vector(smem + swizzled(threadIdx.x * 16) + i * 128, from + outer * pitch + inner,
+                  Full ? width : min(max(count, 0), width));
     }
   }
 
-  template <class Tile> __device__ static void load_tile(u8 *smem, const T *from, i64 pitch, int rows, int valid_k) {
-    if (rows == TileMN && valid_k == Tile::tile_k) copy<Tile, true>(smem, from, pitch, rows, valid_k);
+  // The same for any strides.
+  template <class Tile>
+  __device__ static void gather(u8 *smem, const Matrix<const T> &from, i64 m0, i64 k0, int rows, int valid_k) {
+    constexpr int side = Tile::k_major ? Tile::tile_k : Tile::rows, lines = threads / side;
+    int along = threadIdx.x % side, line = threadIdx.x / side;
+    int row = Tile::k_major ? line : along, k = Tile::k_major ? along : line;
+    const T *next = from.at(m0 + row, k0 + k);
+#pragma unroll 4
+    for (int i = 0; i < Tile::rows * Tile::tile_k / threads; ++i) {
+      cp_async_element(reinterpret_cast<T *>(smem + Tile::offset(row, k)), next, row < rows && k < valid_k);
+      (Tile::k_major ? row : k) += lines, next += lines * (Tile::k_major ? from.row : from.column);
+    }
+  }
+
+  template <class Tile>
+  __device__ static void load_tile(u8 *smem, const Matrix<const T> &all, i64 m0, i64 k, int rows, int valid_k) {
+    const T *from = all.at(m0, k);
+    i64 pitch = Tile::k_major ? all.row : all.column;
+    if constexpr (Gathered) gather<Tile>(smem, all, m0, k, rows, valid_k);
+    else if (rows == Tile::rows && valid_k == Tile::tile_k) copy<Tile, true>(smem, from, pitch, rows, valid_k);
     else if (valid_k > 0) copy<Tile, false>(smem, from, pitch, rows, valid_k);
   }
 
   template <class JobParams>
   __device__ static void load_im2col(const JobParams &job, u8 *smem, const T *from, u32 m0, u32 k) {
     constexpr int lines = threads / 8;
-    Im2col::Rows<TileMN / lines, lines>(job.im2col, m0 + threadIdx.x / 8, job.m)
-        .visit(job.im2col, k + threadIdx.x % 8 * 8, job.k, [&](int row, i64 offset, bool inside) {
+    Im2col::Rows<TileM / lines, lines>(job.im2col, m0 + threadIdx.x / 8, job.m)
+        .visit(job.im2col, k + threadIdx.x % 8 * width, job.k, [&](int row, i64 offset, bool inside) {
           cp_async_16(smem + swizzled(threadIdx.x * 16) + row * 128, from + offset, 16 * inside);
         });
   }
 
-  template <class Tile> __device__ static Vec<u32, 4> fragment(const u8 *smem, int row, int k) {
-    auto f = Tile::fragment(smem, row, k);
-    if constexpr (same<T, f32>) {
+  template <class Tile> __device__ static auto fragment(const u8 *smem, int row, int k) {
+    if constexpr (same<T, f64>) {
+      // A sum may take k in any order. In this one, half a warp's loads have no bank conflict, whichever way a tile
+      // lies.
+      u32 lane = threadIdx.x % 32, t = lane % 4;
+      Vec<f64, 4> f;
 #pragma unroll
-      for (u32 &word : f.at) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+      for (int i = 0; i < 4; ++i) {
+        u32 permuted = t / 2 * 8 + (t ^ (k / 4 + i / 2)) * 2 + t % 2;
+        f.at[i] = *reinterpret_cast<const f64 *>(smem + row * 128 + Tile::offset(lane / 4 + i % 2 * 8, permuted));
+      }
+      return f;
+    } else if constexpr (Tf32x3) {
+      return split_tf32(Tile::fragment(smem, row, k));
+    } else {
+      auto f = Tile::fragment(smem, row, k);
+      if constexpr (same<T, f32>) {
+#pragma unroll
+        for (u32 &word : f.at) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+      }
+      return f;
     }
-    return f;
+  }
+
+  // Adds a product of 16 by 16.
+  template <class Fragment> __device__ static void multiply(Sum *acc, const Fragment &a, const Fragment &b) {
+    if constexpr (Tf32x3) {
+      f32 recent[8] = {};
+      mma_tf32x3(recent, a, b);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) acc[i] += recent[i];
+    } else {
+      mma<T>(acc, a, b);
+    }
   }
 
   __device__ static void run(const Params &p) {
     auto tile = p.scheduler.locate(blockIdx.x);
-    i64 m0 = i64(tile.row) * TileMN, n0 = i64(tile.column) * TileMN;
+    i64 m0 = i64(tile.row) * TileM, n0 = i64(tile.column) * TileN;
     auto a = p.job.matrices(tile.matrix).a, b = p.job.matrices(tile.matrix).b;
-    int rows = min(p.job.m - m0, i64(TileMN)), columns = min(p.job.n - n0, i64(TileMN));
+    int rows = min(p.job.m - m0, i64(TileM)), columns = min(p.job.n - n0, i64(TileN));
     auto stage_smem = [](int stage) { return dynamic_shared + stage * (A::bytes + B::bytes); };
     auto load_stage = [&](int stage, i64 k) {
-      int valid_k = min(p.job.k - k, i64(A::tile_k));
+      int valid_k = min(p.k_of(tile.matrix) - k, i64(A::tile_k));
       if constexpr (Job::is_im2col) load_im2col(p.job, stage_smem(stage), a.data, m0, k);
-      else load_tile<A>(stage_smem(stage), a.at(m0, k), KMajorA ? a.row : a.column, rows, valid_k);
-      load_tile<B>(stage_smem(stage) + A::bytes, b.at(n0, k), KMajorB ? b.row : b.column, columns, valid_k);
+      else load_tile<A>(stage_smem(stage), a, m0, k, rows, valid_k);
+      load_tile<B>(stage_smem(stage) + A::bytes, b, n0, k, columns, valid_k);
       cp_async_commit();
     };
 #pragma unroll 1
     for (int stage = 0; stage < Stages - 1; ++stage) load_stage(stage, stage * A::tile_k);
 
-    int row = threadIdx.x / 64 * warp_tile, column = threadIdx.x / 32 % 2 * warp_tile, stage = 0;
-    f32 acc[warp_tile / 16][warp_tile / 2] = {};
-    Totals<f32, warp_tile * warp_tile / 32, PromotionInterval, true> totals;
+    int row = threadIdx.x / 64 * warp_m, column = threadIdx.x / 32 % 2 * warp_n, stage = 0;
+    Sum acc[warp_m / 16][warp_n / 2] = {};
+    Totals<Sum, warp_m * warp_n / 32, PromotionInterval, true> totals;
 #pragma unroll 1
-    for (i64 k = 0; k < p.job.k; k += A::tile_k, stage = stage == Stages - 1 ? 0 : stage + 1) {
+    for (i64 k = 0; k < p.k_of(tile.matrix); k += A::tile_k, stage = stage == Stages - 1 ? 0 : stage + 1) {
       cp_async_wait<Stages - 2>(), __syncthreads();
 #pragma unroll
-      for (int d = 0; d < A::tile_k; d += A::mma_k) {
-        Vec<u32, 4> as[warp_tile / 16];
+      for (int d = 0; d < A::tile_k; d += mma_k) {
+        decltype(fragment<A>(nullptr, 0, 0)) as[warp_m / 16];
 #pragma unroll
-        for (int i = 0; i < warp_tile / 16; ++i) as[i] = fragment<A>(stage_smem(stage), row + 16 * i, d);
+        for (int i = 0; i < warp_m / 16; ++i) as[i] = fragment<A>(stage_smem(stage), row + 16 * i, d);
 #pragma unroll
-        for (int j = 0; j < warp_tile / 16; ++j) {
+        for (int j = 0; j < warp_n / 16; ++j) {
           auto bs = fragment<B>(stage_smem(stage) + A::bytes, column + 16 * j, d);
 #pragma unroll
-          for (int i = 0; i < warp_tile / 16; ++i) mma<T>(acc[i] + 8 * j, as[i], bs);
+          for (int i = 0; i < warp_m / 16; ++i) multiply(acc[i] + 8 * j, as[i], bs);
         }
         if (d == 0) load_stage(stage == 0 ? Stages - 1 : stage - 1, k + (Stages - 1) * A::tile_k);
       }
@@ -103,8 +161,8 @@ template <class Config> struct MatmulMma : Config {
 
     auto all = p.job.matrices(tile.matrix);
 #pragma unroll
-    for (int i = 0; i < warp_tile / 16; ++i)
-      WarpEpilogue<Job>(p.job, all, m0 + row + 16 * i, n0 + column).template apply_and_store<warp_tile>(acc[i]);
+    for (int i = 0; i < warp_m / 16; ++i)
+      WarpEpilogue<Job>(p.job, all, m0 + row + 16 * i, n0 + column).template apply_and_store<warp_n>(acc[i]);
   }
 };
 

@@ -78,7 +78,7 @@ template <class Config> struct MatmulRegisterTiled : Config {
   using Job = MatmulJob<Config>;
 
   static constexpr int threads = TileM / ThreadM * (TileN / ThreadN), resident = BlocksPerSM;
-  using Params = TiledParams<Job>;
+  using Params = pick<Config::Ragged, RaggedParams<Job>, TiledParams<Job>>;
   using T = typename Job::Compute;
   using LoaderA = CpAsyncLoader<typename Job::Element, T, TileM, TileK, threads, VectorizedA>;
   using LoaderB = CpAsyncLoader<typename Job::Element, T, TileN, TileK, threads, VectorizedB>;
@@ -107,7 +107,7 @@ template <class Config> struct MatmulRegisterTiled : Config {
       cp_async_commit();
     };
 #pragma unroll 1
-    for (int stage = 0; stage < Stages - 1; ++stage) load_stage(stage, p.job.k - stage * TileK);
+    for (int stage = 0; stage < Stages - 1; ++stage) load_stage(stage, p.k_of(tile.matrix) - stage * TileK);
 
     constexpr int warps_across = TileN / (8 * ThreadN);
     int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -123,7 +123,7 @@ template <class Config> struct MatmulRegisterTiled : Config {
 
     Totals<T, ThreadM * ThreadN, PromotionInterval, (ThreadM * ThreadN > 16)> totals;
     int stage = 0;
-    i64 k_left = p.job.k;
+    i64 k_left = p.k_of(tile.matrix);
     // Were the accumulators used after the loop, ptxas would put most operands of an FMA in one register bank.
 #pragma unroll 1
     do {

@@ -1,7 +1,7 @@
 // The reduction kernel of parallel split-K: adds the unrounded partial sums in scratch, and applies the epilogue.
 //
 // A block takes 32 results. Each of its warps adds every eighth split, and the warps' sums are added as a tree, so the
-// order is fixed.
+// order is fixed. If Flat, for a large result in few splits, each thread adds all the splits of a result of its own.
 //
 // Limited by latency.
 #pragma once
@@ -24,24 +24,38 @@ template <class Config> struct MatmulSplitK {
     Divisor columns, rows;
   };
 
-  __device__ static void run(const Params &p) {
-    __shared__ T by_warp[32][warps + 1];
-    u32 first = blockIdx.x * 32, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  // Adds every Step-th split of a result, from `split` on.
+  template <int Step> __device__ static T add_splits(const Params &p, u32 result, i64 split) {
     CompensatedSum<T> sum;
-    if (u32 row = p.columns.quotient(first + lane); first + lane < p.results) {
+    if (u32 row = p.columns.quotient(result); result < p.results) {
       const T *from = p.partials + p.job.batch.locate(p.rows.quotient(row)).offset[1] +
-                      p.rows.remainder(row) * p.job.n + p.columns.remainder(first + lane);
+                      p.rows.remainder(row) * p.job.n + p.columns.remainder(result);
 #pragma unroll 4
-      for (i64 split = warp; split < p.splits; split += warps) sum.add(from[split * p.results]);
+      for (; split < p.splits; split += Step) sum.add(from[split * p.results]);
     }
-    by_warp[lane][warp] = sum.value();
-    __syncthreads();
+    return sum.value();
+  }
 
-    T total = LaneReduction<warps>::sum(by_warp[threadIdx.x / warps][threadIdx.x % warps]);
-    u32 result = first + threadIdx.x / warps, row = p.columns.quotient(result);
-    if (threadIdx.x % warps == 0 && result < p.results)
-      Job::store_one(p.job, p.job.matrices(p.rows.quotient(row)), p.rows.remainder(row), p.columns.remainder(result),
-                     total);
+  __device__ static void store(const Params &p, u32 result, T total) {
+    u32 row = p.columns.quotient(result);
+    Job::store_one(p.job, p.job.matrices(p.rows.quotient(row)), p.rows.remainder(row), p.columns.remainder(result),
+                   total);
+  }
+
+  __device__ static void run(const Params &p) {
+    if constexpr (Config::Flat) {
+      if (u32 result = blockIdx.x * threads + threadIdx.x; result < p.results)
+        store(p, result, add_splits<1>(p, result, 0));
+    } else {
+      __shared__ T by_warp[32][warps + 1];
+      u32 first = blockIdx.x * 32, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+      by_warp[lane][warp] = add_splits<warps>(p, first + lane, warp);
+      __syncthreads();
+
+      T total = LaneReduction<warps>::sum(by_warp[threadIdx.x / warps][threadIdx.x % warps]);
+      if (u32 result = first + threadIdx.x / warps; threadIdx.x % warps == 0 && result < p.results)
+        store(p, result, total);
+    }
   }
 };
 

@@ -15,7 +15,13 @@ type TensorMap struct {
 }
 
 // The values of CUtensorMapDataType. The tensor cores would truncate float32, so TMA rounds it to TF32.
-var mapTypes = map[tensor.DType]int64{tensor.Float16: 6, tensor.BFloat16: 9, tensor.Float32: 11}
+var mapTypes = map[tensor.DType]int64{tensor.Float16: 6, tensor.BFloat16: 9, tensor.Float32: 11, tensor.Int32: 3}
+
+// Unrounded returns a view of float32 whose map copies its bits as they are.
+func Unrounded(v View) View {
+	v.Type = tensor.Int32
+	return v
+}
 
 // tensorMapAlignment is that of a TensorMap in a kernel's parameters, and so divides their size.
 const tensorMapAlignment = 64

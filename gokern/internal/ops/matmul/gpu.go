@@ -5,6 +5,7 @@ import (
 
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
 )
 
 func (j job) plan(b *ops.Builder, variant ops.Variant) error {
@@ -17,19 +18,24 @@ func (j job) plan(b *ops.Builder, variant ops.Variant) error {
 	if why := j.refusal(b.GPU, variant); why != "" {
 		return b.Refuse("%s", why)
 	}
-	switch variant {
-	case mma:
-		j = j.packed(b)
-	case wgmma:
+	switch {
+	case variant == wgmma && j.tf32x3:
+		j = j.withSmallerB()
+		j.a = j.packedOperand(b, j.a)
+	case variant == wgmma:
 		j = j.withKMajorOperand(b).packed(b)
+	case variant == mma && j.a.Type != tensor.Float64: // which it gathers itself
+		j = j.packed(b)
 	}
-	if splits := b.Knob("split_k", j.chooseSplitK(b.GPU, variant), 1, 1024); splits > 1 && j.k() > splitGrain {
+	splits := j.chooseSplitK(b.GPU, variant)
+	j.blocking, splits = j.chooseBlocking(b.GPU, variant, splits)
+	if splits = b.Knob("split_k", splits, 1, maxSplitK); splits > 1 && j.k() > splitGrain {
 		return j.planSplitK(b, variant, splits)
 	}
 	return j.planWhole(b, variant)
 }
 
-// planWhole plans one launch, for operands that the variant can read where they lie.
+// planWhole plans the product without a split of k, for operands that the variant can read where they lie.
 func (j job) planWhole(b *ops.Builder, variant ops.Variant) error {
 	switch variant {
 	case naive, tiled:
@@ -39,9 +45,14 @@ func (j job) planWhole(b *ops.Builder, variant ops.Variant) error {
 		return j.planRegisterTiled(b)
 	case fewRows:
 		j.withFewRows().planFewRows(b)
+	case small:
+		j.planSmall(b)
 	case mma:
 		return j.planMma(b)
 	case wgmma:
+		if j.tf32x3 {
+			return j.planTF32x3(b)
+		}
 		return j.planWgmma(b)
 	}
 	return nil
@@ -51,19 +62,29 @@ func (j job) fastest(gpu *driver.Properties) ops.Variant {
 	few := min(j.m(), j.n()) <= maxFewRows
 	worthCopies := !j.mustTranspose() || j.worthTransposing(gpu)
 	if few {
-		worthCopies = !j.mustTranspose() && majorOf(j.a) != unaligned && majorOf(j.b) != unaligned // only if there are none
+		worthCopies = !j.mustTranspose() && j.aligned() // only if there are none
 	}
 	switch {
 	case j.k() == 0:
 		return naive
-	case j.refusal(gpu, wgmma) == "" && worthCopies:
+	case j.suitsSmall(gpu):
+		return small
+	case j.tf32x3 && !few:
+		return j.fastestSplit(gpu)
+	case j.refusal(gpu, wgmma) == "" && worthCopies && !j.tf32x3:
 		return wgmma
 	case few:
 		return fewRows
-	case j.refusal(gpu, mma) == "":
+	case j.refusal(gpu, mma) == "" && (j.a.Type != tensor.Float64 || isDataCentre(gpu)):
 		return mma
 	}
 	return registerTiled
+}
+
+// isDataCentre reports whether a GPU is an A100 or one of its successors. Their tensor cores multiply float64 at least as fast
+// as their CUDA cores, and TF32 some eight times as fast as those do float32. On the others that is at most twice.
+func isDataCentre(gpu *driver.Properties) bool {
+	return gpu.Arch == 80 || gpu.Arch == 90 || gpu.Arch == 100
 }
 
 // refusal returns why a variant cannot serve the call, if it cannot.
@@ -71,17 +92,20 @@ func (j job) refusal(gpu *driver.Properties, variant ops.Variant) string {
 	switch {
 	case variant == fewRows && min(j.m(), j.n()) > maxFewRows:
 		return fmt.Sprintf("needs at most %d rows or columns in the result, but it has %d by %d", maxFewRows, min(j.m(), j.n()), max(j.m(), j.n()))
+	case variant == small && j.patches().count > ops.MaxCoordinate:
+		return fmt.Sprintf("needs %d threads for this input, and has at most %d", j.patches().count, ops.MaxCoordinate)
 	case variant != mma && variant != wgmma:
-	case variant == mma && gpu.Arch < 80:
-		return fmt.Sprintf("needs sm_80 or later, but this GPU is sm_%d", gpu.Arch)
+	case variant == mma && gpu.Arch < 80 && j.a.Type != tensor.Float16:
+		return fmt.Sprintf("needs sm_80 or later for any type but float16, but this GPU is sm_%d", gpu.Arch)
 	case variant == wgmma && gpu.Arch != 90:
 		return fmt.Sprintf("needs Hopper (sm_90), but this GPU is sm_%d", gpu.Arch)
-	case j.size() > 2 && !j.tf32:
-		return fmt.Sprintf(`needs a 16-bit type, or float32 with precision="tf32", but the type is %v`, j.out.Type)
+	case j.size() == 4 && !j.tf32 && !j.tf32x3, j.size() == 8 && variant == wgmma:
+		types := map[ops.Variant]string{mma: "a 16-bit type, float64", wgmma: "a 16-bit type"}[variant]
+		return fmt.Sprintf(`needs %s, or float32 with precision="tf32" or "tf32x3", but the type is %v`, types, j.out.Type)
 	case j.k() == 0:
 		return "needs an inner dimension of 1 or more"
-	case variant == wgmma && max(j.m(), j.n(), j.k()) > ops.MaxCoordinate:
-		return fmt.Sprintf("needs each dimension to be at most %d", ops.MaxCoordinate)
+	case variant == wgmma && max(j.m(), j.n(), j.k()) > ops.MaxCoordinate>>ops.Bit(j.tf32x3):
+		return fmt.Sprintf("needs each dimension to be at most %d", ops.MaxCoordinate>>ops.Bit(j.tf32x3))
 	}
 	return ""
 }
@@ -170,9 +194,13 @@ func (j job) kernel(variant ops.Variant, design string, vector int64, config ops
 	}
 }
 
-// launchTiles launches a block for each tile, with a TiledParams.
+// launchTiles launches a block for each tile, with a TiledParams, or a RaggedParams if the job has a last split.
 func (j job) launchTiles(b *ops.Builder, k ops.Kernel, s ops.TileScheduler, threads, shared int64) {
 	g := ops.Grid(s.Count(), 1, threads)
 	g.Shared = shared
-	b.Launch(k, g, new(ops.Params).Struct("job", j.params()).TileScheduler("scheduler", s))
+	p := new(ops.Params).Struct("job", j.params()).TileScheduler("scheduler", s)
+	if j.lastK > 0 {
+		p.Struct("last", j.lastSplit())
+	}
+	b.Launch(k, g, p)
 }

@@ -8,7 +8,7 @@ import (
 	"gokern/gokern/internal/tensor"
 )
 
-// This file plans the kernels in which every thread loads and multiplies.
+// This file plans the tiled kernels of the CUDA cores.
 
 const maxFewRows, fewRowsThreads = 8, 256
 
@@ -40,27 +40,37 @@ func (j job) chooseRegisterTiling(gpu *driver.Properties) (registerTiling, *ops.
 
 func (j job) planRegisterTiled(b *ops.Builder) error {
 	t, ranking := j.chooseRegisterTiling(b.GPU)
+	chain := j.registerTiledChain
+	if j.blocking != nil {
+		t, ranking = j.blocking.registerTiling, nil
+		chain = func(*driver.Properties, int64, int64) int64 { return 256 }
+	}
 	compute := j.a.Type.Compute()
-	t.m, t.n = b.Knob("tile_m", t.m, 64, 256), b.Knob("tile_n", t.n, 64, 256)
+	t.m, t.n = b.Knob("tile_m", t.m, 16, 256), b.Knob("tile_n", t.n, 32, 256)
 	t.threadM, t.threadN = b.Knob("thread_m", t.threadM, 4, 16), b.Knob("thread_n", t.threadN, 4, 16)
 	tileK, stages := b.Knob("tile_k", 16-8*ops.Bit(t.threadM*t.threadN > 64 || compute == tensor.Float64), 8, 32), b.Knob("stages", 3, 1, 6)
 
 	vector, threads := ops.Alignment/compute.Size(), t.m/t.threadM*(t.n/t.threadN)
 	shared := stages * tileK * (t.m + t.n + 2*vector) * compute.Size()
-	if t.m%(4*t.threadM) != 0 || t.n%(8*t.threadN) != 0 || (threads != 128 && threads != 256) || stages < 2 ||
+	if t.m%(4*t.threadM) != 0 || t.n%(8*t.threadN) != 0 || !slices.Contains([]int64{64, 128, 256}, threads) ||
+		t.m%(threads/8) != 0 || t.n%(threads/8) != 0 || stages < 2 ||
 		shared > b.GPU.SharedPerBlock {
-		return b.Refuse("needs a tile of 128 or 256 threads, in warps of 4 by 8, and 2 or more stages that fit shared memory")
+		return b.Refuse("needs a tile of 64, 128 or 256 threads, in warps of 4 by 8, and 2 or more stages that fit shared memory")
 	}
 	vectorized := func(v ops.View, tile int64) bool {
 		return b.GPU.Arch >= 80 && compute == v.Type && ops.InVectors(transpose(v), vector) && threads*vector%tile == 0 &&
 			tileK%(threads*vector/tile) == 0
 	}
 	light := j.a.Type == tensor.Float32 && b.GPU.Arch == 90 && j.activation == "" && !present(j.residual) && j.im2col == nil
-	blocksPerSM := b.Knob("blocks_per_sm", 256/threads*(1+ops.Bit(t.threadM*t.threadN*compute.Size() <= 128 || (t.threadM*t.threadN == 64 && light))), 1, 4)
+	blocksPerSM := 256 / threads * (1 + ops.Bit(t.threadM*t.threadN*compute.Size() <= 128 || (t.threadM*t.threadN == 64 && light)))
+	if j.blocking != nil && threads < 256 {
+		blocksPerSM = j.blocking.resident
+	}
+	blocksPerSM = b.Knob("blocks_per_sm", blocksPerSM, 1, 8)
 	kernel := j.kernel(registerTiled, "MatmulRegisterTiled", vector, ops.Config{
-		"TileM": t.m, "TileN": t.n, "TileK": tileK, "ThreadM": t.threadM, "ThreadN": t.threadN, "Stages": stages,
+		"TileM": t.m, "TileN": t.n, "TileK": tileK, "ThreadM": t.threadM, "ThreadN": t.threadN, "Stages": stages, "Ragged": j.lastK > 0,
 		"VectorizedA": j.im2col == nil && vectorized(j.a, t.m), "VectorizedB": vectorized(j.b, t.n), "BlocksPerSM": blocksPerSM,
-		"PromotionInterval": b.PromotionInterval(j.k(), tileK, j.cudaCoreChain(j.registerTiledChain(b.GPU, t.m, t.n))),
+		"PromotionInterval": b.PromotionInterval(j.k(), tileK, j.cudaCoreChain(chain(b.GPU, t.m, t.n))),
 	})
 	kernel.Ranking = ranking
 	j.launchTiles(b, kernel, j.scheduler(t.m, t.n, 8), threads, shared)
@@ -120,37 +130,4 @@ func (j job) planFewRows(b *ops.Builder) {
 		"PromotionInterval": b.PromotionInterval(ops.CeilDiv(j.k()*groups, fewRowsThreads), kVector, j.cudaCoreChain(32)),
 	})
 	j.launchTiles(b, kernel, j.scheduler(maxFewRows, groups*columnsEach, 1), fewRowsThreads, 0)
-}
-
-// mmaTile is the side of a tile of kernels/matmul/mma.cuh.
-type mmaTile int64
-
-func (t mmaTile) Knobs() map[string]int64 { return map[string]int64{"tile": int64(t)} }
-
-// mmaCosts has the speed of the smaller tile on a full GPU, if that of 128 by 128 is 1.
-type mmaCosts struct{ Speed64x64 float64 }
-
-func (j job) chooseMmaTile(gpu *driver.Properties) (mmaTile, *ops.Ranking) {
-	if j.im2col != nil && gpu.Arch >= 100 {
-		return 64, nil // the larger would spill
-	}
-	return ops.Choose(gpu, mmaCostsByArch, ops.RelativeSpeed, slices.Values([]mmaTile{128, 64}), func(c *mmaCosts, t mmaTile) float64 {
-		if t == 64 {
-			return c.Speed64x64 * j.waveEfficiency(gpu, 64, 64)
-		}
-		return j.waveEfficiency(gpu, 128, 128)
-	})
-}
-
-func (j job) planMma(b *ops.Builder) error {
-	tile, ranking := j.chooseMmaTile(b.GPU)
-	const stages = 3
-	side := b.Knob("tile", int64(tile), 64, 128)
-	kernel := j.kernel(mma, "MatmulMma", 2, ops.Config{
-		"TileMN": side, "Stages": stages, "KMajorA": majorOf(j.a) == kMajor, "KMajorB": majorOf(j.b) == kMajor,
-		"PromotionInterval": j.tensorCoreInterval(b, 1),
-	})
-	kernel.Ranking = ranking
-	j.launchTiles(b, kernel, j.scheduler(side, side, 8), 128, stages*2*side*swizzleBytes)
-	return nil
 }

@@ -54,13 +54,14 @@ func Convolve(b *ops.Builder, name string, p Im2col, out, weight, bias ops.View,
 	})
 	j := job{name: name, out: out, a: a, b: weight, bias: bias, residual: ops.View{Layout: tensor.Layout{}.BroadcastTo(out.Shape)}, im2col: &p}
 	j.tf32x3 = p.Precision == ops.TF32x3
-	switch {
-	case byTMA:
-		return j.planWgmma(b)
-	case onTensorCores:
-		return j.planMma(b)
+	variant := registerTiled
+	if byTMA {
+		variant = wgmma
+	} else if onTensorCores {
+		variant = mma
 	}
-	return j.planRegisterTiled(b)
+	j.blocking, _ = j.chooseBlocking(b.GPU, variant, 1)
+	return j.planWhole(b, variant)
 }
 
 // Multiply plans the same where a is a plain batch of matrices.

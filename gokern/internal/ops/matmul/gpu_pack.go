@@ -49,15 +49,19 @@ func packedMajor(v ops.View) major {
 
 // packed returns the job with each unaligned operand replaced by a copy in scratch.
 func (j job) packed(b *ops.Builder) job {
-	for _, v := range []*ops.View{&j.a, &j.b} {
-		if packedMajor(*v) == kMajor {
-			*v = b.Aligned(j.name, *v)
-		} else {
-			*v = transpose(b.Aligned(j.name, transpose(*v)))
-		}
-	}
+	j.a, j.b = j.packedOperand(b, j.a), j.packedOperand(b, j.b)
 	return j
 }
+
+func (j job) packedOperand(b *ops.Builder, v ops.View) ops.View {
+	if packedMajor(v) == kMajor {
+		return b.Aligned(j.name, v)
+	}
+	return transpose(b.Aligned(j.name, transpose(v)))
+}
+
+// aligned reports whether cp.async and TMA can read both operands where they lie.
+func (j job) aligned() bool { return majorOf(j.a) != unaligned && majorOf(j.b) != unaligned }
 
 // mustTranspose reports whether wgmma needs a transposed copy of an operand. Of TF32, it can transpose only one itself.
 func (j job) mustTranspose() bool {

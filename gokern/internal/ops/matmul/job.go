@@ -14,12 +14,14 @@ import (
 type job struct {
 	name                      string
 	out, a, b, bias, residual ops.View
-	activation                string  // a key of activations, or empty
-	im2col                    *Im2col // if set, what a stands for
-	joined                    joined  // if it has layers, what b stands for, or a in the transpose
-	fusion                    *Fusion // if set, what takes the place of out
-	tf32                      bool    // float32 operands may be rounded to TF32
-	tf32x3                    bool    // or be split in two TF32 parts
+	activation                string    // a key of activations, or empty
+	im2col                    *Im2col   // if set, what a stands for
+	joined                    joined    // if it has layers, what b stands for, or a in the transpose
+	fusion                    *Fusion   // if set, what takes the place of out
+	tf32                      bool      // float32 operands may be rounded to TF32
+	tf32x3                    bool      // or be split in two TF32 parts
+	blocking                  *blocking // if set, the tile that was chosen together with a split of k
+	lastK                     int64     // if not zero, the first axis is the splits of a longer k, and the last has so many terms
 }
 
 func newJob(name string, c call, out ops.View, tf32 bool) job {

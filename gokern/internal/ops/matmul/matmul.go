@@ -25,7 +25,13 @@ var Matmul = define(matmulOf, &ops.Op{
 		}
 		add(samples.Array(tensor.Float16, 3, 77, 150), samples.Array(tensor.Float16, 3, 150, 300), exact)
 		wide := samples.Array(tensor.Float32, 4096, 4096)
-		add(wide, wide, samples.Text("tf32"))
+		add(wide, wide, ops.TF32.AsArg())
+		add(wide, wide, ops.TF32x3.AsArg())
+		add(samples.Array(tensor.Float32, 24, 4096), wide, ops.TF32x3.AsArg())
+		add(samples.Array(tensor.Float32, 24, 4096), wide, exact)
+		add(samples.Array(tensor.Float64, 64, 4097), samples.Array(tensor.Float64, 4097, 4097), exact)
+		add(samples.Array(tensor.Float32, 9999, 16, 16), samples.Array(tensor.Float32, 9999, 16, 16), exact)
+		add(samples.Array(tensor.Float64, 3, 1<<22), samples.Array(tensor.Float64, 1<<22, 3), exact)
 	},
 })
 
@@ -83,6 +89,7 @@ const (
 	mma           ops.Variant = "mma"
 	wgmma         ops.Variant = "wgmma"
 	fewRows       ops.Variant = "few_rows"
+	small         ops.Variant = "small"
 )
 
 // call is either operation's arguments. One that it lacks is None.
@@ -106,7 +113,7 @@ func define(read func([]ops.Arg) call, op *ops.Op) *ops.Op {
 		return j
 	}
 	op.Family, op.InPlace = "matmul", true
-	op.Variants = []ops.Variant{naive, tiled, registerTiled, mma, wgmma, fewRows, cublas}
+	op.Variants = []ops.Variant{naive, tiled, registerTiled, mma, wgmma, fewRows, small, cublas}
 	op.Refine = func(args []ops.Arg, spec *ops.Spec) error {
 		result := spec.Results[0]
 		spec.Flops, spec.Split = 2*result.Count()*columns(args[0].View), read(args).split(args, result.Rank())
