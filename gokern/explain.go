@@ -14,6 +14,7 @@ type Explanation struct {
 	Scratch  int64            `json:"scratch"`
 	Bytes    int64            `json:"bytes"`
 	Flops    int64            `json:"flops"`
+	Library  string           `json:"library,omitempty"` // of NVIDIA's, that does the work
 }
 
 // LaunchInfo is one launch of an Explanation.
@@ -39,6 +40,11 @@ func Explain(c *Call, compile bool) (Explanation, error) {
 		}
 	}
 	for _, step := range steps {
+		if step.Gemm != nil {
+			e.Library = "cuBLAS"
+		} else if step.FFT != nil {
+			e.Library = "cuFFT"
+		}
 		if step.Launch == nil {
 			continue
 		}

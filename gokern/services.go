@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"gokern/gokern/internal/cpu"
+	"gokern/gokern/internal/cublas"
 	"gokern/gokern/internal/cufft"
 	"gokern/gokern/internal/decoder"
 	"gokern/gokern/internal/device"
@@ -71,6 +72,17 @@ var services = map[string]func(args []Arg) (any, error){
 			return nil, err
 		}
 		return describeNVRTC(gpu.Compiler.NVRTC), nil
+	},
+	"wants_cublas": func(args []Arg) (any, error) { // ordinal
+		gpu, err := device.Get(int(args[0].Int))
+		return truth(err == nil && cublas.Wanted(&gpu.Properties), err)
+	},
+	"offer_cublas": func(args []Arg) (any, error) { // ordinal, paths to try
+		gpu, err := device.Get(int(args[0].Int))
+		if err == nil {
+			cublas.Offer(gpu, items(args[1]))
+		}
+		return nil, err
 	},
 	"nvrtc": func(args []Arg) (any, error) { // path
 		nvrtc, err := jit.OpenNVRTC(strings.Clone(args[0].Text))

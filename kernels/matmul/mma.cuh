@@ -28,6 +28,10 @@ template <class Config> struct MatmulMma : Config {
   using B = SharedTile<T, TileN, KMajorB>;
   static constexpr int width = 16 / sizeof(T), mma_k = is_half<T> ? 16 : 8;
 
+  // With float64 and 3xTF32 an SM has too few warps to hide each other's loads. So fragments are double-buffered, and
+  // the mainloop has no branch, which lets the compiler put its other instructions between the products.
+  static constexpr bool prefetches = same<T, f64> || Tf32x3;
+
   // Copies 16 bytes, of which `count` elements are in bounds. Without cp.async, a part goes an element at a time.
   __device__ static void copy_vector(u8 *to, const T *from, int count) {
     if (__CUDA_ARCH__ >= 800 || count == width) cp_async_16(to, from, count * sizeof(T));
@@ -59,7 +63,7 @@ template <class Config> struct MatmulMma : Config {
     int along = threadIdx.x % side, line = threadIdx.x / side;
     int row = Tile::k_major ? line : along, k = Tile::k_major ? along : line;
     const T *next = from.at(m0 + row, k0 + k);
-#pragma unroll 4
+#pragma unroll
     for (int i = 0; i < Tile::rows * Tile::tile_k / threads; ++i) {
       cp_async_element(reinterpret_cast<T *>(smem + Tile::offset(row, k)), next, row < rows && k < valid_k);
       (Tile::k_major ? row : k) += lines, next += lines * (Tile::k_major ? from.row : from.column);
@@ -71,6 +75,7 @@ template <class Config> struct MatmulMma : Config {
     const T *from = all.at(m0, k);
     i64 pitch = Tile::k_major ? all.row : all.column;
     if constexpr (Gathered) gather<Tile>(smem, all, m0, k, rows, valid_k);
+    else if constexpr (prefetches) copy<Tile, false>(smem, from, pitch, rows, valid_k);
     else if (rows == Tile::rows && valid_k == Tile::tile_k) copy<Tile, true>(smem, from, pitch, rows, valid_k);
     else if (valid_k > 0) copy<Tile, false>(smem, from, pitch, rows, valid_k);
   }
@@ -126,42 +131,58 @@ template <class Config> struct MatmulMma : Config {
     auto a = p.job.matrices(tile.matrix).a, b = p.job.matrices(tile.matrix).b;
     int rows = min(p.job.m - m0, i64(TileM)), columns = min(p.job.n - n0, i64(TileN));
     auto stage_smem = [](int stage) { return dynamic_shared + stage * (A::bytes + B::bytes); };
-    auto load_stage = [&](int stage, i64 k) {
+    auto load_a = [&](int stage, i64 k) {
       int valid_k = min(p.k_of(tile.matrix) - k, i64(A::tile_k));
       if constexpr (Job::is_im2col) load_im2col(p.job, stage_smem(stage), a.data, m0, k);
       else load_tile<A>(stage_smem(stage), a, m0, k, rows, valid_k);
-      load_tile<B>(stage_smem(stage) + A::bytes, b, n0, k, columns, valid_k);
-      cp_async_commit();
+    };
+    auto load_b = [&](int stage, i64 k) {
+      int valid_k = min(p.k_of(tile.matrix) - k, i64(A::tile_k));
+      load_tile<B>(stage_smem(stage) + A::bytes, b, n0, k, columns, valid_k), cp_async_commit();
     };
 #pragma unroll 1
-    for (int stage = 0; stage < Stages - 1; ++stage) load_stage(stage, stage * A::tile_k);
+    for (int stage = 0; stage < Stages - 1; ++stage) load_a(stage, stage * A::tile_k), load_b(stage, stage * A::tile_k);
 
+    constexpr int down = warp_m / 16, across = warp_n / 16, steps = A::tile_k / mma_k * across;
     int row = threadIdx.x / 64 * warp_m, column = threadIdx.x / 32 % 2 * warp_n, stage = 0;
-    Sum acc[warp_m / 16][warp_n / 2] = {};
+    Sum acc[down][warp_n / 2] = {};
     Totals<Sum, warp_m * warp_n / 32, PromotionInterval, true> totals;
+
+    // A step multiplies all of the warp's rows by 16 of its columns.
+    decltype(fragment<A>(nullptr, 0, 0)) as[2][down], bs[2];
+    auto load_fragments = [&](int step) {
+      int d = step / across * mma_k;
+#pragma unroll
+      for (int i = 0; i < down && step % across == 0; ++i)
+        as[step / across % 2][i] = fragment<A>(stage_smem(stage), row + 16 * i, d);
+      bs[step % 2] = fragment<B>(stage_smem(stage) + A::bytes, column + step % across * 16, d);
+    };
+    auto await_stage = [] { cp_async_wait<Stages - 2>(), __syncthreads(); };
+    auto advance = [&] { stage = stage == Stages - 1 ? 0 : stage + 1; };
+    if (prefetches) await_stage(), load_fragments(0);
 #pragma unroll 1
-    for (i64 k = 0; k < p.k_of(tile.matrix); k += A::tile_k, stage = stage == Stages - 1 ? 0 : stage + 1) {
-      cp_async_wait<Stages - 2>(), __syncthreads();
+    for (i64 k = 0; k < p.k_of(tile.matrix); k += A::tile_k) {
+      int spent = stage == 0 ? Stages - 1 : stage - 1;
+      i64 ahead = k + (Stages - 1) * A::tile_k;
+      if (!prefetches) await_stage();
 #pragma unroll
-      for (int d = 0; d < A::tile_k; d += mma_k) {
-        decltype(fragment<A>(nullptr, 0, 0)) as[warp_m / 16];
+      for (int step = 0; step < steps; ++step) {
+        if (prefetches && step == steps - 1) await_stage(), advance();
+        load_fragments((step + prefetches) % steps);
 #pragma unroll
-        for (int i = 0; i < warp_m / 16; ++i) as[i] = fragment<A>(stage_smem(stage), row + 16 * i, d);
-#pragma unroll
-        for (int j = 0; j < warp_n / 16; ++j) {
-          auto bs = fragment<B>(stage_smem(stage) + A::bytes, column + 16 * j, d);
-#pragma unroll
-          for (int i = 0; i < warp_m / 16; ++i) multiply(acc[i] + 8 * j, as[i], bs);
-        }
-        if (d == 0) load_stage(stage == 0 ? Stages - 1 : stage - 1, k + (Stages - 1) * A::tile_k);
+        for (int i = 0; i < down; ++i) multiply(acc[i] + step % across * 8, as[step / across % 2][i], bs[step % 2]);
+        if (step == (prefetches ? 0 : across - 1)) load_a(spent, ahead);
+        if (step == across - 1) load_b(spent, ahead);
       }
       if (totals.due(k / A::tile_k + 1)) totals.promote(acc[0]);
+      if (!prefetches) advance();
     }
+    if (prefetches) cp_async_wait();  // for the zeros beyond k
     totals.finish(acc[0]);
 
     auto all = p.job.matrices(tile.matrix);
 #pragma unroll
-    for (int i = 0; i < warp_m / 16; ++i)
+    for (int i = 0; i < down; ++i)
       WarpEpilogue<Job>(p.job, all, m0 + row + 16 * i, n0 + column).template apply_and_store<warp_n>(acc[i]);
   }
 };

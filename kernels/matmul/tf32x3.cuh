@@ -96,10 +96,10 @@ template <class Config> struct MatmulTf32x3 : Config {
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < 4; ++i) mma(small[i], stage.big, i, i > 0), mma(big[i], stage.small, i, true);
+        if (Pingpong) named_barrier_arrive(2 - warpgroup, consumers);  // early, since the other takes a while to start
 #pragma unroll
         for (int i = 0; i < 4; ++i) mma(big[i], stage.big, i, true);
         wgmma_commit();
-        if (Pingpong) named_barrier_arrive(2 - warpgroup, consumers);
         wgmma_wait<0>(), fence_operand(recent);
         s.pipeline.consumer_release_each_if(true, state.stage), state.advance();
 #pragma unroll

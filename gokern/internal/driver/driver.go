@@ -78,6 +78,7 @@ type Properties struct {
 	Cluster        int64  `json:"-"`                     // the most blocks in a cluster; one before Hopper
 	Actual         int    `json:"-"`                     // the compute capability, even where Arch is an imitated one
 	Simulated      bool   `json:"-"`
+	CuBLAS         bool   `json:"-"` // dense products may default to it
 }
 
 // SharedForAtMost returns the shared memory that leaves a multiprocessor room for no more than so many blocks.

@@ -14,6 +14,7 @@ type Gemm struct {
 	A, B, Out      Matrix
 	TF32           bool
 	Workspace      View
+	ByDefault      bool // no variant asked for it
 }
 
 // Matrix is a batch of matrices as BLAS describes them, in elements.

@@ -23,7 +23,7 @@ func (d dice) product() Request {
 		}
 		return array(append(d.broadcasting(batch), matrix...))
 	}
-	precision, none := samples.Text(oneOf(d, "exact", "tf32", "tf32")), ops.Arg{}
+	precision, none := samples.Text(oneOf(d, "exact", "tf32", "tf32", "tf32x3")), ops.Arg{}
 	r := Request{Op: matmul.Matmul, Args: []ops.Arg{operand(m, k), operand(k, n), precision}}
 	if d.IntN(2) == 0 {
 		activation := oneOf(d, none, none, samples.Text("relu"), samples.Text("gelu"), samples.Text("gelu_tanh"), samples.Text("silu"))
@@ -44,6 +44,10 @@ func checkProductBoxes(r Request, l *ops.Launch) error {
 	}
 	config := l.Kernel.Config
 	number := func(name string) int64 { return config[name].(int64) }
+	if l.Kernel.Design == "MatmulTf32x3" { // whose two warpgroups share a tile, and store it themselves
+		config = ops.Config{"MmaM": int64(1), "Warpgroups": int64(2), "ClusterN": int64(1), "KMajorB": true}.With(config)
+		config["Pingpong"] = false
+	}
 	tileM, tileN, tileK := 64*number("MmaM"), number("TileN"), 128/r.Args[0].Type.Size()
 	if config["Pingpong"] == false {
 		tileM *= number("Warpgroups")

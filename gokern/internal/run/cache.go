@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"gokern/gokern/internal/cublas"
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
 	"gokern/gokern/internal/plan"
@@ -63,7 +64,7 @@ func (c *Call) cached() (*Prepared, error) {
 		return p, nil
 	}
 	if p == nil {
-		made, err := plan.Make(c.owned())
+		made, err := c.plan()
 		if err != nil {
 			return nil, err
 		}
@@ -77,6 +78,26 @@ func (c *Call) cached() (*Prepared, error) {
 	}
 	cache.young[strings.Clone(key)] = p
 	return p, nil
+}
+
+// plan starts cuBLAS only for a call whose default would use it.
+func (c *Call) plan() (*plan.Plan, error) {
+	r := c.owned()
+	if cublas.Offered(c.Device) {
+		hopeful, gpu := r, *r.GPU
+		hopeful.GPU, gpu.CuBLAS = &gpu, true
+		if p, err := plan.Make(hopeful); err != nil || !defaultsToCuBLAS(p) || cublas.Settle(c.Device, c.Stream) {
+			return p, err
+		}
+	}
+	return plan.Make(r)
+}
+
+// defaultsToCuBLAS reports whether a plan has a product by cuBLAS that its caller did not ask for.
+func defaultsToCuBLAS(p *plan.Plan) bool {
+	return slices.ContainsFunc(p.Steps, func(step plan.Step) bool {
+		return (step.Gemm != nil && step.Gemm.ByDefault) || (step.Staging != nil && defaultsToCuBLAS(step.Staging.First))
+	})
 }
 
 // ClearPlans empties the cache.

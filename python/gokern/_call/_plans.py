@@ -41,12 +41,15 @@ class Plan:
     scratch: int  #: bytes of temporary memory
     bytes: int  #: the least traffic possible
     flops: int
+    library: str | None = None  #: "cuBLAS" or "cuFFT", if that does the work and not a kernel of gokern's
 
     def __str__(self) -> str:
         lines = [
             f"{self.operation} on {self.device}, variant {variant(self.variant, **self.knobs)}",
             f"  {self.bytes:,} bytes, {self.flops:,} FLOPs, {self.scratch:,} bytes of scratch",
         ]
+        if self.library:
+            lines.append(f"  the work is done by NVIDIA's {self.library}")
         if self.chunks:
             lines.append(f"  host arrays go through the GPU in {self.chunks} chunk(s), the first as")
         lines += [

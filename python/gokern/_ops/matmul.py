@@ -1,8 +1,8 @@
 """Matrix multiplication, for floating-point arrays of one type. `out`, `device` and `variant` are as for `add`.
 
 16-bit types are summed in float32 and rounded once. `precision="tf32"` lets tensor cores round float32 operands to 10
-bits of mantissa. Under torch's autocast, tensors other than float64 are first cast to its type, except that, as in
-torch, a call with `out` casts nothing.
+bits of mantissa, and "tf32x3" lets them reach float32's accuracy by three such products. Under torch's autocast,
+tensors other than float64 are first cast to its type, except that, as in torch, a call with `out` casts nothing.
 """
 
 from typing import Any

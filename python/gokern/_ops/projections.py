@@ -1,7 +1,7 @@
 """Linear layers that multiply one input by several weights, each read where it lies.
 
 A weight is `(outputs, inputs)`: an array of `x`'s type, or a `QuantizedWeight`. A bias is `(outputs,)`. Sums, autocast,
-`out`, `device` and `variant` are as for `linear`.
+`out`, `device` and `variant` are as for `linear`, and so is `precision`, which a quantised weight ignores.
 """
 
 from collections.abc import Sequence
@@ -33,6 +33,7 @@ def multi_linear(
     weights: Sequence[Any],
     biases: Sequence[Any] | None = None,
     *,
+    precision: str = "exact",
     out: Any = None,
     device: Any = None,
     variant: str | None = None,
@@ -51,7 +52,8 @@ def multi_linear(
         if weights[i] is None:
             raise TypeError(f"multi_linear: weights[{i}] is None, but must be an array or a QuantizedWeight")
         layers += _layer(weights[i], None if biases is None else biases[i])
-    return caller()("multi_linear", out, device, variant, x, *layers, *(None,) * (4 * (_MOST_WEIGHTS - count)))
+    layers += (None,) * (4 * (_MOST_WEIGHTS - count))
+    return caller()("multi_linear", out, device, variant, x, *layers, precision)
 
 
 def gated_linear(
@@ -62,6 +64,7 @@ def gated_linear(
     up_bias: Any = None,
     *,
     activation: str | None = "silu",
+    precision: str = "exact",
     out: Any = None,
     device: Any = None,
     variant: str | None = None,
@@ -70,4 +73,5 @@ def gated_linear(
 
     `activation` is as for `linear`. The weights may be the two halves of one array.
     """
-    return caller()("gated_linear", out, device, variant, x, *_layer(gate, gate_bias), *_layer(up, up_bias), activation)
+    layers = *_layer(gate, gate_bias), *_layer(up, up_bias)
+    return caller()("gated_linear", out, device, variant, x, *layers, activation, precision)

@@ -128,7 +128,10 @@ def open_gpu(device: int) -> dict[str, Any]:
     if device not in _opened:
         # The search for NVRTC takes a while, so it is left out when there is nothing to compile for.
         candidates = nvrtc_candidates() if is_simulated(device) or _library.ask("system")["gpus"] else []
-        _opened[device] = _library.ask("open", device, *compiler_settings(candidates))
+        nvrtc = _library.ask("open", device, *compiler_settings(candidates))
+        if _library.ask("wants_cublas", device):
+            _library.ask("offer_cublas", device, _library.joined(cublas_candidates()))
+        _opened[device] = nvrtc
     return _opened[device]
 
 

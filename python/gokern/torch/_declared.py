@@ -713,14 +713,14 @@ DECLARATIONS: list[dict[str, Any]] = [
         'family': 'matmul',
         'shapes': 'x[*rows,k] weight[n?,k] bias~[*rows,n?] residual~[*rows,n?] -> [*rows,n?]',
         'autocast': ['x', 'weight', 'bias', 'residual'],
-        'variants': ['naive', 'tiled', 'register_tiled', 'mma', 'wgmma', 'few_rows', 'cublas'],
+        'variants': ['naive', 'tiled', 'register_tiled', 'mma', 'wgmma', 'few_rows', 'small', 'cublas'],
         'params': [
             {'name': 'x', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
             {'name': 'weight', 'role': 'tensor', 'like': 'x'},
             {'name': 'bias', 'role': 'tensor', 'optional': True, 'like': 'x'},
             {'name': 'activation', 'role': 'word', 'optional': True, 'choices': ['gelu', 'gelu_tanh', 'relu', 'silu'], 'accepts': 'None, "gelu", "gelu_tanh", "relu" or "silu"'},
             {'name': 'residual', 'role': 'tensor', 'optional': True, 'like': 'x'},
-            {'name': 'precision', 'role': 'word', 'choices': ['exact', 'tf32'], 'accepts': '"exact" or "tf32"'},
+            {'name': 'precision', 'role': 'word', 'choices': ['exact', 'tf32', 'tf32x3'], 'accepts': '"exact", "tf32" or "tf32x3"'},
         ],
         'results': [
             {'name': 'out', 'like': 'x'},
@@ -731,11 +731,11 @@ DECLARATIONS: list[dict[str, Any]] = [
         'family': 'matmul',
         'shapes': 'a[...,m?,k] b[...,k,n?] -> [...,m?,n?]',
         'autocast': ['a', 'b'],
-        'variants': ['naive', 'tiled', 'register_tiled', 'mma', 'wgmma', 'few_rows', 'cublas'],
+        'variants': ['naive', 'tiled', 'register_tiled', 'mma', 'wgmma', 'few_rows', 'small', 'cublas'],
         'params': [
             {'name': 'a', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
             {'name': 'b', 'role': 'tensor', 'like': 'a'},
-            {'name': 'precision', 'role': 'word', 'choices': ['exact', 'tf32'], 'accepts': '"exact" or "tf32"'},
+            {'name': 'precision', 'role': 'word', 'choices': ['exact', 'tf32', 'tf32x3'], 'accepts': '"exact", "tf32" or "tf32x3"'},
         ],
         'results': [
             {'name': 'out', 'like': 'a'},
@@ -757,6 +757,7 @@ DECLARATIONS: list[dict[str, Any]] = [
             {'name': 'up_format', 'role': 'word', 'optional': True, 'accepts': 'a str'},
             {'name': 'up_bias', 'role': 'tensor', 'optional': True, 'like': 'x'},
             {'name': 'activation', 'role': 'word', 'optional': True, 'choices': ['gelu', 'gelu_tanh', 'relu', 'silu'], 'accepts': 'None, "gelu", "gelu_tanh", "relu" or "silu"'},
+            {'name': 'precision', 'role': 'word', 'optional': True, 'choices': ['exact', 'tf32', 'tf32x3'], 'default': 'None', 'accepts': 'None, "exact", "tf32" or "tf32x3"'},
         ],
         'results': [
             {'name': 'out'},
@@ -781,6 +782,7 @@ DECLARATIONS: list[dict[str, Any]] = [
             {'name': 'weight2_order', 'role': 'tensor', 'optional': True, 'types': ['int32']},
             {'name': 'weight2_format', 'role': 'word', 'optional': True, 'accepts': 'a str'},
             {'name': 'bias2', 'role': 'tensor', 'optional': True, 'like': 'x', 'shown': 'biases[2]'},
+            {'name': 'precision', 'role': 'word', 'optional': True, 'choices': ['exact', 'tf32', 'tf32x3'], 'default': 'None', 'accepts': 'None, "exact", "tf32" or "tf32x3"'},
         ],
         'results': [
             {'name': 'out'},

@@ -19,7 +19,7 @@ def _joined_linear(x: Tensor, weights: list[Tensor], biases: list[Tensor], forma
             formats.split(",")[i] if formats else None,
             biases[i] if biases else None,
         )
-    return _entry.call("multi_linear", None, None, None, x, *layers).contiguous()
+    return _entry.call("multi_linear", None, None, None, x, *layers, None).contiguous()
 
 
 def _on_shapes(x: Tensor, weights: list[Tensor], biases: list[Tensor], formats: str) -> Tensor:

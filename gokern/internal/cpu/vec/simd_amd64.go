@@ -46,6 +46,7 @@ var avx2 = routines{
 	dot:       [typeCount]dotRoutine{tensor.Float32: dotF32, tensor.Float64: dotF64},
 	addScaled: [typeCount]scaledRoutine{tensor.Float32: addScaledF32, tensor.Float64: addScaledF64},
 	product:   [typeCount]productRoutine{tensor.Float32: productF32, tensor.Float64: productF64},
+	small:     [typeCount]func(smallStrip){tensor.Float32: smallF32, tensor.Float64: smallF64},
 
 	exp:          [typeCount]unaryRoutine{tensor.Float32: expF32, tensor.Float64: expF64},
 	gelu:         [typeCount]unaryRoutine{tensor.Float32: geluF32},
@@ -104,6 +105,8 @@ func addScaledF32(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
 func addScaledF64(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
 func productF32(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 func productF64(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
+func smallF32(strip smallStrip)
+func smallF64(strip smallStrip)
 func wideProductF32(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 func wideProductF64(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 

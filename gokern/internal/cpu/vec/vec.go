@@ -75,6 +75,7 @@ type routines struct {
 	dot         [typeCount]dotRoutine
 	addScaled   [typeCount]scaledRoutine
 	product     [typeCount]productRoutine
+	small       [typeCount]func(smallStrip)
 
 	// These approximate, and so handle all n elements: otherwise a result would depend on its place
 	// in the run.

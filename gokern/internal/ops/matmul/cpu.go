@@ -25,9 +25,16 @@ const (
 
 func (j job) onCPU(m ops.Memory) error {
 	if j.out.Type == tensor.Float64 {
-		return newProduct[float64](j, m).run(&workers64)
+		return runIn[float64](j, m, &workers64)
 	}
-	return newProduct[float32](j, m).run(&workers32)
+	return runIn[float32](j, m, &workers32)
+}
+
+func runIn[T vec.Float](j job, m ops.Memory, workers *sync.Pool) error {
+	if j.isSmall() {
+		return runSmall[T](j, m, workers)
+	}
+	return newProduct[T](j, m).run(workers)
 }
 
 // product is a job on its way through the CPU, computed in T.

@@ -21,6 +21,9 @@ type worker[T vec.Float] struct {
 	cpu.Multiplier[T]
 	spare  cpu.Buffer[T]
 	splits cpu.Tree[T]
+
+	smallA, smallB cpu.Buffer[T]
+	smallSums      [2]cpu.Buffer[T]
 }
 
 // finish applies the epilogue to a block's accumulators, and rounds them to the result.

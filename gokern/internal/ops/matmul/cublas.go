@@ -4,13 +4,26 @@ import (
 	"fmt"
 	"slices"
 
+	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
 	"gokern/gokern/internal/ops/elementwise"
 	"gokern/gokern/internal/tensor"
 )
 
-// cublas is NVIDIA's library, as a peer to measure against. It is never the default.
+// cublas is NVIDIA's library, as a peer to measure against, and the default where gokern has nothing as fast.
 const cublas ops.Variant = "cublas"
+
+// leftToCuBLAS reports whether the default is cuBLAS, on a GPU that allows it: for products that its tensor cores limit. Sums so
+// long that they would drift stay with gokern, and so do short ones, which a second kernel for the epilogue would slow down.
+func (j job) leftToCuBLAS(gpu *driver.Properties) bool {
+	if !gpu.CuBLAS || j.size() == 8 || j.tf32x3 || j.fastest(gpu) != mma {
+		return false
+	}
+	return j.aligned() && j.k() <= ops.MaxChain(j.a.Type) && (j.k() >= 256 || !j.hasEpilogue()) &&
+		max(batch(j.out).Count(), j.m(), j.n()) <= ops.MaxGemmLength
+}
+
+func (j job) hasEpilogue() bool { return j.hasBiasOrResidual() || j.activation != "" }
 
 // planCuBLAS has cuBLAS write the result itself where it can. Otherwise the product goes to scratch unrounded, and an
 // elementwise kernel finishes it.
@@ -27,12 +40,12 @@ func (j job) planCuBLAS(b *ops.Builder) error {
 		j = j.transposed()
 		out, _ = blasMatrix(j.out)
 	}
-	direct = direct && !present(j.bias) && !present(j.residual) && j.activation == ""
+	direct = direct && !j.hasEpilogue()
 	if !direct {
 		out, _ = blasMatrix(b.Scratch(tensor.Dense(j.out.Type.Compute(), j.out.Shape, nil)))
 	}
 	b.Gemm(ops.Gemm{
-		Batch: batch(j.out).Count(), M: j.m(), N: j.n(), K: j.k(), TF32: j.tf32,
+		Batch: batch(j.out).Count(), M: j.m(), N: j.n(), K: j.k(), TF32: j.tf32, ByDefault: b.Variant == ops.Default,
 		A: gemmOperand(b, j.a), B: gemmOperand(b, j.b), Out: out, Workspace: gemmWorkspace(b, j.out.Count()),
 	})
 	if !direct {

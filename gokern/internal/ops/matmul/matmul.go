@@ -120,10 +120,11 @@ func define(read func([]ops.Arg) call, op *ops.Op) *ops.Op {
 		return nil
 	}
 	op.GPU = func(b *ops.Builder, args []ops.Arg, out []ops.View) error {
-		if b.Variant == cublas {
-			return jobOf(args, out).planCuBLAS(b)
+		j := jobOf(args, out)
+		if b.Variant == cublas || (b.Variant == ops.Default && j.leftToCuBLAS(b.GPU)) {
+			return j.planCuBLAS(b)
 		}
-		return jobOf(args, out).plan(b, b.Variant)
+		return j.plan(b, b.Variant)
 	}
 	op.CPU = func(args []ops.Arg, out []ops.View) ops.Task { return jobOf(args, out).onCPU }
 	return ops.Register(op)

@@ -15,19 +15,19 @@ import (
 // This file computes a call by one product for each layer, which serves every type, layout and device.
 
 // product returns the call of one layer alone.
-func (l layer) product(x, activation ops.Arg) (*ops.Op, []ops.Arg) {
+func (l layer) product(x, activation ops.Arg, precision ops.Precision) (*ops.Op, []ops.Arg) {
 	var none ops.Arg
 	if l.isQuantized() {
 		return quantized.QuantizedLinear, []ops.Arg{x, l.weight, l.order, l.format, l.bias, none, activation, none}
 	}
-	return matmul.Linear, []ops.Arg{x, l.weight, l.bias, activation, none, {Kind: ops.Text, Text: "exact"}}
+	return matmul.Linear, []ops.Arg{x, l.weight, l.bias, activation, none, precision.AsArg()}
 }
 
 // eachProduct visits the layers' products that have any outputs, with the arrays that take them.
 func (c call) eachProduct(into []ops.View, visit func(op *ops.Op, args []ops.Arg, out []ops.View)) {
 	activation := c.activation
 	for i, l := range c.layers {
-		if op, args := l.product(c.x, activation); l.n > 0 {
+		if op, args := l.product(c.x, activation, c.precision); l.n > 0 {
 			visit(op, args, into[i:i+1])
 		}
 		activation = ops.Arg{}

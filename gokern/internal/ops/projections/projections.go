@@ -23,13 +23,12 @@ const (
 // MultiLinear gives x's products with one to three layers, side by side. After x come four arguments for each layer: its
 // weight, that weight's order and format if it is quantised, and its bias.
 var MultiLinear = define(false, &ops.Op{
-	Name: "multi_linear",
-	Params: slices.Concat([]ops.Param{input}, layerParams("weight0", "weights[0]", "bias0", "biases[0]", false),
-		layerParams("weight1", "weights[1]", "bias1", "biases[1]", true), layerParams("weight2", "weights[2]", "bias2", "biases[2]", true)),
+	Name:     "multi_linear",
+	Params:   slices.Concat([]ops.Param{input}, threeLayers, []ops.Param{precision}),
 	Autocast: []string{"x", "weight0", "bias0", "weight1", "bias1", "weight2", "bias2"},
 	Samples: func(add func(...ops.Arg)) {
 		for _, call := range sampleCalls(4096, 1024, 1024) {
-			add(call...)
+			add(append(call, samples.None)...)
 		}
 	},
 })
@@ -38,11 +37,11 @@ var MultiLinear = define(false, &ops.Op{
 var GatedLinear = define(true, &ops.Op{
 	Name: "gated_linear",
 	Params: slices.Concat([]ops.Param{input}, layerParams("gate", "", "gate_bias", "", false), layerParams("up", "", "up_bias", "", false),
-		[]ops.Param{matmul.ActivationParam}),
+		[]ops.Param{matmul.ActivationParam, precision}),
 	Autocast: []string{"x", "gate", "gate_bias", "up", "up_bias"},
 	Samples: func(add func(...ops.Arg)) {
 		for _, call := range sampleCalls(14336, 14336) {
-			add(append(call, samples.Text("silu"))...)
+			add(append(call, samples.Text("silu"), samples.None)...)
 		}
 	},
 })
@@ -67,7 +66,18 @@ func sampleCalls(outputs ...int64) (calls [][]ops.Arg) {
 	return calls
 }
 
-var input = ops.Param{Name: "x", Types: tensor.Floats}
+var (
+	input = ops.Param{Name: "x", Types: tensor.Floats}
+
+	threeLayers = slices.Concat(layerParams("weight0", "weights[0]", "bias0", "biases[0]", false),
+		layerParams("weight1", "weights[1]", "bias1", "biases[1]", true), layerParams("weight2", "weights[2]", "bias2", "biases[2]", true))
+
+	precision = func() ops.Param {
+		p := ops.PrecisionParam(ops.TF32, ops.TF32x3)
+		p.Optional, p.Default = true, "None"
+		return p
+	}()
+)
 
 const perLayer = 4 // parameters
 
@@ -115,10 +125,15 @@ type call struct {
 	layers     []layer
 	gated      bool // the layers are the gate and up
 	activation ops.Arg
+	precision  ops.Precision // of the dense layers
 }
 
+// read takes arguments that may end before the precision.
 func read(op *ops.Op, gated bool, args []ops.Arg) (call, error) {
-	c := call{name: op.Name, x: args[0], gated: gated}
+	c := call{name: op.Name, x: args[0], gated: gated, precision: ops.Exact}
+	if len(args) == len(op.Params) {
+		c.precision = ops.PrecisionOf(args[len(args)-1], c.x.Type)
+	}
 	if c.x.Rank() == 0 {
 		return c, fault.New(fault.Value, "x has shape %v, but needs an axis", c.x.Shape)
 	}
@@ -133,7 +148,7 @@ func read(op *ops.Op, gated bool, args []ops.Arg) (call, error) {
 		c.layers = append(c.layers, l)
 	}
 	if gated {
-		c.activation = args[len(args)-1]
+		c.activation = args[1+2*perLayer]
 		if gate, up := c.layers[0].n, c.layers[1].n; gate != up {
 			return c, fault.New(fault.Value, "gate has %d outputs and up has %d, but they must be equal", gate, up)
 		}

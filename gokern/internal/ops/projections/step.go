@@ -11,7 +11,7 @@ import (
 )
 
 // StepLinear is a linear layer of a decoding step with its neighbours, in one launch. Its arguments are those of
-// [MultiLinear], with x as a matrix, and then some that may each be None:
+// [MultiLinear], less the precision and with x as a matrix, and then some that may each be None:
 //
 //	activation                   the two layers are a gate and up, as in [GatedLinear]
 //	residual                     is added to the result, which may take its place
@@ -21,7 +21,7 @@ import (
 // The kernel reads the layers and the norms' weights while earlier kernels still run, so none of those may write them.
 var StepLinear = ops.Register(&ops.Op{
 	Name: "step_linear", Family: "projections", Internal: true, InPlace: true,
-	Params: slices.Concat([]ops.Param{{Name: "x", Types: tensor.Floats, Apart: true}}, MultiLinear.Params[1:],
+	Params: slices.Concat([]ops.Param{{Name: "x", Types: tensor.Floats, Apart: true}}, threeLayers,
 		[]ops.Param{matmul.ActivationParam, {Name: "residual", Like: "x", Optional: true}}, normParams(""),
 		[]ops.Param{{Name: "delta", Like: "x", Optional: true, Apart: true}}, normParams("delta_")),
 	Results: []ops.Result{{Name: "out"}, {Name: "sum", If: "delta"}},
@@ -66,7 +66,7 @@ type step struct {
 }
 
 func readStep(args []ops.Arg) (step, error) {
-	layers, rest := args[:len(MultiLinear.Params)], args[len(MultiLinear.Params):]
+	layers, rest := args[:1+len(threeLayers)], args[1+len(threeLayers):]
 	c, err := read(MultiLinear, false, layers)
 	c.name, c.activation, c.gated = "step_linear", rest[0], rest[0].Kind != ops.None
 	if err == nil && c.gated && (len(c.layers) != 2 || c.layers[0].n != c.layers[1].n) {

@@ -36,7 +36,7 @@ INNER = 24  # the length of a sample's sums
 
 #: `rtol` and `atol` for results with a variance of one. For 16 bits it is two units in the last place: torch rounds
 #: before an activation, and may round the parts of a split-K sum. TF32's operands may be rounded or cut short.
-TOLERANCES = {"bfloat16": 1.6e-2, "float16": 2e-3, "float32": 5e-5, "tf32": 5e-3}
+TOLERANCES = {"bfloat16": 1.6e-2, "float16": 2e-3, "float32": 5e-5, "float64": 1e-12, "tf32x3": 5e-5, "tf32": 5e-3}
 
 ACTIVATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "relu": lambda functional, x: functional.relu(x, inplace=True),
@@ -56,7 +56,7 @@ def _at_precision(torch: Any, precision: str, multiply: Callable[..., Any], *arg
     """Call with TF32 allowed exactly if it is for gokern, and leave torch's setting as it was."""
     if args[0].dtype != torch.float32:
         return multiply(*args, **keywords)
-    backend, wanted = ("cuda", precision.replace("exact", "ieee")) if args[0].is_cuda else ("mkldnn", "ieee")
+    backend, wanted = ("cuda", "tf32" if precision == "tf32" else "ieee") if args[0].is_cuda else ("mkldnn", "ieee")
     # Switching takes microseconds, which would count against torch.
     read = getattr(torch._C, "_get_fp32_precision_getter", None)
     if read and read(backend, "matmul").replace("none", "ieee") == wanted:
@@ -208,23 +208,35 @@ def _linear_case(dtype: str, m: int, n: int, k: int, activation: str | None = No
     return _case(f"{title} with bias and {activation}", "linear", (*args, Random((n,), dtype)), activation=activation)
 
 
-def _matmul_case(dtype: str, *shape: int, tf32: bool = False, ladder: bool = False) -> Case:
+def _matmul_case(dtype: str, *shape: int, precision: str | None = None, ladder: bool = False) -> Case:
     *batch, m, n, k = shape
-    title = f"matmul {'tf32' if tf32 else dtype} {m}x{n}x{k}" + "".join(f" in a batch of {size}" for size in batch)
+    title = f"matmul {precision or dtype} {m}x{n}x{k}" + "".join(f" in a batch of {size}" for size in batch)
     args = (Random((*batch, m, k), dtype), Random((*batch, k, n), dtype, scale=k**-0.5))
-    case = _case(title + ", the ladder" * ladder, "matmul", args, **{"precision": "tf32"} if tf32 else {})
+    case = _case(title + ", the ladder" * ladder, "matmul", args, **{"precision": precision} if precision else {})
     return case._replace(ladder=ladder)
+
+
+#: Long sums with a small result, batches of tiny products, and an outer product.
+_UNCOMMON = [
+    *[(3, 3, 4_000_000), (64, 64, 2**20), (256, 256, 65536)],
+    *[(100_000, 16, 16, 16), (100_000, 3, 3, 3), (100_000, 4, 4, 64), (4096, 4096, 1)],
+]
 
 
 def _matmul_cases(setup: Setup) -> Iterable[Case]:
     usual = setup.usual_type
     if not setup.full_size:
         yield from (_matmul_case(usual, 512, 512, 512, ladder=setup.on_gpu), _matmul_case(usual, 8, 128, 128, 64))
+        yield _matmul_case("float32", 2000, 4, 4, 4)
         return
     yield from (_matmul_case(dtype, 4096, 4096, 4096) for dtype in dict.fromkeys((usual, "float16", "float32")))
     yield from (_matmul_case(usual, 32, 1024, 1024, 512), _matmul_case(usual, 2048, 2048, 2048, ladder=True))
+    yield from (_matmul_case("float64", size, size, size) for size in (4096, 1024))
+    yield from (_matmul_case("float32", size, size, size, precision="tf32x3") for size in (4096, 1024))
+    for dtype in dict.fromkeys((usual, "float32")):
+        yield from (_matmul_case(dtype, *shape) for shape in _UNCOMMON)
     if setup.with_torch:
-        yield (tf32 := _matmul_case("float32", 4096, 4096, 4096, tf32=True))
+        yield (tf32 := _matmul_case("float32", 4096, 4096, 4096, precision="tf32"))
         transposed = Random((4096, 4096), "float32", swapped=(0, 1))
         yield tf32._replace(title=f"{tf32.title}, the first operand transposed", args=(transposed, *tf32.args[1:]))
 
@@ -243,6 +255,8 @@ def _linear_cases(setup: Setup) -> Iterable[Case]:
         case(4096, 50257, 768),
         *(case(rows, 14336, 4096) for rows in (1, 16, 64)),
         *(case(128, size, size) for size in (4096, 5120)),
+        *(_linear_case("float32", rows, 4096, 4096) for rows in (16, 48, 128)),
+        _linear_case("float64", 32, 4096, 4096),
         *(case(8192, 4096, 1024, activation) for activation in ("gelu_tanh", "gelu") if setup.with_torch),
     ]
 
@@ -262,7 +276,7 @@ MATMUL = Record(
     reference=_reference,
     sample=lambda new, shape: call(new((*shape[:-1], INNER)), new((INNER, *shape[-1:]))),
     draw=_draw_matmul,
-    serves={"mma": HALVES, "wgmma": HALVES},
+    serves={"mma": (*HALVES, "float64"), "wgmma": HALVES},
     traced=lambda new, shape: call(new(shape), new(shape[-1:] * 2)),
     edge_cases=[shaped(*shapes) for shapes in _SHAPES],
     cases={"matmul": _matmul_cases},
@@ -277,7 +291,7 @@ LINEAR = Record(
     reference=_reference,
     sample=lambda new, shape: call(new((*shape[:-1], INNER)), new((*shape[-1:], INNER)), new(shape[-1:])),
     draw=_draw_linear,
-    serves={"mma": HALVES, "wgmma": HALVES},
+    serves={"mma": (*HALVES, "float64"), "wgmma": HALVES},
     derivatives=lambda sample: 1 if sample.keywords.get("activation") else 2,
     traced=lambda new, shape: call(
         new(shape), new(shape[-1:] * 2), new(shape[-1:]), activation="gelu", residual=new(shape)

@@ -22,8 +22,8 @@ class Layer(NamedTuple):
     def outputs(self) -> Any:
         return 0 if self.weight is None else self.weight.size(0) if self.format is None else parse(self.format).n
 
-    def product(self, x: Tensor) -> Any:
-        return run("multi_linear", x, *self, *(None,) * 8)
+    def product(self, x: Tensor, precision: str | None) -> Any:
+        return run("multi_linear", x, *self, *(None,) * 8, precision)
 
 
 def _layers(values: Sequence[Any]) -> list[Layer]:
@@ -38,18 +38,20 @@ def _gated_rule(x: Tensor, **layers: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], _layers(list(layers.values()))[0].outputs))
 
 
-def through_layers(needs: Needs, x: Any, layers: Sequence[Layer], grads: Sequence[Tensor]) -> Values:
+def through_layers(
+    needs: Needs, x: Any, layers: Sequence[Layer], grads: Sequence[Tensor], precision: str | None = None
+) -> Values:
     """Return the gradients of x and of the layers' arguments, from those of the layers' results."""
-    of_x = None
+    of_x, precision = None, precision or "exact"
     found: list[Any] = []
     for layer, needed, grad in zip(layers, _layers(needs[1:]), grads, strict=True):
         of_weight = None
         if needs[0] and layer.weight is not None:
             weight = layer.weight if layer.format is None else cast(run("dequantize", *layer[:3]), grad.dtype)
-            of_x = run("linear", grad, weight.mT, None, None, of_x, "exact")
+            of_x = run("linear", grad, weight.mT, None, None, of_x, precision)
         if needed.weight:
             count = math.prod(x.shape[:-1])
-            of_weight = run("matmul", grad.reshape(count, grad.size(-1)).mT, x.reshape(count, x.size(-1)), "exact")
+            of_weight = run("matmul", grad.reshape(count, grad.size(-1)).mT, x.reshape(count, x.size(-1)), precision)
         found += of_weight, None, None, grad
     return of_x, *found
 
@@ -57,16 +59,16 @@ def through_layers(needs: Needs, x: Any, layers: Sequence[Layer], grads: Sequenc
 def _keep_multi(needs: Needs, result: Tensor, x: Tensor, *args: Any) -> Values:
     layers = _layers(args)
     kept = [value for layer in layers for value in ((*layer[:3], None) if needs[0] else (None,) * 4)]
-    return x if any(needs[1::4]) else None, [layer.outputs for layer in layers], *kept
+    return x if any(needs[1::4]) else None, [layer.outputs for layer in layers], *kept, args[-1]
 
 
 def _multi(needs: Needs, grad: Tensor, x: Any, outputs: list[Any], *args: Any) -> Values:
-    return through_layers(needs, x, _layers(args), grad.split_with_sizes(outputs, -1))
+    return through_layers(needs, x, _layers(args), grad.split_with_sizes(outputs, -1), args[-1])
 
 
 def _gated(needs: Needs, grad: Tensor, x: Tensor, *args: Any) -> Values:
-    layers, activation = _layers(args), args[-1]
-    gate, up = (layer.product(x) for layer in layers)
+    layers, (activation, precision) = _layers(args), args[-2:]
+    gate, up = (layer.product(x, precision) for layer in layers)
     if activation == "silu":
         grads = run("silu_mul_backward", grad, gate, up)
     elif activation in ("gelu", "gelu_tanh"):
@@ -76,7 +78,7 @@ def _gated(needs: Needs, grad: Tensor, x: Tensor, *args: Any) -> Values:
         grads = of_gate, run("mul", grad, gate.relu())
     else:
         grads = run("mul", grad, up), run("mul", grad, gate)
-    return through_layers(needs, x, layers, grads)
+    return through_layers(needs, x, layers, grads, precision)
 
 
 _BY_TORCH = "the sums for the biases; a copy, if the rows cannot be viewed as a matrix"
