@@ -19,11 +19,12 @@ template <class T> struct Tf32Pair {
 // of zero.
 //
 // The factor adds between a half and one unit of TF32 to `small`, which the tensor cores truncate. That rounds it, with
-// a slight excess that on average makes up for the dropped product.
+// a slight excess that on average makes up for the dropped product. The largest numbers would round to infinity.
 __device__ inline Tf32Pair<f32> split_tf32(f32 x) {
   u32 bits = __float_as_uint(x);
   f32 big = __uint_as_float(fabsf(x) < infinity<f32>() ? bits & 0xffffe000 : bits & 0xbf800000);
-  return {big, product(rounded_sum(x, -big), 1 + 0x1p-11f)};
+  f32 small = rounded_sum(x, -big);
+  return {big, fabsf(x) < 0x1.ffcp127f ? product(small, 1 + 0x1p-11f) : small};
 }
 
 // The same for a fragment's registers.

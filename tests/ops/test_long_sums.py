@@ -81,7 +81,7 @@ def test_products_that_fill_the_gpu(dtype, m, n, k):
 @each(
     "variant, dtype",
     [
-        *((variant, torch.float32) for variant in ("naive", "tiled", "register_tiled", "few_rows")),
+        *((variant, torch.float32) for variant in ("naive", "tiled", "register_tiled", "few_rows", "small")),
         *((variant, torch.float16) for variant in ("register_tiled", "few_rows", "mma", "wgmma")),
     ],
     ids=str,

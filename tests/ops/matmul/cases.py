@@ -19,7 +19,7 @@ class Product(Case):
     precision: str = "exact"
 
     def __str__(self):
-        return super().__str__() + ("-tf32" if self.precision == "tf32" else "")
+        return super().__str__() + ("" if self.precision == "exact" else f"-{self.precision}")
 
     def _keywords(self, given):
         return super()._keywords({"precision": self.precision} | given)
@@ -59,8 +59,8 @@ def exactly(a, b, *bias, **epilogue):
 
 
 def on_gpu(variant, dtype):
-    if dtype == "tf32":
-        return Product(TORCH, MATMUL, "float32", variant, "tf32")
+    if dtype in ("tf32", "tf32x3"):
+        return Product(TORCH, MATMUL, "float32", variant, dtype)
     return Product(TORCH, MATMUL, dtype, variant)
 
 
@@ -83,5 +83,12 @@ VARIANTS = [
     on_gpu("wgmma", "bfloat16"),
     on_gpu("few_rows", "bfloat16"),
 ]
-DESIGNS = [*ON_CPU, *VARIANTS, on_gpu("register_tiled", "float64"), on_gpu("mma", "tf32"), on_gpu("wgmma", "tf32")]
+DESIGNS = [
+    *ON_CPU,
+    *VARIANTS,
+    *(on_gpu(variant, "float64") for variant in ("register_tiled", "mma")),
+    *(on_gpu(variant, "tf32") for variant in ("mma", "wgmma")),
+    on_gpu("wgmma", "tf32x3"),
+    on_gpu("small", "float32"),
+]
 FAST = [*ON_CPU, on_gpu("default", "bfloat16"), on_gpu("default", "float32")]

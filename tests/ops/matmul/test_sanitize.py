@@ -10,7 +10,7 @@ from support.layouts import holding
 pytestmark = pytest.mark.sanitize
 
 
-@each("case", [*VARIANTS, on_gpu("wgmma", "tf32")])
+@each("case", [*VARIANTS, on_gpu("wgmma", "tf32"), on_gpu("wgmma", "tf32x3"), on_gpu("small", "float32")])
 def test_products(case):
     for size in (3, 3, 3), (129, 257, 63), (136, 264, 72), (9, 17, 4104):
         case.check_exactly(*case.operands(*size, whole, guard=0), guard=0)

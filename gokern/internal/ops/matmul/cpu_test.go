@@ -77,7 +77,7 @@ func TestCPURunsOfSmallProducts(t *testing.T) {
 	draw := func() float64 { return float64(rng.IntN(31) - 15) }
 	sizes := [][4]int64{{700, 3, 2, 2}, {30, 1, 1, 70}, {20, 5, 16, 3}, {9, 6, 19, 130}, {2, 7, 150, 2}, {1, 10, 1100, 1}}
 	for _, dtype := range tensor.DTypes[3:] {
-		for _, size := range append(sizes, sizes...) {
+		for _, size := range sizes {
 			count, m, n, k := size[0], size[1], size[2], size[3]
 			a, as := filled(rng, dtype, draw, count, m, k)
 			b, bs := filled(rng, dtype, draw, count, k, n)

@@ -40,10 +40,8 @@ func (j job) chooseRegisterTiling(gpu *driver.Properties) (registerTiling, *ops.
 
 func (j job) planRegisterTiled(b *ops.Builder) error {
 	t, ranking := j.chooseRegisterTiling(b.GPU)
-	chain := j.registerTiledChain
 	if j.blocking != nil {
 		t, ranking = j.blocking.registerTiling, nil
-		chain = func(*driver.Properties, int64, int64) int64 { return 256 }
 	}
 	compute := j.a.Type.Compute()
 	t.m, t.n = b.Knob("tile_m", t.m, 16, 256), b.Knob("tile_n", t.n, 32, 256)
@@ -70,7 +68,7 @@ func (j job) planRegisterTiled(b *ops.Builder) error {
 	kernel := j.kernel(registerTiled, "MatmulRegisterTiled", vector, ops.Config{
 		"TileM": t.m, "TileN": t.n, "TileK": tileK, "ThreadM": t.threadM, "ThreadN": t.threadN, "Stages": stages, "Ragged": j.lastK > 0,
 		"VectorizedA": j.im2col == nil && vectorized(j.a, t.m), "VectorizedB": vectorized(j.b, t.n), "BlocksPerSM": blocksPerSM,
-		"PromotionInterval": b.PromotionInterval(j.k(), tileK, j.cudaCoreChain(chain(b.GPU, t.m, t.n))),
+		"PromotionInterval": b.PromotionInterval(j.k(), tileK, j.cudaCoreChain(j.registerTiledChain(b.GPU, t.m, t.n))),
 	})
 	kernel.Ranking = ranking
 	j.launchTiles(b, kernel, j.scheduler(t.m, t.n, 8), threads, shared)
@@ -81,6 +79,8 @@ func (j job) planRegisterTiled(b *ops.Builder) error {
 // k finely unless its tiles fill the GPU. Small tiles promote in registers, at little cost.
 func (j job) registerTiledChain(gpu *driver.Properties, tileM, tileN int64) int64 {
 	switch waves := ops.CeilDiv(j.scheduler(128, 256, 1).Count(), gpu.SMs); {
+	case j.blocking != nil && j.blocking.threadM*j.blocking.threadN > 16:
+		return 256
 	case tileM*tileN <= 64*64:
 		return 64 << (ops.Bit(j.k() >= 512) + ops.Bit(j.k() >= 4096 && j.a.Type != tensor.Float64))
 	case waves < 4 && j.waveEfficiency(gpu, tileM, tileN) < 0.9:
