@@ -43,7 +43,7 @@ template <class Job> struct WarpEpilogue {
   template <int Columns, class T> __device__ void apply_and_store(T *acc) const {
     // Each batch waits for its loads, so a running sum takes as many as the widest tile leaves registers for.
     constexpr int batch = Job::Residual == running_sum && Columns == 256 ? 128
-                          : Columns % 16 || same<T, f64>                 ? 8
+                          : Columns % 16 || sizeof(T) == 8               ? 8
                           : Columns % 32                                 ? 16
                                                                          : 32;
 #pragma unroll
