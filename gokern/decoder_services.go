@@ -55,6 +55,8 @@ func explainDecoder(e *decoder.Engine, args []Arg) (any, error) { // batch, leng
 		for _, step := range c.Steps {
 			if step.Launch != nil {
 				launches = append(launches, LaunchInfo{Kernel: step.Launch.Source.Name, Geometry: step.Launch.Geometry})
+			} else if step.Gemm != nil {
+				launches = append(launches, LaunchInfo{Kernel: "cuBLAS"})
 			}
 		}
 		answer = append(answer, map[string]any{

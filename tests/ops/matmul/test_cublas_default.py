@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 
 import gokern as gk
+from engine.models import generate, model
+from gokern._decoder._engine import Engine, Request
 from support.standin import isolated
 
 
@@ -70,3 +72,14 @@ def test_without_the_library_a_t4_has_our_tensor_core_kernel(driver):
 def test_the_simulator_never_has_it():
     x = gk.empty((256, 256), dtype="float16", device="sim:sm_75")
     assert library(x, x) is None
+
+
+@isolated
+def test_the_decoder_captures_it_in_a_steps_graph(driver):
+    driver.set(arch=75)
+    m, engine = model(dtype="float16", put=lambda x: gk.asarray(x, device="cuda"), layers=1), Engine()
+    with driver.recording() as calls:
+        assert generate(engine, m, [Request([1] * 4, 4)] * 40) == [[0] * 4] * 40
+    (capture,) = calls.named("cuStreamBeginCapture_v2")
+    listed = [launch["kernel"] for call in engine.explain(m, 40, 8) for launch in call["launches"]]
+    assert sum(call.stream == capture.stream for call in calls.products) == listed.count("cuBLAS") > 0
