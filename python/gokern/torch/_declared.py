@@ -946,7 +946,7 @@ DECLARATIONS: list[dict[str, Any]] = [
         'family': 'matmul',
         'shapes': 'x[*rows,k] weight[n?,k] bias~[*rows,n?] residual~[*rows,n?] -> [*rows,n?]',
         'autocast': ['x', 'weight', 'bias', 'residual'],
-        'variants': ['naive', 'tiled', 'register_tiled', 'mma', 'wgmma', 'few_rows', 'cublas'],
+        'variants': ['naive', 'tiled', 'register_tiled', 'mma', 'wgmma', 'few_rows', 'small', 'cublas'],
         'params': [
             {'name': 'x', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
             {'name': 'weight', 'role': 'tensor', 'like': 'x'},
@@ -964,7 +964,7 @@ DECLARATIONS: list[dict[str, Any]] = [
         'family': 'matmul',
         'shapes': 'a[...,m?,k] b[...,k,n?] -> [...,m?,n?]',
         'autocast': ['a', 'b'],
-        'variants': ['naive', 'tiled', 'register_tiled', 'mma', 'wgmma', 'few_rows', 'cublas'],
+        'variants': ['naive', 'tiled', 'register_tiled', 'mma', 'wgmma', 'few_rows', 'small', 'cublas'],
         'params': [
             {'name': 'a', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
             {'name': 'b', 'role': 'tensor', 'like': 'a'},
@@ -990,6 +990,7 @@ DECLARATIONS: list[dict[str, Any]] = [
             {'name': 'up_format', 'role': 'word', 'optional': True, 'accepts': 'a str'},
             {'name': 'up_bias', 'role': 'tensor', 'optional': True, 'like': 'x'},
             {'name': 'activation', 'role': 'word', 'optional': True, 'choices': ['gelu', 'gelu_tanh', 'relu', 'silu'], 'accepts': 'None, "gelu", "gelu_tanh", "relu" or "silu"'},
+            {'name': 'precision', 'role': 'word', 'optional': True, 'choices': ['exact', 'tf32', 'tf32x3'], 'default': 'None', 'accepts': 'None, "exact", "tf32" or "tf32x3"'},
         ],
         'results': [
             {'name': 'out'},
@@ -1014,6 +1015,7 @@ DECLARATIONS: list[dict[str, Any]] = [
             {'name': 'weight2_order', 'role': 'tensor', 'optional': True, 'types': ['int32']},
             {'name': 'weight2_format', 'role': 'word', 'optional': True, 'accepts': 'a str'},
             {'name': 'bias2', 'role': 'tensor', 'optional': True, 'like': 'x', 'shown': 'biases[2]'},
+            {'name': 'precision', 'role': 'word', 'optional': True, 'choices': ['exact', 'tf32', 'tf32x3'], 'default': 'None', 'accepts': 'None, "exact", "tf32" or "tf32x3"'},
         ],
         'results': [
             {'name': 'out'},
