@@ -26,6 +26,14 @@ struct Cluster {
 #endif
   }
 
+  // Where a shared variable is in the block of that rank, for stores and atomics. sync_writes publishes those.
+  template <class T> __device__ T *address(u32 block, T *variable) const {
+#if __CUDA_ARCH__ >= 900
+    asm("mapa.u64 %0, %0, %1;" : "+l"(variable) : "r"(block));
+#endif
+    return variable;
+  }
+
   // The halves of a barrier, by all threads. It publishes what each block wrote to its own shared memory. A fence for
   // that alone is as cheap as one within the block, and the compiler has it from CUDA 12.8 on.
   __device__ void arrive() const {
@@ -50,6 +58,16 @@ struct Cluster {
   __device__ void sync() const {
     if (blocks == 1) __syncthreads();
     else arrive(), wait();
+  }
+
+  // A barrier with the slower fence that also covers writes to other blocks.
+  __device__ void sync_writes() const {
+    if (blocks == 1) return __syncthreads();
+#if __CUDA_ARCH__ >= 900
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
+    cluster_wait();
+#endif
   }
 };
 

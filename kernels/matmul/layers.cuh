@@ -85,6 +85,7 @@ template <class Config> struct LayersWgmma : WgmmaMainloop<Config, LayersWgmma<C
   static constexpr int warpgroup_stride = 64 * stored, mma_stride = gated_m ? out_m : 64;
   static_assert(!gated_m || MmaM == 2);
 
+  // Functions that take a P also serve the Params of matmul/gated_forward.cuh.
   struct Params {
     OperandMaps x;
     WeightMaps weights[Layers];
@@ -109,13 +110,13 @@ template <class Config> struct LayersWgmma : WgmmaMainloop<Config, LayersWgmma<C
     __device__ Tile of_lane() const { return moved(threadIdx.x % 32 / 4, threadIdx.x % 4 * 2); }
   };
 
-  __device__ static Tile locate(const Params &p, u32 index) {
+  template <class P> __device__ static Tile locate(const P &p, u32 index) {
     auto tile = Base::own_tile(p.scheduler, index);
     return {int(tile.row) * out_m, int(tile.column) * out_n};
   }
 
   // A map whose box would not fit its array is not encoded.
-  __device__ static void prefetch_maps(const Params &p) {
+  template <class P> __device__ static void prefetch_maps(const P &p) {
     constexpr int tokens = Swapped ? TileN / ClusterM : tile_m / ClusterN;
     constexpr int outputs = Swapped ? out_m / (Gated ? 1 : ClusterN) : out_n / (Gated ? 1 : ClusterM);
     if (threadIdx.x == 128 * Warpgroups) (p.job.tokens < tokens ? p.x.edge : p.x.whole).prefetch();
@@ -126,8 +127,8 @@ template <class Config> struct LayersWgmma : WgmmaMainloop<Config, LayersWgmma<C
     if (threadIdx.x == 64 && uses_tma_store && out_n % Stager::columns) p.out_rest.prefetch();
   }
 
-  template <bool OfWeights, class Operand, int Multicast>
-  __device__ static auto loader(const Params &p, const Tile &tile, MulticastGroup group) {
+  template <bool OfWeights, class Operand, int Multicast, class P>
+  __device__ static auto loader(const P &p, const Tile &tile, MulticastGroup group) {
     if constexpr (!OfWeights)
       return TileLoader<Operand, Multicast>(p.x, tile.token(), p.job.tokens, 0, group.slice, group.mask);
     else if constexpr (Gated)
@@ -135,23 +136,23 @@ template <class Config> struct LayersWgmma : WgmmaMainloop<Config, LayersWgmma<C
     else return JoinedTileLoader<Operand, Multicast, T, Layers>(p.weights, p.layers, tile.output(), group);
   }
 
-  __device__ static auto loader_of_a(const Params &p, const Tile &tile, MulticastGroup group) {
+  template <class P> __device__ static auto loader_of_a(const P &p, const Tile &tile, MulticastGroup group) {
     return loader<Swapped, A, ClusterN>(p, tile, group);
   }
 
-  __device__ static auto loader_of_b(const Params &p, const Tile &tile, MulticastGroup group) {
+  template <class P> __device__ static auto loader_of_b(const P &p, const Tile &tile, MulticastGroup group) {
     return loader<!Swapped, B, ClusterM>(p, tile, group);
   }
 
   // The bias of one of the result's outputs, or null. `up` asks for a gated one's second.
-  __device__ static const T *bias_at(const Params &p, int output, bool up) {
+  template <class P> __device__ static const T *bias_at(const P &p, int output, bool up) {
     int layer = Gated ? up : p.layers.layer_of(output);
     if (!Gated) output -= int(p.layers.first[layer]);
     return output < int(p.layers.biased[layer]) ? p.layers.bias[layer] + output : nullptr;
   }
 
   // Two lanes for each 64 outputs.
-  __device__ static void prefetch_epilogue(const Params &p, const Tile &tile) {
+  template <class P> __device__ static void prefetch_epilogue(const P &p, const Tile &tile) {
     int further = threadIdx.x % 32 / 2 * 64;
     const T *bias = bias_at(p, tile.output() + further, threadIdx.x % 2);
     if (Biased && further < (Swapped ? 64 * stored : out_n) && bias)
@@ -159,7 +160,7 @@ template <class Config> struct LayersWgmma : WgmmaMainloop<Config, LayersWgmma<C
   }
 
   // The biases of the two outputs in a quad of accumulators. One that is lacking is a negative zero.
-  __device__ static Vec<f32, 2> read_bias(const Params &p, int output, bool up) {
+  template <class P> __device__ static Vec<f32, 2> read_bias(const P &p, int output, bool up) {
     const T *first = bias_at(p, output, up), *second = bias_at(p, output + 8, up);
     if constexpr (Swapped) return {first ? widen(*first) : -0.0f, second ? widen(*second) : -0.0f};
     u32 pair = first ? *reinterpret_cast<const u32 *>(first) : 0x80008000;

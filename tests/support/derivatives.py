@@ -131,12 +131,24 @@ TRACED_APART = {name for name, op in RECORDS.items() if "tracing" in op.skips}
 #: One call of each other operation. They share shapes, so that a GPU compiles few kernels for them.
 EACH = tuple(usual(op, ROWS) for op in RECORDS.values() if op.name not in TRACED_APART)
 
-#: Those, and calls that reach the other operators. Only a patched model calls `gate_backward`.
+#: Those, and calls that reach the other operators. Only a patched model calls a gate's passes.
 EACH_OPERATOR = (
     *EACH,
     call_of(RECORDS["linear_cross_entropy"], RECORDS["linear_cross_entropy"].edge_cases[0]),  # not reduced
     plain("conv1d", (2, 3, 8), (3, 1, 3), (3,), groups=3),
     Call("gate_backward", lambda _, *args: run("gate_backward", *args, "silu"), ((5, 8),) * 3, derivatives=0),
+    Call(
+        "gated_linear_forward",
+        lambda _, x, gate, up: run("gated_linear_forward", x, gate, None, up, None, "silu"),
+        ((5, 8), (6, 8), (6, 8)),
+        derivatives=0,
+    ),
+    Call(
+        "gated_linear_backward",
+        lambda _, *args: run("gated_linear_backward", *args, "silu", 1),
+        ((5, 8), (8, 6), (5, 6), (5, 6)),
+        derivatives=0,
+    ),
 )
 
 #: What the derivatives and the shape rules tell apart: the records' other calls, and some of several operations.

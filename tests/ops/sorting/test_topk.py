@@ -35,9 +35,20 @@ def test_the_smallest_and_special_values(case):
 def test_a_large_k(backend):
     case, width = Case(backend, TOPK), max(vocabulary(backend), 16_387)
     rows = holding(hard_rows(width, "float32")[1:3], guard=0)
-    for k in (1500,) if backend is SM_90 else (700, 1500, 20_000 if backend is TORCH else 9000, width):
+    for k in (3100,) if backend is SM_90 else (700, 3100, 20_000 if backend is TORCH else 9000, width):
         check_tightly(case, rows, k)
     check_tightly(case, rows[:, :1000], 999)
+
+
+@each("backend", [TORCH, SM_90])
+def test_candidates_that_the_blocks_merge(backend):
+    case, width = Case(backend, TOPK), max(vocabulary(backend), 16_387)
+    rows = holding(hard_rows(width, "float32")[[0, 3, 4, 5]], guard=0)
+    check_tightly(case, rows, 2048)
+    if backend is TORCH:
+        for k in 769, 2049, 3072:
+            check_tightly(case, rows, k)
+            check_tightly(Case(backend, TOPK, "bfloat16"), holding(hard_rows(width, "bfloat16"), guard=0), k)
 
 
 @each("backend", DEVICES)
@@ -55,8 +66,9 @@ def test_any_tiling(backend, knobs):
 
 
 def test_a_vocabulary_takes_one_launch_and_stays_on_chip():
-    plan = gk.explain("topk", gk.empty((17, 128256), "float32", device=SM_90.device), 50)
-    assert (len(plan.launches), plan.scratch, plan.knobs["on_chip"], plan.knobs["cluster"]) == (1, 0, 2, 8)
+    for k in 50, 2048:
+        plan = gk.explain("topk", gk.empty((17, 128256), "float32", device=SM_90.device), k)
+        assert (len(plan.launches), plan.scratch, plan.knobs["on_chip"], plan.knobs["cluster"]) == (1, 0, 2, 8)
 
 
 @pytest.mark.gpu("torch")

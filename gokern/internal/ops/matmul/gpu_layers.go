@@ -21,10 +21,13 @@ func (w *joined) biased() bool {
 }
 
 // stored returns the results for each accumulator.
-func (w *joined) stored() float64 { return scaled(w.Gated, 0.5) }
+func (w *joined) stored() float64 { return scaled(w.Gated, 0.5) + flag(w.Factors != nil) }
 
-// fits reports whether a thread would hold both accumulators of each gated output.
+// fits reports whether a thread would hold both accumulators of each gated output. Factors leave by TMA, in whole sectors.
 func (w *joined) fits(t tiling) bool {
+	if w.Factors != nil {
+		return !w.alongM && t.n%32 == 0 && t.clusterK == 1
+	}
 	return !w.Gated || (w.alongM && t.mmaM() == 2) || (!w.alongM && t.n%16 == 0)
 }
 
@@ -70,10 +73,17 @@ func (j job) layersWgmma(t tiling, scheduler ops.TileScheduler, config ops.Confi
 		first += l.Outputs * ops.Bit(!w.Gated)
 	}
 	whole, rest := outMaps(out, j.store(t), outColumns)
-	p.TensorMap("out", whole).TensorMap("out_rest", rest).Struct("job", new(ops.Params).Int("tokens", rows(x)).Int("outputs", columns(w.Out)).Int("k", j.k())).
+	p.TensorMap("out", whole).TensorMap("out_rest", rest)
+	header, design := "matmul/layers.cuh", "LayersWgmma"
+	for _, factor := range w.Factors {
+		header, design = "matmul/gated_forward.cuh", "GatedForward"
+		whole, rest = outMaps(factor, tmaStore, outColumns)
+		p.TensorMap("factors", whole).TensorMap("factors", rest)
+	}
+	p.Struct("job", new(ops.Params).Int("tokens", rows(x)).Int("outputs", columns(w.Out)).Int("k", j.k())).
 		Struct("layers", w.Params()).TileScheduler("scheduler", scheduler)
 	return ops.Kernel{
-		Name: fmt.Sprintf("%s_%s_%s", j.name, wgmma, x.Type.Short()), Header: "matmul/layers.cuh", Design: "LayersWgmma",
+		Name: fmt.Sprintf("%s_%s_%s", j.name, wgmma, x.Type.Short()), Header: header, Design: design,
 		Config: config.With(ops.Config{
 			"Element": x.Type, "Layers": len(w.Layers), "Gated": w.Gated, "Swapped": w.alongM, "Activation": ActivationFormula(j.activation, x.Type),
 			"Biased": w.biased(),

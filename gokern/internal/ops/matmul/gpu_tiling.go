@@ -24,6 +24,10 @@ func (j job) chooseTiling(gpu *driver.Properties) (tiling, *ops.Ranking) {
 }
 
 func (j job) bestTiling(gpu *driver.Properties) (tiling, *ops.Ranking) {
+	if j.joined.Factors != nil {
+		best, ranking := ops.Choose(gpu, wgmmaCostsByArch, ops.Nanoseconds, j.candidates(gpu, []bool{false}), (*wgmmaCosts).nanoseconds)
+		return best.tiling, ranking
+	}
 	swaps := []bool{j.m() <= maxSwapped && j.m() < j.n() && j.im2col == nil}
 	if j.tf32 && majorOf(j.oriented(tiling{swap: swaps[0]}).b) != kMajor {
 		swaps[0] = !swaps[0]

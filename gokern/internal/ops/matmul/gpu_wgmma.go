@@ -94,6 +94,8 @@ func (j job) store(t tiling) store {
 	switch {
 	case j.fusion != nil && j.fusion.Out.Present():
 		return tmaStore
+	case j.fusion != nil && j.fusion.Long:
+		return stagedStore
 	case j.fusion != nil || j.out.Type.Size() > 2 || t.clusterK > 1 || t.n < 16:
 	case j.outInRows() && ops.TMAStorable(j.out):
 		return tmaStore

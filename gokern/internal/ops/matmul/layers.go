@@ -10,6 +10,7 @@ type Product struct {
 	Layers     []Layer
 	Gated      bool
 	Activation string
+	Factors    []ops.View // of a Gated one on dense weights: where it also stores gate and up, if it does. Both are [ops.TMAStorable].
 }
 
 // Layer is one of a [Product]'s. It has an even number of outputs, along which the result and any Bias are dense and aligned

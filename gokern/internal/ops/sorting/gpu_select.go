@@ -12,6 +12,7 @@ type selection struct {
 	rows             int64
 	cluster, threads int64
 	vectorsPerBlock  int64
+	slice            int64 // the entries that each block sorts, if the blocks merge theirs
 }
 
 const (
@@ -21,13 +22,16 @@ const (
 	leastPartBytes = 8 << 10 // that is worth a block, where there are too few rows to fill the GPU
 )
 
-func newSelection(b *ops.Builder, x ops.View, axis int) (selection, error) {
-	s := selection{x: x, axis: axis, rows: x.Count() / x.Shape[axis], cluster: 1}
+func largestCluster(gpu *driver.Properties) int64 { return ops.PowerOfTwo(gpu.Cluster+1) / 2 }
+
+// newSelection chooses a cluster of at least so many blocks.
+func newSelection(b *ops.Builder, x ops.View, axis int, least int64) (selection, error) {
+	s := selection{x: x, axis: axis, rows: x.Count() / x.Shape[axis], cluster: least}
 	bytes := x.Shape[axis] * x.Type.Size()
 	if x.Phase != 0 || !x.Without(axis).StridesDivide(ops.Alignment) {
 		bytes += ops.Alignment - x.Type.Size() // for the padding before a row
 	}
-	largest := ops.PowerOfTwo(b.GPU.Cluster+1) / 2
+	largest := largestCluster(b.GPU)
 	for s.cluster < largest && (bytes > s.cluster*usualPartBytes || (bytes >= 2*s.cluster*leastPartBytes && s.rows*s.cluster <= b.GPU.SMs/2)) {
 		s.cluster *= 2
 	}
@@ -51,11 +55,11 @@ func (s selection) entryBytes() int64 {
 	return 2 * max(s.keyBytes(), 4<<ops.Bit(ops.Index(s.width()) == "u64"))
 }
 
-// staticShared bounds the size of Selection::Shared.
+// staticShared bounds the size of Selection::Shared and the slice.
 func (s selection) staticShared(capacity int64) int64 {
 	const histogram = digits * 8
 	list := capacity * s.entryBytes()
-	return 2*max(s.threads*s.keyBytes(), histogram, list) + histogram + list + 1024
+	return 2*max(s.threads*s.keyBytes(), histogram, list) + histogram + list + s.slice*s.entryBytes() + 1024
 }
 
 // launch completes a kernel's Config and Params, which end with a RowShape and the rows.
@@ -70,7 +74,7 @@ func (s selection) launch(b *ops.Builder, k ops.Kernel, capacity int64, p *ops.P
 	if held && !fits {
 		return b.Refuse("needs a block's part of a row to fit shared memory, but it has %d bytes", partBytes)
 	}
-	g.Shared = partBytes * ops.Bit(held)
+	g.Shared = max(partBytes*ops.Bit(held), s.cluster*s.slice*s.entryBytes())
 	registers := int64(80) // that a thread needs so as not to spill
 	if s.entryBytes() > 8 || !held {
 		registers = 128

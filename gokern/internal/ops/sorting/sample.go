@@ -75,7 +75,7 @@ func fractionBits(tokens int64) int64 { return int64(63 - bits.Len64(uint64(toke
 
 func planSample(b *ops.Builder, args []ops.Arg, results []ops.View) error {
 	out, logits := results[0], args[0].View
-	s, err := newSelection(b, logits, out.Rank())
+	s, err := newSelection(b, logits, out.Rank(), 1)
 	if err != nil {
 		return err
 	}

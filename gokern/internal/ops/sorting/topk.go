@@ -31,6 +31,7 @@ var TopK = ops.Register(&ops.Op{
 	Samples: func(add func(...ops.Arg)) {
 		last := samples.Setting(-1)
 		add(samples.Array(tensor.BFloat16, 64, 128256), samples.Setting(50), last, samples.Setting(1))
+		add(samples.Array(tensor.Float32, 64, 128256), samples.Setting(2048), last, samples.Setting(1))
 		add(samples.Array(tensor.Float32, 1<<26), samples.Setting(1<<20), last, samples.Setting(0))
 	},
 })
@@ -46,12 +47,16 @@ func (j job) planTopK(b *ops.Builder) error {
 	if j.isShort(b) || k == j.width() || (capacity > leastCapacity && j.fitsBlock(b.GPU)) {
 		return j.planGPU(b)
 	}
-	s, err := newSelection(b, j.x, j.axis)
+	s, err := newSelection(b, j.x, j.axis, 1)
 	if err != nil {
 		return err
 	}
 	// Ranking by counting takes the square of the list's length, which the cluster's blocks share.
-	if capacity <= leastCapacity*s.cluster && capacity*s.entryBytes() <= 8<<10 {
+	ranked := capacity <= leastCapacity*s.cluster && capacity*s.entryBytes() <= 8<<10
+	if capacity > leastCapacity && capacity <= mostInSlice*largestCluster(b.GPU) && s.entryBytes() == 8 && b.Switch("merge", !ranked) {
+		return j.planMerged(b, capacity)
+	}
+	if ranked {
 		return j.launchSelection(b, s, capacity, true)
 	}
 	chosen := j
@@ -75,9 +80,27 @@ func (j job) planTopK(b *ops.Builder) error {
 	return nil
 }
 
+// mostInSlice is as many entries as leave room for three blocks on an SM.
+const mostInSlice = 512
+
+// planMerged plans kernels/sorting/topk_merged.cuh, for a cluster that holds so many candidates.
+func (j job) planMerged(b *ops.Builder, capacity int64) error {
+	s, err := newSelection(b, j.x, j.axis, capacity/mostInSlice)
+	if err != nil {
+		return err
+	}
+	if s.slice = mostInSlice; s.cluster*s.slice < j.kept() {
+		return b.Refuse("needs a block of the cluster for each %d of k, unless merge is off", mostInSlice)
+	}
+	return j.launchSelection(b, s, leastCapacity, false)
+}
+
 func (j job) launchSelection(b *ops.Builder, s selection, capacity int64, ranked bool) error {
 	p := new(ops.Params).Address("values", j.values).Address("indices", j.indices).Address("x", j.x).
 		Int("values_step", j.step(j.values)).Int("indices_step", j.step(j.indices)).Int("k", j.kept())
 	k := ops.Kernel{Name: "topk", Header: "sorting/topk.cuh", Design: "TopK", Config: ops.Config{"Largest": j.descending, "Ranked": ranked}}
+	if s.slice > 0 {
+		k.Name, k.Header, k.Design, k.Config["Slice"] = "topk_merged", "sorting/topk_merged.cuh", "TopKMerged", s.slice
+	}
 	return s.launch(b, k, capacity, p, ops.NewLoops(-1, j.first(j.values), j.first(j.indices), j.first(j.x)))
 }

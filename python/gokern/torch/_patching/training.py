@@ -51,33 +51,43 @@ def through_linears(needs: Needs, x: Any, weights: Sequence[Any], grads: Sequenc
 
 
 class _Products(torch.autograd.Function):
-    """Linear layers of one input. Each has a result of its own: as views of one, any that is saved would keep all."""
+    """Linear layers of one input. Each has a result of its own: as views of one, any that is saved would keep all.
+
+    With an activation they are gate and up, and a third result is `activation(gate) * up`, as a constant.
+    """
 
     @staticmethod
-    def forward(ctx: Any, recipe: Recipe | None, residual: Tensor | None, x: Tensor, *parameters: Any) -> Any:
-        needs, weights = ctx.needs_input_grad, parameters[::2]
+    def forward(ctx: Any, activation: Any, recipe: Recipe | None, residual: Any, x: Tensor, *parameters: Any) -> Any:
+        needs, weights = ctx.needs_input_grad[1:], parameters[::2]
         ctx.compute, inputs = (None, ()) if not any(needs[3::2]) else recipe or (None, (x,))
         ctx.save_for_backward(*[weight if needs[2] else None for weight in weights], *inputs)
-        ctx.dtype = x.dtype
+        ctx.dtype, ctx.layers = x.dtype, len(weights)
         ctx.set_materialize_grads(False)
-        results = [linear(x, weight, bias, residual) for weight, bias in zip(weights, parameters[1::2], strict=True)]
-        for i, result in enumerate(results):
-            if not any(needs[1:3] + needs[3 + 2 * i : 5 + 2 * i]):
-                ctx.mark_non_differentiable(result)
+        if activation is None:
+            results = [linear(x, *layer, residual) for layer in zip(weights, parameters[1::2], strict=True)]
+        else:
+            narrow = [None if parameter is None else cast(parameter, x.dtype) for parameter in parameters]
+            results = run("gated_linear_forward", x, *narrow, activation)
+        wanted = [i < len(weights) and any(needs[1:3] + needs[3 + 2 * i : 5 + 2 * i]) for i in range(len(results))]
+        if not all(wanted):
+            ctx.mark_non_differentiable(*[result for result, want in zip(results, wanted, strict=True) if not want])
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        needs, saved = ctx.needs_input_grad, ctx.saved_tensors
+        needs, saved, grads = ctx.needs_input_grad[1:], ctx.saved_tensors, grads[: ctx.layers]
         weights, inputs = saved[: len(grads)], saved[len(grads) :]
         x = cast(ctx.compute(*inputs), ctx.dtype) if ctx.compute else inputs[0] if inputs else None
-        return None, grads[0] if needs[1] else None, *through_linears(needs[2:], x, weights, grads)
+        return None, None, grads[0] if needs[1] else None, *through_linears(needs[2:], x, weights, grads)
 
 
-def products(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], residual: Tensor | None = None) -> Any:
-    """Return the results of linear layers. Only a lone one takes a residual."""
+def products(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any], residual: Any = None, activation: str | None = None
+) -> Any:
+    """Return the results of linear layers. Only a lone one takes a residual, and only gate and up an activation."""
     parameters = [parameter for pair in zip(weights, biases, strict=True) for parameter in pair]
-    return _Products.apply(recipe_of(x), residual, x.to(product_type(x)), *parameters)  # type: ignore[no-untyped-call]
+    recipe, x = recipe_of(x), x.to(product_type(x))
+    return _Products.apply(activation, recipe, residual, x, *parameters)  # type: ignore[no-untyped-call]
 
 
 class Gated(NamedTuple):
@@ -88,33 +98,32 @@ class Gated(NamedTuple):
     up: Tensor
     weight: Tensor  # that layer's
     bias: Tensor | None
+    value: Tensor | None = None  # if it came with gate and up
 
     def product(self, residual: Tensor | None = None) -> Any:
         return _GatedProduct.apply(residual, *self)  # type: ignore[no-untyped-call]
 
 
 class _GatedProduct(torch.autograd.Function):
-    """It saves gate and up. The kernel of their gradients also gives their product again."""
+    """It saves gate and up. The product that gives their gradients also gives the value again."""
 
     @staticmethod
-    def forward(ctx: Any, residual: Any, activation: str, gate: Tensor, up: Tensor, weight: Tensor, bias: Any) -> Any:
+    def forward(
+        ctx: Any, residual: Any, activation: str, gate: Tensor, up: Tensor, weight: Tensor, bias: Any, value: Any
+    ) -> Any:
         name, *form = _GATES[activation]
         ctx.save_for_backward(gate, up, weight)
         ctx.activation = activation
-        return linear(run(name, gate, up, *form), weight, bias, residual)
+        return linear(run(name, gate, up, *form) if value is None else value, weight, bias, residual)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         needs, (gate, up, weight) = ctx.needs_input_grad, ctx.saved_tensors
-        of_value = through_linears((True, False, False), None, [weight], [grad])[0]
-        if needs[4]:
-            of_gate, of_up, value = run("gate_backward", of_value, gate, up, ctx.activation)
-        else:
-            name, *form = _GATES[ctx.activation]
-            (of_gate, of_up), value = run(f"{name}_backward", of_value, gate, up, *form), None
-        del of_value
-        _, of_weight, of_bias = through_linears((False, *needs[4:]), value, [weight], [grad])
-        return grad if needs[0] else None, None, of_gate, of_up, of_weight, of_bias
+        operands = grad, cast(weight, grad.dtype), gate, up
+        of_gate, of_up, *value = run("gated_linear_backward", *operands, ctx.activation, int(needs[4]))
+        del operands
+        _, of_weight, of_bias = through_linears((False, *needs[4:6]), value[0] if value else None, [weight], [grad])
+        return grad if needs[0] else None, None, of_gate, of_up, of_weight, of_bias, None
 
 
 _GATES = {"silu": ("silu_mul",), "gelu": ("gelu_mul", "none"), "gelu_tanh": ("gelu_mul", "tanh")}
