@@ -1,5 +1,5 @@
-// The gated product of matmul/layers.cuh for a pass that is differentiated: it also stores gate and up. Their product is
-// that of their rounded values, which the backward pass can make again.
+// The gated product of matmul/layers.cuh for a pass that is differentiated: it also stores gate and up. Their product
+// is that of their rounded values, which the backward pass can make again.
 //
 // Limited by the tensor cores.
 #pragma once

@@ -70,6 +70,16 @@ template <class Config, class Design> struct WgmmaMainloop : Config {
   // The rows of A between two warpgroups' first, and between those of a warpgroup's wgmmas. Design may have others.
   static constexpr int warpgroup_stride = MmaM * 64, mma_stride = 64;
 
+  // Whether Design's epilogue needs the accumulators' registers for other values. Unless they are cleared for each
+  // tile, ptxas takes its first wgmma to read them, and keeps them.
+  static constexpr bool reuses_accumulators = false;
+
+  __device__ static void clear(Acc &acc) {
+#pragma unroll
+    for (int i = 0; i < MmaM * TileN / 2; ++i) acc[i / (TileN / 2)][i % (TileN / 2)] = 0;
+    fence_operand(acc);
+  }
+
   // The block's own tile, counted in tiles.
   __device__ static TileScheduler::Tile own_tile(const TileScheduler &scheduler, u32 index) {
     auto tile = scheduler.locate(index);
@@ -140,10 +150,11 @@ template <class Config, class Design> struct WgmmaMainloop : Config {
       auto tile = Design::locate(p, index);
       tile.m0 += row + threadIdx.x / 32 % 4 * 16;
       Design::prefetch_epilogue(p, tile);
+      Acc acc;
+      if constexpr (Design::reuses_accumulators) clear(acc);
       if (Pingpong && index != first) named_barrier_sync(1 + warpgroup, 256);
 
-      Acc acc;
-      define_operand(acc);
+      if constexpr (!Design::reuses_accumulators) define_operand(acc);
       Totals<f32, MmaM * TileN / 2, PromotionInterval, true> totals;
       u32 last = 0;
       int k_tile = 0;

@@ -1,9 +1,9 @@
 // The first k of a stable sort of each row, for a k of up to some thousands, with keys and indices of 32 bits.
 //
 // Each thread splits its elements into groups, whose maxima give a close bound even if k is as many as the cluster's
-// threads. The candidates that reach it are dealt out to the blocks in turn, wherever in the row they lie. A warp sorts 32
-// by counting, a block merges its warps' runs, and then the blocks merge theirs. An entry's place in a merge is the sum of
-// its places in all the runs, which binary searches find.
+// threads. The candidates that reach it are dealt out to the blocks in turn, wherever in the row they lie. A warp sorts
+// 32 by counting, a block merges its warps' runs, and then the blocks merge theirs. An entry's place in a merge is the
+// sum of its places in all the runs, which binary searches find.
 //
 // Limited by the instructions of the searches, and by the cluster's barriers.
 #pragma once
@@ -57,13 +57,14 @@ template <class Config> struct TopKMerged : TopK<Config> {
       u32 chosen = 0;
 #pragma unroll
       for (int u = 0; u < batch; ++u) {
-        if (first + u * Threads >= row.vectors) continue;
-        auto run = row.vector(first + u * Threads);
+        auto run = row.vector(min(first + u * Threads, row.vectors - 1));
 #pragma unroll
         for (int i = 0; i < length; ++i)
-          if (Row::key(run.at[i]) >= bound) chosen |= 1u << u * length + i;
+          if (Row::key(run.at[i]) >= bound & first + u * Threads < row.vectors) chosen |= 1u << u * length + i;
       }
-      auto place = [&](u32 bits) { return (first + (__ffs(bits) - 1u) / length * Threads) * length + (__ffs(bits) - 1u) % length; };
+      auto place = [&](u32 bits) {
+        return (first + (__ffs(bits) - 1u) / length * Threads) * length + (__ffs(bits) - 1u) % length;
+      };
       if (bound <= Row::key(Row::worst)) {  // which the padding reaches too
         for (u32 left = chosen; left; left &= left - 1)
           if (row.start + place(left) >= row.width) chosen ^= left & -left;
@@ -80,20 +81,23 @@ template <class Config> struct TopKMerged : TopK<Config> {
 
   // Counts the entries that are ahead of one, in sorted runs of one size. Batch of them are searched at once.
   template <int Batch> __device__ static u32 count_ahead(u64 own, const u64 *sorted, u32 runs, u32 size) {
+    auto is_ahead = [&](u32 at) {
+      return *reinterpret_cast<const u64 *>(reinterpret_cast<const u8 *>(sorted) + at) > own;
+    };
     u32 ahead = 0;
 #pragma unroll 1
     for (u32 first = 0; first < runs; first += Batch) {
-      const u64 *at[Batch];
+      u32 at[Batch];  // in bytes, which spares an instruction in each step
 #pragma unroll
-      for (int i = 0; i < Batch; ++i) at[i] = sorted + min(first + i, runs - 1) * size;
+      for (int i = 0; i < Batch; ++i) at[i] = min(first + i, runs - 1) * size * 8;
+#pragma unroll 1
       for (u32 left = size; left > 1; left -= left / 2) {
 #pragma unroll
-        for (int i = 0; i < Batch; ++i)
-          if (at[i][left / 2] > own) at[i] += left / 2;
+        for (int i = 0; i < Batch; ++i) at[i] = select(is_ahead(at[i] + left / 2 * 8), at[i] + left / 2 * 8, at[i]);
       }
 #pragma unroll
       for (int i = 0; i < Batch; ++i)
-        if (first + i < runs) ahead += u32(at[i] - sorted) - (first + i) * size + (*at[i] > own);
+        ahead += select(first + i < runs, at[i] / 8 - (first + i) * size + is_ahead(at[i]), 0u);
     }
     return ahead;
   }
@@ -147,7 +151,8 @@ template <class Config> struct TopKMerged : TopK<Config> {
       AlignedRun<u64, 2> pairs[Cluster::most_blocks] = {};
 #pragma unroll
       for (int block = 0; block < Cluster::most_blocks; ++block)
-        if (block < cluster.blocks) pairs[block] = cluster.read(block, *reinterpret_cast<AlignedRun<u64, 2> *>(slice + at));
+        if (block < cluster.blocks)
+          pairs[block] = cluster.read(block, *reinterpret_cast<AlignedRun<u64, 2> *>(slice + at));
 #pragma unroll
       for (int block = 0; block < Cluster::most_blocks; ++block)
         if (block < cluster.blocks) store_run(spare + block * padded + at, pairs[block].run);
@@ -157,7 +162,8 @@ template <class Config> struct TopKMerged : TopK<Config> {
 #pragma unroll 1
     for (u32 at = threadIdx.x; at < own; at += Threads) {
       u32 index = ~u32(slice[at]);
-      Bits bits = select.row.x[i64(index) * select.row.step];  // a key has lost a zero's sign and a NaN's payload
+      // A key has lost a zero's sign and a NaN's payload. A plain load would sink below the search.
+      Bits bits = load_if(true, select.row.x + i64(index) * select.row.step);
       u32 rank = count_ahead<Cluster::most_blocks>(slice[at], spare, cluster.blocks, padded);
       if (rank >= k) continue;
       p.values[place.offset[0] + i64(rank) * p.values_step] = bits;
