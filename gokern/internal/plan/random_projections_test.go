@@ -40,6 +40,7 @@ func (d dice) projections() Request {
 	} else {
 		clear(r.Args[oneOf(d, 5, 9, 13, 13):])
 	}
+	r.Args = append(r.Args, d.optional(samples.Text("tf32x3")))
 	return r
 }
 
@@ -61,7 +62,7 @@ func TestWeightsSideBySideAreTiledAsIfJoined(t *testing.T) {
 	weight := func(n int64) ops.Arg { return samples.Array(tensor.BFloat16, n, k) }
 	for _, m := range []int64{1, 32, 300, 16384} {
 		var none ops.Arg
-		apart := knobs("multi_linear", weight(m), weight(4096), none, none, none, weight(1024), none, none, none, weight(1024), none, none, none)
+		apart := knobs("multi_linear", weight(m), weight(4096), none, none, none, weight(1024), none, none, none, weight(1024), none, none, none, none)
 		if joined := knobs("linear", weight(m), weight(6144), none, none, none, samples.Text("exact")); apart != joined {
 			t.Errorf("%d rows have %s, but joined %s", m, apart, joined)
 		}

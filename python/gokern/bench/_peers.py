@@ -77,6 +77,12 @@ def ours(operation: str, variant: str = "default", **keywords: Any) -> Contender
     return Contender(name, getattr(gk, operation), keywords | {"variant": variant})
 
 
+def credited(contenders: list[Contender], plan: gk.Plan) -> list[Contender]:
+    """Return the contenders, with a default that is cuBLAS named so."""
+    name = "gokern (cuBLAS)" if plan.library == "cuBLAS" else "gokern"
+    return [dataclasses.replace(each, name=name) if each.name == "gokern" else each for each in contenders]
+
+
 def _serving(operation: str, shared: Arguments, keywords: dict[str, Any]) -> list[str]:
     return gk.variants(operation, *shared.args, out=shared.out, **shared.keywords, **keywords)
 
@@ -137,7 +143,7 @@ def against_torch(
         tolerance = record.tolerance(contenders[0], shared)._replace(rtol=rtol)
     operands = [arg for arg in args if is_array(arg) or isinstance(arg, gk.QuantizedWeight)]
     title = f"{operation} of {', '.join(map(_described, operands))}"
-    return race(contenders, shared, options, title, tolerance=tolerance)
+    return race(credited(contenders, plan), shared, options, title, tolerance=tolerance)
 
 
 def _described(array: Any) -> str:

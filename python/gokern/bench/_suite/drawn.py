@@ -34,5 +34,5 @@ def _race(bench: Bench, case: Case) -> Section:
     peers, ours = _peers.torch_peers(case.operation, shared, compiled=False), _peers.ours(case.operation, **place)
     tolerance = record.tolerance(peers[0], shared) if record.tolerance else None
     options = Options(plan.bytes, plan.flops, brief=True)
-    section = bench.contest(case.title, peers, [ours], shared, options, tolerance=tolerance)
+    section = bench.contest(case.title, peers, _peers.credited([ours], plan), shared, options, tolerance=tolerance)
     return section._replace(data=section.data | {"seed": bench.seed})

@@ -137,6 +137,7 @@ class Bench:
             shared = Arguments(args, keywords, getattr(gk, case.operation)(*args, **keywords) if case.out else None)
             plan = gk.explain(case.operation, *args, **keywords)
             ours = _peers.ladder(case.operation, shared) if case.ladder else [_peers.ours(case.operation)]
+            ours = _peers.credited(ours, plan)
             cache, tf32 = "warm" if case.per_call else "cold", allows_tf32(shared)
             options = Options(*case.work or (plan.bytes, plan.flops), cache, rtol=case.rtol, atol=case.atol, tf32=tf32)
             return self.contest(case.title, self.peers(case, shared), ours, shared, options, per_call=case.per_call)
