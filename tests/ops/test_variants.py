@@ -26,7 +26,7 @@ RELEASED = {
     **dict.fromkeys(["softmax", "log_softmax", "layer_norm"], "multipass"),
     **dict.fromkeys(["matmul", "linear"], "naive tiled register_tiled mma wgmma few_rows cublas"),
     "attention": "naive tiled mma wgmma decode",
-    **dict.fromkeys(["conv1d", "conv2d"], "direct register_tiled depthwise implicit_gemm"),
+    **dict.fromkeys(["conv1d", "conv2d"], "direct register_tiled depthwise implicit_gemm strips"),
 }
 WIDTHS = {"f32": 1, "f32x4": 4, "f16x2": 2, "f16x8": 8, "naive": 1, "grid_stride": 1}
 RUNGS = [case for case in cases([TORCH, STAGED], [ADD, SAXPY], ladder=True) if case.variant != "default"]

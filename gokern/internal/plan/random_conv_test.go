@@ -17,13 +17,13 @@ func randomConvolution(d dice) Request {
 		groups, channels, outputs = small(), 1, 1
 	}
 	x, weight, moves := tensor.Shape{small(), groups * channels}, tensor.Shape{groups * outputs, channels}, []ops.Arg{}
-	for len(moves) < len(op.Params)-5 {
+	for len(moves) < len(op.Params)-6 {
 		taps, dilation := oneOf(d, 1, 3, 1+d.Int64N(12)), oneOf(d, 1, 1, 1, small())
 		x, weight = append(x, (taps-1)*dilation+max(d.length(), 1)), append(weight, taps)
 		moves = append(moves, samples.Setting(oneOf(d, 1, 1, 2, small())), samples.Setting(oneOf(d, 0, taps/2, small())), samples.Setting(dilation))
 	}
 	args := []ops.Arg{d.array(t, x...), d.array(t, weight...), d.optional(d.array(t, weight[0])), samples.Setting(groups), {}}
-	return Request{Op: op, Args: append(args, moves...)}
+	return Request{Op: op, Args: append(append(args, moves...), oneOf(d, ops.Exact, ops.TF32x3).AsArg())}
 }
 
 func TestRandomConvolutionsPlan(t *testing.T) {

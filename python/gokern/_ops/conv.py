@@ -1,7 +1,8 @@
 """Convolution, as in `torch.nn.functional`. `out`, `device` and `variant` are as for `add`.
 
-The arrays are floating-point and of one type. 16-bit types are summed in float32 and rounded once, and float32 never
-uses TF32. Under torch's autocast, tensors other than float64 are first cast to its type, unless `out` is given.
+The arrays are floating-point and of one type. 16-bit types are summed in float32 and rounded once. float32 is never
+rounded to TF32, but `precision="tf32x3"` lets tensor cores reach its accuracy by three products. Under torch's
+autocast, tensors other than float64 are first cast to its type, unless `out` is given.
 """
 
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ def conv1d(
     dilation: Sides = 1,
     groups: int = 1,
     *,
+    precision: str = "exact",
     out: Any = None,
     device: Any = None,
     variant: str | None = None,
@@ -35,7 +37,7 @@ def conv1d(
         name, padding = (padding, 0) if isinstance(padding, str) else (None, _single("padding", padding))
     stride = stride if type(stride) is int else _single("stride", stride)
     dilation = dilation if type(dilation) is int else _single("dilation", dilation)
-    return caller()("conv1d", out, device, variant, x, weight, bias, groups, name, stride, padding, dilation)
+    return caller()("conv1d", out, device, variant, x, weight, bias, groups, name, stride, padding, dilation, precision)
 
 
 def conv2d(
@@ -47,6 +49,7 @@ def conv2d(
     dilation: Sides = 1,
     groups: int = 1,
     *,
+    precision: str = "exact",
     out: Any = None,
     device: Any = None,
     variant: str | None = None,
@@ -63,7 +66,7 @@ def conv2d(
     sh, sw = (stride, stride) if type(stride) is int else _pair("stride", stride)
     ph, pw = (padding, padding) if type(padding) is int else _pair("padding", padding)
     dh, dw = (dilation, dilation) if type(dilation) is int else _pair("dilation", dilation)
-    return caller()("conv2d", out, device, variant, x, weight, bias, groups, name, sh, ph, dh, sw, pw, dw)
+    return caller()("conv2d", out, device, variant, x, weight, bias, groups, name, sh, ph, dh, sw, pw, dw, precision)
 
 
 def _single(name: str, setting: Any) -> Any:

@@ -12,16 +12,19 @@ import (
 
 // The operations. Each takes x, weight, bias, groups and padding_name, and then a stride, a padding and a dilation
 // for each axis that the filter moves along. padding_name is None, or "same" or "valid" in place of those paddings.
+// The precision comes last.
 var (
 	Conv1D = define("conv1d", []string{""}, func(add func(...ops.Arg)) {
 		t := tensor.BFloat16
 		add(samples.Array(t, 8, 4096, 4096), samples.Array(t, 4096, 1, 4), samples.None, samples.Setting(4096), samples.None,
-			samples.Setting(1), samples.Setting(3), samples.Setting(1))
+			samples.Setting(1), samples.Setting(3), samples.Setting(1), ops.Exact.AsArg())
 	})
 
 	Conv2D = define("conv2d", []string{"_h", "_w"}, func(add func(...ops.Arg)) {
 		add(SampleArgs(tensor.BFloat16, true, 64, 128, 128, 56, 3, 1, 1)...)
 		add(SampleArgs(tensor.BFloat16, true, 64, 192, 192, 56, 7, 1, 192)...)
+		add(SampleArgs(tensor.BFloat16, true, 32, 128, 128, 56, 3, 1, 32)...)
+		add(SampleArgs(tensor.BFloat16, true, 32, 128, 128, 56, 3, 1, 8)...)
 	})
 )
 
@@ -32,7 +35,7 @@ func SampleArgs(t tensor.DType, last bool, images, channels, outputs, side, filt
 		x.Layout, weight.Layout = tensor.Dense(t, x.Shape, []int{0, 2, 3, 1}), tensor.Dense(t, weight.Shape, []int{0, 2, 3, 1})
 	}
 	moves := []ops.Arg{samples.Setting(stride), samples.Setting(filter / 2), samples.Setting(1)}
-	return slices.Concat([]ops.Arg{x, weight, samples.Array(t, outputs), samples.Setting(groups), samples.None}, moves, moves)
+	return slices.Concat([]ops.Arg{x, weight, samples.Array(t, outputs), samples.Setting(groups), samples.None}, moves, moves, []ops.Arg{ops.Exact.AsArg()})
 }
 
 // The variants.
@@ -41,6 +44,7 @@ const (
 	registerTiled ops.Variant = "register_tiled"
 	depthwise     ops.Variant = "depthwise"
 	implicitGemm  ops.Variant = "implicit_gemm"
+	strips        ops.Variant = "strips"
 )
 
 // mostSetting bounds a stride, a padding and a dilation.
@@ -48,16 +52,16 @@ const mostSetting = 1 << 30
 
 // call is either operation's arguments.
 type call struct {
-	x, weight, bias, groups, paddingName ops.Arg
-	moves                                []move
+	x, weight, bias, groups, paddingName, precision ops.Arg
+	moves                                           []move
 }
 
 // move says how the filter goes along one axis.
 type move struct{ stride, padding, dilation ops.Arg }
 
 func callOf(args []ops.Arg) call {
-	c := call{x: args[0], weight: args[1], bias: args[2], groups: args[3], paddingName: args[4]}
-	for settings := range slices.Chunk(args[5:], 3) {
+	c := call{x: args[0], weight: args[1], bias: args[2], groups: args[3], paddingName: args[4], precision: args[len(args)-1]}
+	for settings := range slices.Chunk(args[5:len(args)-1], 3) {
 		c.moves = append(c.moves, move{settings[0], settings[1], settings[2]})
 	}
 	return c
@@ -77,11 +81,13 @@ func define(name string, axes []string, samples func(add func(...ops.Arg))) *ops
 			params = append(params, ops.Param{Name: setting + axis, Role: ops.Size, Shown: setting})
 		}
 	}
+	precision := ops.PrecisionParam(ops.TF32x3)
+	precision.Default = "'exact'"
 	return ops.Register(&ops.Op{
-		Name: name, Family: "conv", Params: params, Results: []ops.Result{{Name: "out"}},
+		Name: name, Family: "conv", Params: append(params, precision), Results: []ops.Result{{Name: "out"}},
 		Refine:   func(args []ops.Arg, spec *ops.Spec) error { return callOf(args).layOut(spec) },
 		Autocast: []string{"x", "weight", "bias"},
-		Variants: []ops.Variant{direct, registerTiled, depthwise, implicitGemm},
+		Variants: []ops.Variant{direct, registerTiled, depthwise, implicitGemm, strips},
 		GPU: func(b *ops.Builder, args []ops.Arg, out []ops.View) error {
 			return callOf(args).job(name, out[0]).planGPU(b)
 		},

@@ -57,6 +57,7 @@ func (c hostCase) run(t *testing.T, rng *rand.Rand, arrays [3]cputest.Array) (cp
 			args = append(args, ops.Arg{Kind: ops.Int, Int: setting[axis]})
 		}
 	}
+	args = append(args, ops.Exact.AsArg())
 	spec, err := Conv2D.Check(args)
 	if err != nil {
 		t.Fatal(err)

@@ -25,21 +25,10 @@ func (j job) planGPU(b *ops.Builder) error {
 		return nil
 	case depthwise:
 		return j.planDepthwise(b)
+	case strips:
+		return j.planStrips(b)
 	}
 	return j.planGemm(b, variant == implicitGemm)
-}
-
-func (j job) fastest(gpu *driver.Properties) ops.Variant {
-	candidates := []ops.Variant{depthwise}
-	if outputs := j.weight.Shape[0] / j.groups; outputs*j.weight.Shape[channelAxis] >= 16 && outputs >= 2 {
-		candidates = append(candidates, implicitGemm, registerTiled)
-	}
-	for _, variant := range candidates {
-		if j.refusal(gpu, variant) == "" {
-			return variant
-		}
-	}
-	return direct
 }
 
 // refusal returns why a variant cannot serve the call, if it cannot.
@@ -60,8 +49,10 @@ func (j job) refusal(gpu *driver.Properties, variant ops.Variant) string {
 		return windowLimits
 	case variant == implicitGemm && gpu.Arch < 80:
 		return fmt.Sprintf("needs sm_80 or later, but this GPU is sm_%d", gpu.Arch)
-	case variant == implicitGemm && j.x.Type.Size() > 2:
-		return fmt.Sprintf("needs a 16-bit type, but the type is %v", j.x.Type)
+	case variant == implicitGemm && j.x.Type == tensor.Float32 && j.precision != ops.TF32x3:
+		return `needs precision="tf32x3" for float32`
+	case variant == strips && (!j.suitsStrips() || longest > maxSide/4):
+		return stripLimits
 	case max(longest, j.pixels(), j.x.Shape[batchAxis]*j.groups, (j.weight.Shape[channelAxis]+64)*filter[0]*filter[1]) > maxSide:
 		return fmt.Sprintf("needs at most %d pixels, planes and weights for an output", maxSide)
 	}

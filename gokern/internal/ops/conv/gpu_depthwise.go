@@ -61,13 +61,12 @@ func (j job) planPlanes(b *ops.Builder) bool {
 	items := threads * b.Knob("tiles_per_thread", 2+2*ops.Bit(oneRow), 1, 16)
 
 	across, down := ops.CeilDiv(to[1], tileW), ops.CeilDiv(to[0], tileH)
-	even := func(count, most int64) int64 { return ops.CeilDiv(count, ops.CeilDiv(count, max(most, 1))) }
 	var x box
 	var in, out int64
 	for ; items > 0 && (in == 0 || in+out > maxBytes); items /= 2 {
-		x = box{even(planes, items/(across*down)), min(even(down, items/across)*tileH, to[0]), to[1]}
+		x = box{evenly(planes, items/(across*down)), min(evenly(down, items/across)*tileH, to[0]), to[1]}
 		if oneRow {
-			x.columns = min(even(across, items)*tileW, to[1])
+			x.columns = min(evenly(across, items)*tileW, to[1])
 		}
 		in, out = j.bytes(x)
 	}

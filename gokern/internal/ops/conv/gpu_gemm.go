@@ -3,6 +3,7 @@ package conv
 import (
 	"slices"
 
+	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
 	"gokern/gokern/internal/ops/elementwise"
 	"gokern/gokern/internal/ops/matmul"
@@ -12,9 +13,6 @@ import (
 // This file plans a convolution as a matrix product, whose kernels want channels last. Other arrays go through scratch.
 
 var channelsLast = []int{batchAxis, heightAxis, widthAxis, channelAxis}
-
-// tmaChannels is how many channels TMA's im2col mode gathers at a time.
-const tmaChannels = 64
 
 // inGroups returns a view with its channels split by group: (n, groups, channels, h, w).
 func inGroups(v ops.View, groups int64) ops.View {
@@ -57,14 +55,104 @@ func asMatrices(v ops.View, groups int64) (ops.View, bool) {
 	return v.With(tensor.Layout{Type: v.Type, Shape: tensor.Shape{groups, pixels, channels}, Strides: []int64{channels * stride, step, stride}}), even
 }
 
+// route is how a product comes by its patches of x.
+type route int
+
+const (
+	gathered  route = iota // by the threads that load a tile
+	byTMA                  // in its im2col mode
+	withHalo               // by kernels/conv/halo.cuh
+	pointwise              // they are the pixels, with channels last
+	byImage                // they are the pixels, and each image is a matrix where it lies
+	unfolded               // they are few, and are written to scratch, so that matmul can split k
+)
+
+// A product whose tiles are fewer than the SMs, and whose sums are longer, is worth unfolding up to so many elements.
+const leastUnfoldedSum, mostUnfolded = 1024, 1 << 25
+
+// terms returns the products in a result.
+func (j job) terms() int64 { return j.weight.Count() / j.weight.Shape[0] }
+
+// outputs returns a group's.
+func (j job) outputs() int64 { return j.weight.Shape[0] / j.groups }
+
+// tmaChannels returns how many channels TMA's im2col mode gathers at a time.
+func (j job) tmaChannels() int64 { return 128 / j.x.Type.Size() }
+
+// alignedChannels returns a group's channels, with the padding that tensor cores need.
+func (j job) alignedChannels(onTensorCores bool) int64 {
+	if !onTensorCores {
+		return j.weight.Shape[channelAxis]
+	}
+	return ops.RoundUp(j.weight.Shape[channelAxis], ops.Alignment/j.x.Type.Size())
+}
+
+func (j job) im2col(images ops.View, channels int64) matmul.Im2col {
+	return matmul.Im2col{
+		Images: images, Groups: j.groups, Channels: channels, Precision: j.precision,
+		Result: sides(j.out), Filter: sides(j.weight), Stride: j.stride, Padding: j.padding, Dilation: j.dilation,
+	}
+}
+
+// chooseRoute asks its switch about each route that is possible, and says which is wanted.
+func (j job) chooseRoute(gpu *driver.Properties, onTensorCores bool, choose func(name string, wanted bool) bool) route {
+	channels, size, to := j.alignedChannels(onTensorCores), j.x.Type.Size(), sides(j.out)
+	p := j.im2col(j.x, channels)
+	narrow := false
+	if onTensorCores && size == 2 && j.pixels() >= 64 {
+		_, narrow = j.chooseHaloTiling(gpu)
+	}
+	if j.taps() == 1 && j.stride == [2]int64{1, 1} && j.padding == [2]int64{} {
+		_, whole := planeMatrices(j.x, j.groups)
+		_, wholeOut := planeMatrices(j.out, j.groups)
+		switch area := to[0] * to[1]; {
+		case whole && wholeOut && choose("by_image", area >= 48 && (size > 2 || area%8 == 0)):
+			return byImage
+		case narrow && choose("halo", j.groups > 1 && channels <= 32):
+			return withHalo
+		}
+		return pointwise
+	}
+	possible := onTensorCores && size < 8 && p.SuitsTMA(gpu) && (j.groups == 1 || channels%j.tmaChannels() == 0)
+	suitsTMA := possible && channels >= j.tmaChannels()/2
+	if narrow && choose("halo", !suitsTMA || channels <= 32) {
+		return withHalo
+	}
+	blocks := j.groups * ops.CeilDiv(j.pixels(), 64) * ops.CeilDiv(j.outputs(), 64)
+	if suitsTMA && size == 2 { // a cluster splits k
+		blocks *= gpu.Cluster * 2
+	}
+	fits := j.groups*j.pixels() <= mostUnfolded/j.terms() && max(j.padding[0], j.padding[1]) <= mostStripMove && j.paddedShape().Count() <= 2*mostUnfolded
+	switch {
+	case fits && choose("unfold", blocks < gpu.SMs && j.terms() >= leastUnfoldedSum):
+		return unfolded
+	case possible && choose("tma", suitsTMA):
+		return byTMA
+	}
+	return gathered
+}
+
 func (j job) planGemm(b *ops.Builder, onTensorCores bool) error {
+	if !onTensorCores {
+		j.precision = ops.Exact
+	}
+	how := j.chooseRoute(b.GPU, onTensorCores, b.Switch)
+	switch how {
+	case withHalo:
+		t, _ := j.chooseHaloTiling(b.GPU)
+		channels := j.alignedChannels(true)
+		j.x, j.weight = dense(b, j.x, j.groups, channels, true), dense(b, j.weight, 1, channels, true)
+		return j.planHalo(b, t)
+	case byImage:
+		return j.multiplyByImage(b)
+	}
 	result := j.out
 	out, even := asMatrices(result, j.groups)
-	if !even || (columns(out) > 1 && out.Strides[2] != out.Type.Size()) {
+	if !even || (columns(out) > 1 && out.Strides[2] != out.Type.Size() && how != unfolded) {
 		result = b.Scratch(tensor.Dense(result.Type, result.Shape, channelsLast))
 		out, _ = asMatrices(result, j.groups)
 	}
-	err := j.multiply(b, out, onTensorCores)
+	err := j.multiply(b, out, onTensorCores, how)
 	if result.Buffer != j.out.Buffer || result.Offset != j.out.Offset {
 		elementwise.Copy(b, j.out, result)
 	}
@@ -73,32 +161,90 @@ func (j job) planGemm(b *ops.Builder, onTensorCores bool) error {
 
 func columns(v ops.View) int64 { return v.Shape[v.Rank()-1] }
 
-func (j job) multiply(b *ops.Builder, out ops.View, onTensorCores bool) error {
-	channels := j.weight.Shape[channelAxis]
-	if onTensorCores {
-		channels = ops.RoundUp(channels, ops.Alignment/j.x.Type.Size())
+// biasLike returns the bias for a result that ends in (groups, pixels, outputs).
+func (j job) biasLike(out ops.View) ops.View {
+	if j.bias.Type == tensor.Invalid {
+		return ops.View{Layout: tensor.Layout{}.BroadcastTo(out.Shape)}
 	}
-	p := matmul.Im2col{
-		Images: dense(b, j.x, j.groups, channels, onTensorCores), Groups: j.groups, Channels: channels,
-		Result: sides(j.out), Filter: sides(j.weight), Stride: j.stride, Padding: j.padding, Dilation: j.dilation,
-	}
-	plain := onTensorCores && p.Filter == [2]int64{1, 1} && p.Stride == p.Filter && p.Padding == [2]int64{}
-	possible := onTensorCores && !plain && p.SuitsTMA(b.GPU) && (j.groups == 1 || channels%tmaChannels == 0)
-	byTMA := possible && b.Switch("tma", channels >= tmaChannels/2)
-	if byTMA {
-		p.Channels = ops.RoundUp(channels, tmaChannels)
-	}
+	step := j.bias.Strides[0]
+	layout := tensor.Layout{Type: out.Type, Shape: tensor.Shape{j.groups, 1, columns(out)}, Strides: []int64{columns(out) * step, 0, step}}
+	return j.bias.With(layout.BroadcastTo(out.Shape))
+}
 
-	weight, k := dense(b, j.weight, 1, p.Channels, onTensorCores), p.Channels*p.Filter[0]*p.Filter[1]
-	weight.Layout = tensor.Dense(weight.Type, tensor.Shape{j.groups, columns(out), k}, nil)
-	bias := ops.View{Layout: tensor.Layout{}.BroadcastTo(out.Shape)}
-	if j.bias.Type != tensor.Invalid {
-		step := j.bias.Strides[0]
-		bias = j.bias.With(tensor.Layout{Type: out.Type, Shape: out.Shape, Strides: []int64{columns(out) * step, 0, step}})
+// filters returns weights whose filters are each dense as (groups, outputs, terms).
+func (j job) filters(weight ops.View) ops.View {
+	return weight.With(tensor.Dense(weight.Type, tensor.Shape{j.groups, j.outputs(), weight.Count() / weight.Shape[0]}, nil))
+}
+
+func (j job) multiply(b *ops.Builder, out ops.View, onTensorCores bool, how route) error {
+	if how == unfolded {
+		x, weight := j.unfold(b)
+		return matmul.MultiplyAt(b, j.precision, j.name, x, out, j.filters(weight), j.biasLike(out))
 	}
-	if plain {
+	channels := j.alignedChannels(onTensorCores)
+	p := j.im2col(dense(b, j.x, j.groups, channels, onTensorCores), channels)
+	if how == byTMA {
+		p.Channels = ops.RoundUp(channels, j.tmaChannels())
+	}
+	weight := j.filters(dense(b, j.weight, 1, p.Channels, onTensorCores))
+	if how == pointwise {
 		x, _ := asMatrices(p.Images, j.groups)
-		return matmul.Multiply(b, j.name, x, out, weight, bias)
+		return matmul.MultiplyAt(b, j.precision, j.name, x, out, weight, j.biasLike(out))
 	}
-	return matmul.Convolve(b, j.name, p, out, weight, bias, onTensorCores, byTMA)
+	return matmul.Convolve(b, j.name, p, out, weight, j.biasLike(out), onTensorCores, how == byTMA)
+}
+
+// planeMatrices returns images as (n, groups, pixels, channels), and whether each channel's pixels are several and contiguous.
+func planeMatrices(v ops.View, groups int64) (ops.View, bool) {
+	plane := v.Without(batchAxis).Without(0)
+	contiguous := plane.Count() > 1 && tensor.Dense(v.Type, plane.Shape, nil).SameElements(plane)
+	v = inGroups(v, groups)
+	return v.With(tensor.Layout{
+		Type: v.Type, Shape: tensor.Shape{v.Shape[0], groups, plane.Count(), v.Shape[2]},
+		Strides: []int64{v.Strides[0], v.Strides[1], v.Type.Size(), v.Strides[2]},
+	}), contiguous
+}
+
+func (j job) multiplyByImage(b *ops.Builder) error {
+	x, _ := planeMatrices(j.x, j.groups)
+	out, _ := planeMatrices(j.out, j.groups)
+	weight := j.filters(dense(b, j.weight, 1, j.weight.Shape[channelAxis], false))
+	weight.Layout = weight.BroadcastTo(slices.Concat(x.Shape[:1], weight.Shape))
+	return matmul.MultiplyAt(b, j.precision, j.name, x, out, weight, j.biasLike(out))
+}
+
+// paddedShape returns that of x with the padding that the windows reach.
+func (j job) paddedShape() tensor.Shape {
+	shape := slices.Clone(j.x.Shape)
+	for i, side := range sides(j.out) {
+		shape[heightAxis+i] = max((side-1)*j.stride[i]+(sides(j.weight)[i]-1)*j.dilation[i]+1, shape[heightAxis+i]+j.padding[i])
+	}
+	return shape
+}
+
+// unfold returns the patches as (groups, pixels, terms), and dense weights. The terms are in the order that the weights have, since
+// those are the larger.
+func (j job) unfold(b *ops.Builder) (patches, weight ops.View) {
+	order, terms := []int(nil), []int{4, 5, 6}
+	if weight = j.weight; !rowMajor(weight) {
+		order, terms, weight = channelsLast, []int{5, 6, 4}, dense(b, weight, 1, weight.Shape[channelAxis], false)
+	}
+	x := j.x
+	if padded := tensor.Dense(x.Type, j.paddedShape(), order); padded.Count() > x.Count() {
+		x = b.Zeroed(padded.Bytes()).With(padded)
+		inside := x.Moved(j.padding[0]*x.Strides[heightAxis] + j.padding[1]*x.Strides[widthAxis])
+		inside.Shape = j.x.Shape
+		elementwise.Copy(b, inside, j.x)
+	}
+	channels, row, column := weight.Shape[channelAxis], byteStride(x, heightAxis), byteStride(x, widthAxis)
+	windows := x.With(tensor.Layout{
+		Type: x.Type, Shape: slices.Concat(tensor.Shape{j.groups, x.Shape[batchAxis]}, j.out.Shape[heightAxis:], weight.Shape[1:]),
+		Strides: []int64{
+			channels * x.Strides[channelAxis], x.Strides[batchAxis], j.stride[0] * row, j.stride[1] * column,
+			x.Strides[channelAxis], j.dilation[0] * row, j.dilation[1] * column,
+		},
+	})
+	patches = b.Scratch(tensor.Dense(x.Type, windows.Shape, append([]int{0, 1, 2, 3}, terms...)))
+	elementwise.Copy(b, patches, windows)
+	return patches.With(tensor.Dense(x.Type, tensor.Shape{j.groups, j.pixels(), j.terms()}, nil)), weight
 }

@@ -22,7 +22,7 @@ type haloTiling struct {
 }
 
 func (j job) haloUnits() int64  { return ops.CeilDiv(j.weight.Shape[channelAxis], haloUnit) }
-func (j job) haloTilesN() int64 { return ops.CeilDiv(j.weight.Shape[0]/j.groups, 8) }
+func (j job) haloTilesN() int64 { return ops.CeilDiv(j.outputs(), 8) }
 
 func (t haloTiling) pixels() int64 { return haloWarps / t.groups * t.tilesM * 16 }
 
@@ -94,7 +94,7 @@ func (j job) planHalo(b *ops.Builder, t haloTiling) error {
 	}
 	down, across, boxes := j.boxes(t)
 	rows, columns, patch := j.patch(t)
-	outputs, groupBlocks := j.weight.Shape[0]/j.groups, ops.CeilDiv(j.groups, t.groups)
+	outputs, groupBlocks := j.outputs(), ops.CeilDiv(j.groups, t.groups)
 	g := ops.Grid(boxes*groupBlocks, 1, haloWarps*ops.WarpSize)
 	g.Shared = j.haloBytes(t)
 	b.Launch(j.kernel("halo", "ConvHalo", ops.Config{

@@ -14,12 +14,12 @@ import (
 const (
 	mostStripMove   = 1 << 16 // of a stride, a padding and a dilation
 	mostStripStride = 32      // in taps, between the windows of a strip
-	stripLimits     = "needs strides, paddings and dilations of at most 2^16, and images and weights that span at most 2 GiB each"
+	stripLimits     = "needs strides, paddings and dilations of at most 2^16, at most 2^33 results, and at most 2 GiB in an image and in the weights"
 )
 
 // suitsStrips reports whether a thread's places and steps fit 32 bits.
 func (j job) suitsStrips() bool {
-	span := max(j.weight.Count()*j.weight.Type.Size(), j.out.Count()/16)
+	span := j.weight.Count() * j.weight.Type.Size()
 	for i := range 2 {
 		if max(j.stride[i], j.padding[i], j.dilation[i]) > mostStripMove {
 			return false
@@ -32,7 +32,7 @@ func (j job) suitsStrips() bool {
 			}
 		}
 	}
-	return span <= math.MaxInt32 && j.out.Count() <= maxSide
+	return span <= math.MaxInt32 && j.out.Count() <= 8*maxSide
 }
 
 // stripTiling is the shape of the kernel for a call.
@@ -46,7 +46,8 @@ type stripTiling struct {
 
 // channelVectors reports whether so many neighbouring channels of a view are one aligned access.
 func channelVectors(v ops.View, vector int64) bool {
-	return vector == 1 || (v.Shape[channelAxis]%vector == 0 && ops.InVectors(exchanged(v, channelAxis, widthAxis), vector))
+	unit := ops.Unit(vector*v.Type.Size()) / v.Type.Size()
+	return vector == 1 || (v.Shape[channelAxis]%vector == 0 && ops.InVectors(exchanged(v, channelAxis, widthAxis), unit))
 }
 
 // evenly returns the least share that covers count in as few shares as most does.
@@ -83,7 +84,7 @@ func (j job) chooseStripTiling() stripTiling {
 	}
 
 	room := 256 / max(size, 4) // for sums, and again for inputs
-	channels, outputs := j.weight.Shape[channelAxis], j.weight.Shape[0]/j.groups
+	channels, outputs := j.weight.Shape[channelAxis], j.outputs()
 	t.outputs = largestDivisor(outputs, room/8)
 	switch {
 	case t.channelsInner && channels > 1:
@@ -162,15 +163,10 @@ func (t stripTiling) filling(gpu *driver.Properties) (_ stripTiling, lanes, slic
 	return t, lanes, slices
 }
 
-// withWeightVectors returns the weights with those of a thread's outputs as one access, and those of a warp's close together.
-func (t stripTiling) withWeightVectors(b *ops.Builder) ops.View {
-	width := t.groups * t.outputs
-	if width == 1 && (!t.channelsInner || t.vectors() <= 4 || t.weight.Shape[channelAxis] > t.channels) {
-		return t.weight
-	}
-	packed := b.Scratch(tensor.Dense(t.weight.Type, t.weight.Shape, []int{heightAxis, widthAxis, channelAxis, batchAxis}))
-	elementwise.Copy(b, packed, t.weight)
-	return packed
+// packsWeights reports whether the weights need their outputs innermost, for a thread's to be one access or for a warp's to
+// lie close together.
+func (t stripTiling) packsWeights() bool {
+	return t.groups*t.outputs > 1 || (t.channelsInner && t.vectors() > 4)
 }
 
 func (j job) planStrips(b *ops.Builder) error {
@@ -178,7 +174,7 @@ func (j job) planStrips(b *ops.Builder) error {
 	t.outputs, t.length, t.taps = b.Knob("outputs_per_thread", t.outputs, 1, 16), b.Knob("strip_length", t.length, 1, 32), b.Knob("taps", t.taps, 1, 32)
 	t.groups = b.Knob("groups_per_thread", t.groups, 1, 8)
 	lanes, slices = b.Knob("lanes", lanes, 1, ops.WarpSize), b.Knob("slices", slices, 1, 8)
-	outputs, width, size := j.weight.Shape[0]/j.groups, t.groups*t.outputs, j.x.Type.Size()
+	outputs, width, size := j.outputs(), t.groups*t.outputs, j.x.Type.Size()
 	threads := b.Knob("threads", 128<<ops.Bit(slices > 1), 128, 256)
 	switch {
 	case outputs%t.outputs != 0:
@@ -194,7 +190,11 @@ func (j job) planStrips(b *ops.Builder) error {
 		t.length = ops.CeilDiv(t.length, 2)
 	}
 
-	t.weight, t.taps = t.withWeightVectors(b), min(t.taps, t.weight.Shape[widthAxis])
+	if t.taps = min(t.taps, t.weight.Shape[widthAxis]); t.packsWeights() {
+		packed := b.Scratch(tensor.Dense(t.weight.Type, t.weight.Shape, []int{heightAxis, widthAxis, channelAxis, batchAxis}))
+		elementwise.Copy(b, packed, t.weight)
+		t.weight = packed
+	}
 	inner := int64(1)
 	if t.channelsInner {
 		inner = evenly(t.vectors(), ops.WarpSize/lanes)

@@ -20,12 +20,14 @@ type job struct {
 	bias   ops.View // (outputs); Type Invalid if absent
 	groups int64
 
+	precision ops.Precision
+
 	// By height, then width. The padding is what lies before the first row or column; "same" may have more after.
 	stride, padding, dilation [2]int64
 }
 
 func (c call) job(name string, out ops.View) job {
-	j := job{name: name, out: out, x: c.x.View, weight: c.weight.View, groups: c.groups.Int}
+	j := job{name: name, out: out, x: c.x.View, weight: c.weight.View, groups: c.groups.Int, precision: ops.PrecisionOf(c.precision, c.x.Type)}
 	if c.bias.Kind == ops.Array {
 		j.bias = c.bias.View
 	}

@@ -129,7 +129,7 @@ def _keep(needs: Needs, result: Tensor, x: Tensor, weight: Tensor, bias: Any, *s
 
 
 def _backward(needs: Needs, *args: Any) -> Any:
-    grad, x, weight, groups, name, *settings = args
+    grad, x, weight, groups, name, *settings, _ = args  # the precision only permits
     if x.dim() < weight.dim():
         grad, x = grad.unsqueeze(0), x.unsqueeze(0)
     if torch.is_grad_enabled():
@@ -141,7 +141,9 @@ def _backward(needs: Needs, *args: Any) -> Any:
     return tuple([next(found) if need else None for need in needs[:3]])  # autograd drops a batch that x lacks
 
 
-def _result(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, padding_name: Any, **settings: int) -> Tensor:
+def _result(
+    x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, padding_name: Any, precision: str, **settings: int
+) -> Tensor:
     values = list(settings.values())
     strides, paddings, dilations = values[::3], values[1::3], values[2::3]
     channel = x.dim() - len(strides) - 1
