@@ -43,6 +43,17 @@ template <class Config> struct ConvStrips : Config {
     return (U *)((const u8 *)from + i64(count) * int(bytes));
   }
 
+  template <int N> __device__ static Vec<C, N> widened(const T *from) {
+    Vec<C, N> values;
+    PackedVec<T, N % 2 ? 1 : N> part;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (N % 2 || i == 0) part.set(load_run<N % 2 ? 1 : N>(from + i));
+      values.at[i] = part[N % 2 ? 0 : i];
+    }
+    return values;
+  }
+
   // Adds Count taps. What lies outside the columns [0, end) is zero.
   template <int Count>
   __device__ static void add_taps(const Params &p, C (&acc)[sums], const T *x, const T *weight, int column, u32 end) {
@@ -59,11 +70,10 @@ template <class Config> struct ConvStrips : Config {
     for (int c = 0; c < Channels; ++c) {
 #pragma unroll
       for (int tap = 0; tap < Count; ++tap) {
-        PackedVec<T, width> weights;
-        weights.set(load_run<width>(moved(moved(weight, c, p.channel_step), tap, p.weight_step)));
+        auto weights = widened<width>(moved(moved(weight, c, p.channel_step), tap, p.weight_step));
 #pragma unroll
         for (int i = 0; i < sums; ++i)
-          acc[i] = fma(inputs[i / width * pitch + tap][i % width / Outputs + c], weights[i % width], acc[i]);
+          acc[i] = fma(inputs[i / width * pitch + tap][i % width / Outputs + c], weights.at[i % width], acc[i]);
       }
     }
   }

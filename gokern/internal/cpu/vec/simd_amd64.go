@@ -47,6 +47,11 @@ var avx2 = routines{
 	addScaled: [typeCount]scaledRoutine{tensor.Float32: addScaledF32, tensor.Float64: addScaledF64},
 	product:   [typeCount]productRoutine{tensor.Float32: productF32, tensor.Float64: productF64},
 
+	butterflies: [6]passRoutine{0: radixOdd, 2: radix2, 3: radix3, 4: radix4, 5: radix5},
+	mulComplex:  mulComplex,
+	gather:      [typeCount]signalsRoutine{tensor.Float32: gatherF32, tensor.Float64: gatherF64},
+	scatter:     [typeCount]signalsRoutine{tensor.Float32: scatterF32, tensor.Float64: scatterF64},
+
 	exp:          [typeCount]unaryRoutine{tensor.Float32: expF32, tensor.Float64: expF64},
 	gelu:         [typeCount]unaryRoutine{tensor.Float32: geluF32},
 	geluTanh:     [typeCount]unaryRoutine{tensor.Float32: geluTanhF32},
@@ -114,3 +119,14 @@ func geluTanhF32(dst, a unsafe.Pointer, n int) int
 func biasGeluF32(dst, a, b unsafe.Pointer, n int) int
 func biasGeluTanhF32(dst, a, b unsafe.Pointer, n int) int
 func siluMulF32(dst, a, b unsafe.Pointer, n int) int
+
+func radix2(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.Pointer, radix int)
+func radix3(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.Pointer, radix int)
+func radix4(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.Pointer, radix int)
+func radix5(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.Pointer, radix int)
+func radixOdd(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.Pointer, radix int)
+func mulComplex(dst, a, b unsafe.Pointer, n int, sign float64) int
+func gatherF32(block unsafe.Pointer, pitch int, signals *Signals, points, pairs int, re, im float64)
+func gatherF64(block unsafe.Pointer, pitch int, signals *Signals, points, pairs int, re, im float64)
+func scatterF32(block unsafe.Pointer, pitch int, signals *Signals, points, pairs int, re, im float64)
+func scatterF64(block unsafe.Pointer, pitch int, signals *Signals, points, pairs int, re, im float64)

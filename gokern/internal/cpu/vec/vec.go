@@ -1,5 +1,5 @@
-// Package vec holds the CPU back end's primitives: arithmetic, conversion, reductions, products
-// and exponentials on contiguous runs.
+// Package vec holds the CPU back end's primitives: arithmetic, conversion, reductions, products,
+// exponentials and the passes of Fourier transforms on contiguous runs.
 //
 // The Go compiler does not vectorise, so a primitive hands the bulk of a run to assembly where the
 // processor has some, and finishes in portable Go. Both give the same bits, except for the sign and
@@ -60,6 +60,8 @@ type (
 	dotRoutine     func(a, b unsafe.Pointer, n int) (done int, sum float64)
 	scaledRoutine  func(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
 	productRoutine func(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
+	passRoutine    func(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.Pointer, radix int)
+	signalsRoutine func(block unsafe.Pointer, pitch int, signals *Signals, points, pairs int, re, im float64)
 )
 
 // routines is the assembly for one instruction set, by element type. Any entry may be nil.
@@ -75,6 +77,10 @@ type routines struct {
 	dot         [typeCount]dotRoutine
 	addScaled   [typeCount]scaledRoutine
 	product     [typeCount]productRoutine
+
+	butterflies     [6]passRoutine // by radix; the first takes any odd one
+	mulComplex      func(dst, a, b unsafe.Pointer, n int, sign float64) int
+	gather, scatter [typeCount]signalsRoutine // by the type of the signals' parts
 
 	// These approximate, and so handle all n elements: otherwise a result would depend on its place
 	// in the run.

@@ -6,13 +6,12 @@ import (
 	"unsafe"
 
 	"gokern/gokern/internal/cpu"
-	"gokern/gokern/internal/cpu/vec"
 	"gokern/gokern/internal/ops"
 	"gokern/gokern/internal/tensor"
 )
 
 // grainPoints take about as long to transform as a thread does to wake.
-const grainPoints = 1 << 13
+const grainPoints = 1 << 15
 
 // runCPU transforms one axis at a time, in float64. The first pass goes from x to out, and a second stays there.
 func (j job) runCPU(out, x cpu.Array) error {
@@ -32,38 +31,37 @@ func (j job) runCPU(out, x cpu.Array) error {
 
 // pass transforms each line along an axis, on all cores. The arrays' other axes have the same lengths.
 func (j job) pass(out, x cpu.Array, axis int) error {
-	n, lines := j.lengths[axis], tensor.NewWalk(out.Without(axis), x.Without(axis))
-	s, scale := out.Scope, math.Pow(float64(n), -j.power)
-	take := func() *worker { return workers.take(s, int(n), j.kind != ops.ComplexToComplex) }
-	transform := func(w *worker, lo, hi int64) {
-		for number := lo; number < hi; number++ {
-			to, from := offsets(lines, number)
-			if x.Shape[axis] == 0 {
-				from = 0
-			}
-			w.load(s, j.fourier, cpu.Line{Data: unsafe.Add(x.Data, from), Type: x.Type, Stride: x.Strides[axis]}, int(x.Shape[axis]))
-			w.store(s, cpu.Line{Data: unsafe.Add(out.Data, to), Type: out.Type, Stride: out.Strides[axis]}, w.transform(s, j.fourier), scale)
-		}
+	n, s, walk := j.lengths[axis], out.Scope, tensor.NewWalk(out.Without(axis), x.Without(axis))
+	if walk.Shape.Count() == 0 {
+		return nil
 	}
-	idle, err := cpu.ParallelIn(workerBytes(int(n)), lines.Shape.Count(), grainPoints/n, take, func(w *worker, lo, hi int64) {
-		atTopOfPage(func() { transform(w, lo, hi) })
+	// A task takes a few lines along the walk's innermost loop.
+	row, apart := int64(1), [2]int64{}
+	if inner := len(walk.Shape) - 1; inner >= 0 {
+		row, apart = walk.Shape[inner], [2]int64{walk.Strides[0][inner], walk.Strides[1][inner]}
+	}
+	near := func(apart int64, a cpu.Array) bool {
+		return max(apart, -apart) < min(max(a.Strides[axis], -a.Strides[axis]), 64)
+	}
+	shape := newShape(int(n), j.kind != ops.ComplexToComplex, row, near(apart[0], out) || near(apart[1], x))
+	each, scale := int64(shape.lines), math.Pow(float64(n), -j.power)
+	tasks := ops.CeilDiv(row, each)
+	take := func() *worker { return workers.take(s, shape) }
+	idle, err := cpu.ParallelIn(shape.bytes(), walk.Shape.Count()/row*tasks, grainPoints/(n*each), take, func(w *worker, lo, hi int64) {
+		for task := lo; task < hi; task++ {
+			first := task % tasks * each
+			to, from := offsets(walk, task/tasks*row+first)
+			linesOf := func(a cpu.Array, offset, apart int64) lines {
+				line := cpu.Line{Data: unsafe.Add(a.Data, offset*ops.Bit(a.Shape[axis] > 0)), Type: a.Type, Stride: a.Strides[axis]}
+				return lines{line, apart, int(min(each, row-first)), int(a.Shape[axis])}
+			}
+			w.run(s, j.fourier, linesOf(out, to, apart[0]), linesOf(x, from, apart[1]), scale)
+		}
 	})
 	for _, w := range idle {
 		workers.give(w)
 	}
 	return err
-}
-
-// atTopOfPage calls work where its stack has most of a page to grow in. gonum's inner loops copy structs on the stack, and
-// are five times slower if one lies across two pages.
-func atTopOfPage(work func()) {
-	const page, buffer = 4096, 3584
-	var here byte
-	if uintptr(unsafe.Pointer(&here))%page < buffer {
-		atTopOfPage(work)
-		return
-	}
-	work()
 }
 
 // offsets returns where a walk's two arrays keep the element with the given number.
@@ -74,85 +72,3 @@ func offsets(w tensor.Walk, number int64) (first, second int64) {
 	}
 	return first, second
 }
-
-// worker transforms lines of one length, on one goroutine at a time.
-type worker struct {
-	cpu.LineConverter
-	n      int
-	isReal bool
-	bytes  int64
-
-	spectrum []complex128
-	signal   []float64
-	complex  dft
-	real     realDFT
-}
-
-// workerBytes returns about the most that a worker takes, with its tables.
-func workerBytes(n int) int64 {
-	if isSmooth(n, largestFactor) {
-		return 80 * int64(n)
-	}
-	return 280 * int64(n)
-}
-
-func newWorker(s *cpu.Scope, n int, isReal bool) *worker {
-	w := &worker{n: n, isReal: isReal, bytes: workerBytes(n)}
-	if isReal {
-		w.spectrum, w.signal, w.real = points(s, n/2+1), cpu.Make[float64](s, int64(n)), newRealDFT(s, n)
-	} else {
-		w.spectrum, w.complex = points(s, n), newDFT(s, n)
-	}
-	return w
-}
-
-// load reads a line of the given length, cut or padded with zeros.
-func (w *worker) load(s *cpu.Scope, f fourier, from cpu.Line, length int) {
-	run, parts := floats(w.spectrum), 2
-	if f.kind == ops.RealToComplex {
-		run, parts = w.signal, 1
-	}
-	length = min(length, len(run)/parts)
-	cpu.Clear(s, run[length*parts:])
-	for lo, hi := range cpu.Steps(s, length) {
-		if parts == 1 || from.Type.IsComplex() {
-			w.Load(run[lo*parts:hi*parts], from.From(lo))
-			continue
-		}
-		values := run[2*lo:][:hi-lo]
-		w.Load(values, from.From(lo))
-		for i, value := range slices.Backward(values) {
-			w.spectrum[lo+i] = complex(value, 0)
-		}
-	}
-}
-
-// transform returns the unscaled result of what was loaded.
-func (w *worker) transform(s *cpu.Scope, f fourier) []float64 {
-	switch f.kind {
-	case ops.ComplexToReal:
-		w.real.inverse(s, w.signal, w.spectrum)
-		return w.signal
-	case ops.RealToComplex:
-		w.real.forward(s, w.spectrum, w.signal)
-	default:
-		w.complex(s, w.spectrum)
-		if f.inverse {
-			mirror(s, w.spectrum)
-		}
-	}
-	return floats(w.spectrum)
-}
-
-func (w *worker) store(s *cpu.Scope, to cpu.Line, result []float64, scale float64) {
-	parts := 1 + int(ops.Bit(to.Type.IsComplex()))
-	for lo, hi := range cpu.Steps(s, len(result)/parts) {
-		run := result[lo*parts : hi*parts]
-		for i := range run {
-			run[i] *= scale
-		}
-		w.Store(to.From(lo), run)
-	}
-}
-
-func floats(z []complex128) []float64 { return vec.View[float64](unsafe.Pointer(&z[0]), 2*len(z)) }

@@ -7,7 +7,7 @@ import (
 	"gokern/gokern/internal/cpu"
 )
 
-// The cache's bounds. Its bytes are counted by [workerBytes].
+// The cache's bounds. Its bytes are counted by [shape.bytes].
 const (
 	mostWorkers = 256
 	mostBytes   = 144 << 20
@@ -30,35 +30,35 @@ func ClearTables() {
 }
 
 // take returns a worker. One that is too large to keep lives in the scope.
-func (c *cache) take(s *cpu.Scope, n int, isReal bool) *worker {
+func (c *cache) take(s *cpu.Scope, shape shape) *worker {
 	c.mutex.Lock()
 	for i, w := range slices.Backward(c.idle) {
-		if w.n == n && w.isReal == isReal {
+		if w.shape == shape {
 			c.remove(i)
 			c.mutex.Unlock()
 			return w
 		}
 	}
 	c.mutex.Unlock()
-	if workerBytes(n) <= mostBytes {
+	if shape.bytes() <= mostBytes {
 		s = nil
 	}
-	return newWorker(s, n, isReal)
+	return newWorker(s, shape)
 }
 
 func (c *cache) give(w *worker) {
-	if w.bytes > mostBytes {
+	if w.bytes() > mostBytes {
 		return
 	}
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
-	c.idle, c.bytes = append(c.idle, w), c.bytes+w.bytes
+	c.idle, c.bytes = append(c.idle, w), c.bytes+w.bytes()
 	for len(c.idle) > mostWorkers || c.bytes > mostBytes {
 		c.remove(0)
 	}
 }
 
 func (c *cache) remove(i int) {
-	c.bytes -= c.idle[i].bytes
+	c.bytes -= c.idle[i].bytes()
 	c.idle = slices.Delete(c.idle, i, i+1)
 }

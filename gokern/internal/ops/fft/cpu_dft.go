@@ -1,44 +1,33 @@
 package fft
 
 import (
-	"math"
 	"math/bits"
 	"math/cmplx"
-
-	gonum "gonum.org/v1/gonum/dsp/fourier"
+	"unsafe"
 
 	"gokern/gokern/internal/cpu"
-	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/cpu/vec"
 )
 
-// gonum's limits. It spends time in proportion to each prime factor, and nothing can interrupt it.
-const (
-	largestFactor     = 61
-	largestRealFactor = 7 // its real transforms also lose accuracy as a factor grows
-	longestDirect     = 1 << 19
-)
+// dft returns the forward transforms of a block of interleaved signals: their first points, then their second, and so on.
+// It overwrites the block, and the result is that or a buffer of its own. So it serves one goroutine.
+type dft func(s *cpu.Scope, z []complex128) []complex128
 
-// dft replaces a signal with its forward transform. It has buffers, so it serves one goroutine.
-type dft func(s *cpu.Scope, z []complex128)
-
-// newDFT returns a transform that takes O(n log n) time at any length. Its memory is the scope's.
-func newDFT(s *cpu.Scope, n int) dft {
+// newDFT returns a transform that takes O(n log n) time at any length, for blocks of that width, which is 1 or even. Its
+// large buffers are the scope's.
+func newDFT(s *cpu.Scope, n, width int) dft {
 	switch {
-	case !isSmooth(n, largestFactor):
-		return bluestein(s, n)
-	case n > longestDirect:
+	case !isSmooth(n):
+		return bluestein(s, n, width)
+	case width == 1:
 		return fourStep(s, n)
 	}
-	t := gonum.NewCmplxFFT(n)
-	return func(s *cpu.Scope, z []complex128) {
-		s.Check()
-		t.Coefficients(z, z)
-	}
+	return stockham(n, width)
 }
 
-// isSmooth reports whether no prime factor of n is above largest.
-func isSmooth(n, largest int) bool {
-	for p := 2; p <= largest; p++ {
+// isSmooth reports whether each prime factor of n can be a pass's radix.
+func isSmooth(n int) bool {
+	for p := 2; p <= vec.LargestRadix; p++ {
 		for n%p == 0 {
 			n /= p
 		}
@@ -46,121 +35,146 @@ func isSmooth(n, largest int) bool {
 	return n == 1
 }
 
-func points(s *cpu.Scope, n int) []complex128 { return cpu.Make[complex128](s, int64(n)) }
-
-// rootOfUnity returns exp(-2πi k/n), for k from 0 to n.
-func rootOfUnity(k, n int) complex128 {
-	if 2*k > n {
-		k -= n // a smaller angle is rounded less
-	}
-	return cmplx.Rect(1, -2*math.Pi*float64(k)/float64(n))
+// points returns a buffer that starts on a cache line, with room for one more row of a block.
+func points(s *cpu.Scope, n, width int) []complex128 {
+	buffer := cpu.Make[complex128](s, int64((n+1)*width+3))
+	return buffer[-uintptr(unsafe.Pointer(&buffer[0]))%64/16:][:n*width]
 }
 
-// twiddles gives [rootOfUnity] for one n from two tables of about √n entries.
-type twiddles struct {
-	coarse, fine []complex128
-	shift        int
+// stockham is a pass for each factor of a smooth length, back and forth between two buffers.
+func stockham(n, width int) dft {
+	var passes []vec.Pass
+	for length, radix := n, 2; length > 1; {
+		switch {
+		case length%4 == 0:
+			passes, length = append(passes, vec.NewPass(length, 4)), length/4
+		case length%radix == 0:
+			passes, length = append(passes, vec.NewPass(length, radix)), length/radix
+		default:
+			radix++
+		}
+	}
+	work := points(nil, n, width)
+	return func(s *cpu.Scope, z []complex128) []complex128 {
+		s.Check()
+		other := work
+		for i := range passes {
+			passes[i].Run(other, z)
+			z, other = other, z
+		}
+		return z
+	}
 }
 
-func newTwiddles(n int) *twiddles {
-	t := &twiddles{shift: bits.Len(uint(n)) / 2}
-	for k := range 1 << t.shift {
-		t.fine = append(t.fine, rootOfUnity(k, n))
+// rootsOfUnity returns [vec.RootOfUnity] for one n. If that is large, a root is the product of two from tables of about √n.
+func rootsOfUnity(n int) func(k int) complex128 {
+	if n <= 1<<19 {
+		return func(k int) complex128 { return vec.RootOfUnity(k, n) }
 	}
-	for k := 0; k <= n; k += len(t.fine) {
-		t.coarse = append(t.coarse, rootOfUnity(k, n))
+	var coarse, fine []complex128
+	shift := bits.Len(uint(n)) / 2
+	for k := range 1 << shift {
+		fine = append(fine, vec.RootOfUnity(k, n))
 	}
-	return t
+	for k := 0; k <= n; k += len(fine) {
+		coarse = append(coarse, vec.RootOfUnity(k, n))
+	}
+	return func(k int) complex128 { return coarse[k>>shift] * fine[k&(len(fine)-1)] }
 }
 
-func (t *twiddles) at(k int) complex128 { return t.coarse[k>>t.shift] * t.fine[k&(len(t.fine)-1)] }
+// chirpLength returns that of Bluestein's convolution: the least that holds it, of a few that are quick.
+func chirpLength(n int) (least int) {
+	for _, size := range []int{1, 3, 5, 9, 15} {
+		for size < 2*n-1 {
+			size *= 2
+		}
+		if least == 0 || size < least {
+			least = size
+		}
+	}
+	return least
+}
+
+func multiply(s *cpu.Scope, dst, a, b []complex128, conjugate bool) {
+	for lo, hi := range cpu.Steps(s, len(dst)) {
+		vec.MulComplex(dst[lo:hi], a[lo:], b[lo:], conjugate)
+	}
+}
 
 // bluestein writes the transform as a convolution with a chirp, since jk = (j² + k² - (k-j)²)/2, and takes that
 // by transforms of a convenient length.
-func bluestein(s *cpu.Scope, n int) dft {
-	size := int(ops.PowerOfTwo(int64(2*n - 1)))
-	if size/4*3 >= 2*n-1 {
-		size = size / 4 * 3
-	}
-	padded := newDFT(s, size)
-	chirp, filter, work, square := points(s, n), points(s, size), points(s, size), 0
+func bluestein(s *cpu.Scope, n, width int) dft {
+	size := chirpLength(n)
+	padded, square := newDFT(s, size, width), 0
+	chirp, filter, work := points(s, n, width), points(s, size, width), points(s, size, width)
 	for lo, hi := range cpu.Steps(s, n) {
 		for k := lo; k < hi; k, square = k+1, (square+2*k+1)%(2*n) {
-			chirp[k] = rootOfUnity(square, 2*n)
-			filter[k] = complex(real(chirp[k])/float64(size), -imag(chirp[k])/float64(size))
-			filter[(size-k)%size] = filter[k]
+			root := vec.RootOfUnity(square, 2*n)
+			tap := complex(real(root)/float64(size), -imag(root)/float64(size))
+			for i := range width {
+				chirp[k*width+i], work[k*width+i], work[(size-k)%size*width+i] = root, tap, tap
+			}
 		}
 	}
-	padded(s, filter)
-	return func(s *cpu.Scope, z []complex128) {
-		for lo, hi := range cpu.Steps(s, n) {
-			for k := lo; k < hi; k++ {
-				work[k] = z[k] * chirp[k]
-			}
+	spectrum := padded(s, work)
+	for lo, hi := range cpu.Steps(s, len(filter)) {
+		for i := lo; i < hi; i++ {
+			filter[i] = cmplx.Conj(spectrum[i])
 		}
-		cpu.Clear(s, work[n:])
-		padded(s, work)
-		for lo, hi := range cpu.Steps(s, size) {
-			for k := lo; k < hi; k++ {
-				work[k] = cmplx.Conj(work[k] * filter[k]) // conjugated on either side, a forward transform is an inverse one
-			}
-		}
-		padded(s, work)
-		for lo, hi := range cpu.Steps(s, n) {
-			for k := lo; k < hi; k++ {
-				z[k] = cmplx.Conj(work[k]) * chirp[k]
-			}
-		}
+	}
+	return func(s *cpu.Scope, z []complex128) []complex128 {
+		multiply(s, work[:len(z)], z, chirp, false)
+		cpu.Clear(s, work[len(z):])
+		// Conjugated on either side, a forward transform is an inverse one.
+		multiply(s, work, padded(s, work), filter, true)
+		multiply(s, z, padded(s, work), chirp, true)
+		return z
 	}
 }
 
-// columnsAtOnce is how many columns are gathered at once, to use whole cache lines.
-const columnsAtOnce = 16
+// columnsAtOnce is the width of the four-step algorithm's blocks, which is whole cache lines.
+const columnsAtOnce = 8
 
-// fourStep is Bailey's algorithm for a smooth length. Seen as a matrix, the signal is transformed down its columns,
+// signalsIn returns a buffer as signals, with so many numbers between their points and between each other.
+func signalsIn(z []complex128, point, line int) vec.Signals {
+	return vec.Signals{Data: unsafe.Pointer(&z[0]), Point: 16 * int64(point), Line: 16 * int64(line), Part: 8}
+}
+
+// fourStep is Bailey's algorithm for one signal of a smooth length. Seen as a matrix, that is transformed down its columns,
 // multiplied by twiddles and transposed, and transformed down its columns again.
 func fourStep(s *cpu.Scope, n int) dft {
+	const width = columnsAtOnce
 	rows := 1
-	for p := largestFactor; p >= 2; p-- {
+	for p := vec.LargestRadix; p >= 2; p-- {
 		for n/rows%p == 0 && rows*p <= n/(rows*p) {
 			rows *= p
 		}
 	}
-	cols := n / rows
-	first, second, factors := newDFT(s, rows), newDFT(s, cols), newTwiddles(n)
-	work, gathered := points(s, n), points(s, columnsAtOnce*cols)
-	return func(s *cpu.Scope, z []complex128) {
-		for col := 0; col < cols; col += columnsAtOnce {
-			width := min(columnsAtOnce, cols-col)
-			transpose(work[col*rows:], rows, z[col:], cols, rows, width)
-			for j := col; j < col+width; j++ {
-				line := work[j*rows:][:rows]
-				first(s, line)
-				for k := range line {
-					line[k] *= factors.at(j * k)
-				}
-			}
-		}
-		for col := 0; col < rows; col += columnsAtOnce {
-			width := min(columnsAtOnce, rows-col)
-			transpose(gathered, cols, work[col:], rows, cols, width)
-			for j := range width {
-				second(s, gathered[j*cols:][:cols])
-			}
-			for k := range cols {
-				for j := range width {
-					z[k*rows+col+j] = gathered[j*cols+k]
-				}
-			}
+	cols, root := n/rows, rootsOfUnity(n)
+	first, second, block := stockham(rows, width), stockham(cols, width), points(nil, rows, width)
+	// Both of these lie in blocks of columns, of the matrix and of its transpose.
+	twiddles, work := points(s, (cols+width-1)/width*rows, width), points(s, (rows+width-1)/width*cols, width)
+	for col := range cols {
+		s.Check()
+		for row := range rows {
+			twiddles[(col/width*rows+row)*width+col%width] = root(row * col)
 		}
 	}
-}
-
-// transpose copies a few columns of a matrix to the rows of another.
-func transpose(to []complex128, toPitch int, from []complex128, fromPitch, rows, cols int) {
-	for row := range rows {
-		for col, value := range from[row*fromPitch:][:cols] {
-			to[col*toPitch+row] = value
+	var part vec.Signals
+	return func(s *cpu.Scope, z []complex128) []complex128 {
+		for col := 0; col < cols; col += width {
+			part = signalsIn(z[col:], cols, 1)
+			vec.Gather[float64](block, width, &part, rows, min(width, cols-col), 1, 1)
+			vec.MulComplex(block, first(s, block), twiddles[col*rows:], false)
+			for row := 0; row < rows; row += width {
+				part = signalsIn(block[row*width:], 1, width)
+				vec.Gather[float64](work[row*cols+col*width:], width, &part, min(width, cols-col), min(width, rows-row), 1, 1)
+			}
 		}
+		for row := 0; row < rows; row += width {
+			part = signalsIn(z[row:], rows, 1)
+			vec.Scatter[float64](second(s, work[row*cols:][:cols*width]), width, &part, cols, min(width, rows-row), 1, 1)
+		}
+		return z
 	}
 }

@@ -2,126 +2,74 @@ package fft
 
 import (
 	"math/cmplx"
-	"unsafe"
-
-	gonum "gonum.org/v1/gonum/dsp/fourier"
 
 	"gokern/gokern/internal/cpu"
-	"gokern/gokern/internal/cpu/vec"
 )
 
-// realDFT goes between a real signal and the first half of its spectrum, without scaling, and may overwrite its input.
-// inverse ignores the imaginary parts that no such spectrum has.
-type realDFT interface {
-	forward(s *cpu.Scope, spectrum []complex128, signal []float64)
-	inverse(s *cpu.Scope, signal []float64, spectrum []complex128)
-}
+// A real signal of even length is transformed as a complex one of half the length, whose parts are its even and odd samples.
+// This file goes between that one's spectrum and the first half of the real one's, in blocks of interleaved signals.
 
-func newRealDFT(s *cpu.Scope, n int) realDFT {
-	switch {
-	case n > longestDirect && n%2 == 0:
-		return halfLength{newDFT(s, n/2), newTwiddles(n)}
-	case n <= longestDirect && isSmooth(n, largestRealFactor):
-		return direct{gonum.NewFFT(n)}
-	}
-	return throughComplex{newDFT(s, n), points(s, n)}
-}
+// untangling holds -i exp(-2πi k/n) for the first quarter of k.
+type untangling []complex128
 
-type direct struct{ *gonum.FFT }
-
-func (t direct) forward(_ *cpu.Scope, spectrum []complex128, signal []float64) {
-	t.Coefficients(spectrum, signal)
-}
-
-func (t direct) inverse(_ *cpu.Scope, signal []float64, spectrum []complex128) {
-	t.Sequence(signal, spectrum)
-}
-
-// halfLength transforms the even and odd samples at once, as the two parts of a complex signal.
-type halfLength struct {
-	transform dft
-	factors   *twiddles
-}
-
-func pairs(signal []float64) []complex128 {
-	return vec.View[complex128](unsafe.Pointer(&signal[0]), len(signal)/2)
-}
-
-func (t halfLength) forward(s *cpu.Scope, spectrum []complex128, signal []float64) {
-	z := pairs(signal)
-	t.transform(s, z)
-	for lo, hi := range cpu.Steps(s, len(z)) {
-		for k := max(lo, 1); k < hi; k++ {
-			a, b := halved(z[k]), halved(cmplx.Conj(z[len(z)-k]))
-			spectrum[k] = a + b - timesI((a-b)*t.factors.at(k))
-		}
-	}
-	spectrum[0], spectrum[len(z)] = complex(real(z[0])+imag(z[0]), 0), complex(real(z[0])-imag(z[0]), 0)
-}
-
-func (t halfLength) inverse(s *cpu.Scope, signal []float64, spectrum []complex128) {
-	z := pairs(signal)
-	dropImaginaryEnds(spectrum, len(signal))
-	for lo, hi := range cpu.Steps(s, len(z)) {
+func newUntangling(s *cpu.Scope, n int) untangling {
+	factors, root := points(s, n/4+1, 1), rootsOfUnity(n)
+	for lo, hi := range cpu.Steps(s, len(factors)) {
 		for k := lo; k < hi; k++ {
-			a, b := spectrum[k], cmplx.Conj(spectrum[len(z)-k])
-			z[k] = a + b + timesI((a-b)*cmplx.Conj(t.factors.at(k)))
+			w := root(k)
+			factors[k] = complex(imag(w), -real(w))
 		}
 	}
-	t.transform(s, z)
-	mirror(s, z)
+	return factors
 }
 
-func halved(z complex128) complex128 { return complex(real(z)/2, imag(z)/2) }
+// forward returns the real signals' spectra, which take the place of z and one more row.
+func (u untangling) forward(s *cpu.Scope, z []complex128, width int) []complex128 {
+	z = z[:len(z)+width]
+	for i, first := range z[:width] {
+		z[i], z[len(z)-width+i] = complex(real(first)+imag(first), 0), complex(real(first)-imag(first), 0)
+	}
+	u.mix(s, z, width, 0.5)
+	return z
+}
 
-func timesI(z complex128) complex128 { return complex(-imag(z), real(z)) }
+// inverse is the reverse, without scaling, of spectra that are conjugated, as its result is. It ignores the imaginary parts
+// that no such spectrum has.
+func (u untangling) inverse(s *cpu.Scope, z []complex128, width int) []complex128 {
+	for i, last := range z[len(z)-width:] {
+		z[i] = complex(real(z[i])+real(last), real(last)-real(z[i]))
+	}
+	u.mix(s, z, width, 1)
+	return z[:len(z)-width]
+}
 
-// mirror turns a forward transform into the inverse one, whose frequency k is the former's -k.
-func mirror(s *cpu.Scope, z []complex128) {
-	for lo, hi := range cpu.Steps(s, (len(z)+1)/2) {
+// mix combines each row but the first and the last with its mirror image.
+func (u untangling) mix(s *cpu.Scope, z []complex128, width int, scale float64) {
+	for lo, hi := range cpu.Steps(s, len(u)) {
 		for k := max(lo, 1); k < hi; k++ {
-			z[k], z[len(z)-k] = z[len(z)-k], z[k]
+			for i, j := k*width, len(z)-(k+1)*width; i < (k+1)*width; i, j = i+1, j+1 {
+				a, b := complex(real(z[i])*scale, imag(z[i])*scale), complex(real(z[j])*scale, imag(z[j])*-scale)
+				even, odd := a+b, (a-b)*u[k]
+				z[i], z[j] = even+odd, cmplx.Conj(even-odd)
+			}
 		}
 	}
 }
 
-type throughComplex struct {
-	transform dft
-	work      []complex128
-}
-
-func (t throughComplex) forward(s *cpu.Scope, spectrum []complex128, signal []float64) {
-	for lo, hi := range cpu.Steps(s, len(signal)) {
-		for i := lo; i < hi; i++ {
-			t.work[i] = complex(signal[i], 0)
-		}
-	}
-	t.transform(s, t.work)
-	for lo, hi := range cpu.Steps(s, len(spectrum)) {
-		copy(spectrum[lo:hi], t.work[lo:])
-	}
-	dropImaginaryEnds(spectrum, len(signal))
-}
-
-func (t throughComplex) inverse(s *cpu.Scope, signal []float64, spectrum []complex128) {
-	n := len(signal)
-	for lo, hi := range cpu.Steps(s, len(spectrum)) {
-		for k := lo; k < hi; k++ {
-			t.work[k], t.work[(n-k)%n] = cmplx.Conj(spectrum[k]), spectrum[k]
-		}
-	}
-	dropImaginaryEnds(t.work, n)
-	t.transform(s, t.work)
-	for lo, hi := range cpu.Steps(s, n) {
-		for i := lo; i < hi; i++ {
-			signal[i] = real(t.work[i])
+// mirror completes the spectra of real signals of odd length from their first halves.
+func mirror(s *cpu.Scope, z []complex128, width int) {
+	dropImaginary(z[:width])
+	for lo, hi := range cpu.Steps(s, len(z)/width/2+1) {
+		for k := max(lo, 1); k < hi; k++ {
+			for i, value := range z[k*width:][:width] {
+				z[len(z)-k*width+i] = cmplx.Conj(value)
+			}
 		}
 	}
 }
 
-func dropImaginaryEnds(spectrum []complex128, n int) {
-	spectrum[0] = complex(real(spectrum[0]), 0)
-	if n%2 == 0 {
-		spectrum[n/2] = complex(real(spectrum[n/2]), 0)
+func dropImaginary(z []complex128) {
+	for i, value := range z {
+		z[i] = complex(real(value), 0)
 	}
 }

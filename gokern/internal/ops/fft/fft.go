@@ -1,4 +1,4 @@
-// Package fft holds the Fourier transforms. They are cuFFT's on a GPU and gonum's on the CPU.
+// Package fft holds the Fourier transforms. They are cuFFT's on a GPU and Stockham's algorithm on the CPU.
 package fft
 
 import (
