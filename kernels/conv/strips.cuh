@@ -35,7 +35,9 @@ template <class Config> struct ConvStrips : Config {
   struct Params {
     ConvJob<T> job;  // the weights of a thread's outputs are a vector
     i64 items, steps, channels, vectors;  // the last two of a group, and of all the outputs
-    i64 x_step, weight_step, channel_step, out_step;  // in bytes: by tap, by tap, by channel, and along a strip
+    i64 column_step, x_step;              // x's bytes to the next column, and to the next tap
+    i64 weight_step, channel_step;        // the weights' to the next tap, and to the next channel
+    i64 out_step;                         // the result's along a strip
     Divisor inner_vectors, outer_vectors, rows, strips, spacing, outputs, channel_steps, tap_steps;
   };
 
@@ -122,7 +124,7 @@ template <class Config> struct ConvStrips : Config {
       rest = step;
       int channel = take(p.channel_steps) * Channels, s = take(p.tap_steps) * Taps, r = rest;
       int down = h + r * int(job.dilation[0]), along = w + s * int(job.dilation[1]);
-      const T *from = x + i64(channel) * int(job.x.channel) + i64(down) * int(job.x.row) + i64(along) * int(job.x.column);
+      const T *from = moved(x + i64(channel) * int(job.x.channel) + i64(down) * int(job.x.row), along, p.column_step);
       const T *taps = moved(moved(weight, channel, p.channel_step), s, p.weight_step) + i64(r) * int(job.weight.row);
       u32 end = u32(down) < u32(job.x.height) ? job.x.width : 0;
       if (LastTaps == Taps || s + Taps <= int(job.weight.width)) add_taps<Taps>(p, acc, from, taps, along, end);

@@ -114,16 +114,47 @@ func MulComplex(dst, a, b []complex128, conjugate bool) {
 	}
 }
 
+// MixMirrored is the step between a real signal's spectrum and that of its pairs of samples. For each of factors, it takes a
+// from the next row of z and b from the next row from its end, conjugated, and both times scale. It replaces a with
+// a + b + factor (a - b), and b with the conjugate of a + b - factor (a - b). Rows have an even width or a width of 1, and the
+// factors take at most half of them, rounded up.
+func MixMirrored(z, factors []complex128, width int, scale float64) {
+	k := 0
+	if simd.mixMirrored != nil && len(factors) > 0 {
+		k = simd.mixMirrored(address(z[:len(factors)*width]), address(z[len(z)-width:]), address(factors), len(factors), 16*width, scale)
+	}
+	for ; k < len(factors); k++ {
+		for i, j := k*width, len(z)-(k+1)*width; i < (k+1)*width; i, j = i+1, j+1 {
+			a, b := scaled(z[i], scale, scale), scaled(z[j], scale, -scale)
+			even, odd := a+b, (a-b)*factors[k]
+			z[i], z[j] = even+odd, cmplx.Conj(even-odd)
+		}
+	}
+}
+
 // Signals are complex numbers in memory. Distances are in bytes.
 type Signals struct {
 	Data        unsafe.Pointer
 	Point, Line int64 // from a number to the next of its signal, and to that of the next signal
 	Part        int64 // from a real part to the imaginary one; zero if there are only real parts
+
+	loops [2]loop // for the assembly, outer first. On the stack, they would escape to the heap at each call.
 }
+
+// loop is so many steps through a block and through signals, in bytes.
+type loop struct{ count, block, signals int64 }
 
 func (s *Signals) at(point, line int) unsafe.Pointer {
 	return unsafe.Add(s.Data, int64(point)*s.Point+int64(line)*s.Line)
 }
+
+// halves returns one signal as two, of its even and its odd points.
+func (s *Signals) halves() Signals {
+	return Signals{Data: s.Data, Point: 2 * s.Point, Line: s.Point, Part: s.Part}
+}
+
+// run is how many points of a signal Go moves at a time, so that their cache lines last for all the signals.
+const run = 64
 
 // inPairs lets assembly move the leading signals, two at a time, and returns how many it took.
 func inPairs[T Float](routines *[typeCount]signalsRoutine, block []complex128, pitch int, s *Signals, points, lines int, re, im float64) int {
@@ -131,14 +162,20 @@ func inPairs[T Float](routines *[typeCount]signalsRoutine, block []complex128, p
 	if routine == nil || s.Part != int64(unsafe.Sizeof(T(0))) || lines < 2 || points == 0 {
 		return 0
 	}
-	routine(address(block[:(points-1)*pitch+lines]), 16*pitch, s, points, lines/2, re, im)
+	s.loops = [2]loop{{int64(points), 16 * int64(pitch), s.Point}, {int64(lines / 2), 32, 2 * s.Line}}
+	if lines == 2 || max(s.Point, -s.Point) < max(s.Line, -s.Line) { // the inner loop takes the shorter steps through the signals
+		s.loops[0], s.loops[1] = s.loops[1], s.loops[0]
+	}
+	routine(address(block[:(points-1)*pitch+lines]), s.Data, s.Line, &s.loops, re, im)
 	return lines &^ 1
 }
 
 // Gather interleaves signals whose parts have type T in a block, with a row of pitch numbers for each point. It multiplies
-// their parts by re and im.
+// their parts by re and im, and may change from.
 func Gather[T Float](block []complex128, pitch int, from *Signals, points, lines int, re, im float64) {
-	const run = 64 // points, whose cache lines last for all the signals
+	if pitch == 1 && points > 3 && points%2 == 0 {
+		*from, pitch, points, lines = from.halves(), 2, points/2, 2
+	}
 	done := inPairs[T](&simd.gather, block, pitch, from, points, lines, re, im)
 	for first := 0; first < points && done < lines; first += run {
 		for line := done; line < lines; line++ {
@@ -159,7 +196,9 @@ func gatherRun[T Float](to []complex128, pitch int, from unsafe.Pointer, step, p
 
 // Scatter is the reverse of [Gather].
 func Scatter[T Float](block []complex128, pitch int, to *Signals, points, lines int, re, im float64) {
-	const run = 64
+	if pitch == 1 && points > 3 && points%2 == 0 {
+		*to, pitch, points, lines = to.halves(), 2, points/2, 2
+	}
 	done := inPairs[T](&simd.scatter, block, pitch, to, points, lines, re, im)
 	for first := 0; first < points && done < lines; first += run {
 		for line := done; line < lines; line++ {

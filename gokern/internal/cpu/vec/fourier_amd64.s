@@ -65,35 +65,34 @@ group: \
 	VPERMILPD $5, z, z; \
 	VXORPD    Y15, z, z
 
-// A gather or a scatter goes through the points, and through each one's pairs of signals. AX points into the block, and BX
+// A gather or a scatter has two loops, through the points and through the pairs of signals. AX points into the block, and BX
 // to the first of a pair, whose second lies R9 bytes on. Y15 has the factors.
 #define POINTS \
 	MOVQ        block+0(FP), DI; \
-	MOVQ        pitch+8(FP), R10; \
-	MOVQ        signals+16(FP), AX; \
-	MOVQ        points+24(FP), R12; \
-	MOVQ        pairs+32(FP), R13; \
-	MOVQ        Signals_Data(AX), SI; \
-	MOVQ        Signals_Point(AX), R8; \
-	MOVQ        Signals_Line(AX), R9; \
-	VMOVSD      re+40(FP), X15; \
-	VMOVHPD     im+48(FP), X15, X15; \
+	MOVQ        signals+8(FP), SI; \
+	MOVQ        line+16(FP), R9; \
+	MOVQ        loops+24(FP), DX; \
+	MOVQ        loop_count(DX), R12; \
+	MOVQ        (loop__size+loop_block)(DX), R10; \
+	MOVQ        (loop__size+loop_signals)(DX), R8; \
+	VMOVSD      re+32(FP), X15; \
+	VMOVHPD     im+40(FP), X15, X15; \
 	VINSERTF128 $1, X15, Y15, Y15; \
-point: \
+outer: \
 	MOVQ DI, AX; \
 	MOVQ SI, BX; \
-	MOVQ R13, CX; \
-pair:
+	MOVQ (loop__size+loop_count)(DX), CX; \
+inner:
 
 #define NEXT_PAIR \
-	ADDQ $32, AX; \
-	LEAQ (BX)(R9*2), BX; \
+	ADDQ R10, AX; \
+	ADDQ R8, BX; \
 	DECQ CX; \
-	JNZ  pair; \
-	ADDQ R10, DI; \
-	ADDQ R8, SI; \
+	JNZ  inner; \
+	ADDQ loop_block(DX), DI; \
+	ADDQ loop_signals(DX), SI; \
 	DECQ R12; \
-	JNZ  point; \
+	JNZ  outer; \
 	VZEROUPPER; \
 	RET
 
@@ -333,7 +332,68 @@ TEXT ·mulComplex(SB), NOSPLIT, $0-48
 	ADDQ      $32, DI
 	FINISH(2, ret+40(FP))
 
-TEXT ·gatherF32(SB), NOSPLIT, $0-56
+// MIX combines Y0 and Y1 by the factor in Y2 and Y3, given Y14 = (scale, scale) and Y13 = (scale, -scale).
+#define MIX \
+	VMULPD Y14, Y0, Y0; \
+	VMULPD Y13, Y1, Y1; \
+	VSUBPD Y1, Y0, Y4; \
+	VADDPD Y1, Y0, Y1; \
+	TIMES(Y4, Y2, Y3, Y5); \
+	VADDPD Y4, Y1, Y0; \
+	VSUBPD Y4, Y1, Y1; \
+	VXORPD Y15, Y1, Y1
+
+// Rows of one number are taken two at a time, so the lower ones come in reverse.
+TEXT ·mixMirrored(SB), NOSPLIT, $0-56
+	MOVQ           upper+0(FP), SI
+	MOVQ           lower+8(FP), DI
+	MOVQ           factors+16(FP), BX
+	MOVQ           rows+24(FP), CX
+	MOVQ           bytes+32(FP), R9
+	VBROADCASTSD   scale+40(FP), Y14
+	VBROADCASTF128 imaginarySign<>(SB), Y15
+	VXORPD         Y15, Y14, Y13
+	CMPQ           R9, $16
+	JEQ            single
+	MOVQ           CX, R12
+
+row:
+	VBROADCASTSD 0(BX), Y2
+	VBROADCASTSD 8(BX), Y3
+	XORL         AX, AX
+
+vector:
+	VMOVUPD (SI)(AX*1), Y0
+	VMOVUPD (DI)(AX*1), Y1
+	MIX
+	VMOVUPD Y0, (SI)(AX*1)
+	VMOVUPD Y1, (DI)(AX*1)
+	ADDQ    $32, AX
+	CMPQ    AX, R9
+	JLT     vector
+	ADDQ    R9, SI
+	SUBQ    R9, DI
+	ADDQ    $16, BX
+	DECQ    R12
+	JNZ     row
+	JMP     done
+
+single:
+	BEGIN(2)
+	VMOVUPD   (SI), Y0
+	VPERMPD   $0x4e, -16(DI), Y1
+	VMOVDDUP  (BX), Y2
+	VPERMILPD $15, (BX), Y3
+	MIX
+	VPERMPD   $0x4e, Y1, Y1
+	VMOVUPD   Y0, (SI)
+	VMOVUPD   Y1, -16(DI)
+	ADDQ      $32, SI
+	SUBQ      $32, DI
+	ADDQ      $32, BX
+	FINISH(2, ret+48(FP))
+
+TEXT ·gatherF32(SB), NOSPLIT, $0-48
 	POINTS
 	VMOVSD    (BX), X0
 	VMOVHPD   (BX)(R9*1), X0, X0
@@ -342,7 +402,7 @@ TEXT ·gatherF32(SB), NOSPLIT, $0-56
 	VMOVUPD   Y0, (AX)
 	NEXT_PAIR
 
-TEXT ·gatherF64(SB), NOSPLIT, $0-56
+TEXT ·gatherF64(SB), NOSPLIT, $0-48
 	POINTS
 	VMOVUPD     (BX), X0
 	VINSERTF128 $1, (BX)(R9*1), Y0, Y0
@@ -350,7 +410,7 @@ TEXT ·gatherF64(SB), NOSPLIT, $0-56
 	VMOVUPD     Y0, (AX)
 	NEXT_PAIR
 
-TEXT ·scatterF32(SB), NOSPLIT, $0-56
+TEXT ·scatterF32(SB), NOSPLIT, $0-48
 	POINTS
 	VMULPD     (AX), Y15, Y0
 	VCVTPD2PSY Y0, X0
@@ -358,7 +418,7 @@ TEXT ·scatterF32(SB), NOSPLIT, $0-56
 	VMOVHPD    X0, (BX)(R9*1)
 	NEXT_PAIR
 
-TEXT ·scatterF64(SB), NOSPLIT, $0-56
+TEXT ·scatterF64(SB), NOSPLIT, $0-48
 	POINTS
 	VMULPD       (AX), Y15, Y0
 	VMOVUPD      X0, (BX)

@@ -49,6 +49,7 @@ var avx2 = routines{
 
 	butterflies: [6]passRoutine{0: radixOdd, 2: radix2, 3: radix3, 4: radix4, 5: radix5},
 	mulComplex:  mulComplex,
+	mixMirrored: mixMirrored,
 	gather:      [typeCount]signalsRoutine{tensor.Float32: gatherF32, tensor.Float64: gatherF64},
 	scatter:     [typeCount]signalsRoutine{tensor.Float32: scatterF32, tensor.Float64: scatterF64},
 
@@ -126,7 +127,8 @@ func radix4(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.P
 func radix5(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.Pointer, radix int)
 func radixOdd(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.Pointer, radix int)
 func mulComplex(dst, a, b unsafe.Pointer, n int, sign float64) int
-func gatherF32(block unsafe.Pointer, pitch int, signals *Signals, points, pairs int, re, im float64)
-func gatherF64(block unsafe.Pointer, pitch int, signals *Signals, points, pairs int, re, im float64)
-func scatterF32(block unsafe.Pointer, pitch int, signals *Signals, points, pairs int, re, im float64)
-func scatterF64(block unsafe.Pointer, pitch int, signals *Signals, points, pairs int, re, im float64)
+func mixMirrored(upper, lower, factors unsafe.Pointer, rows, bytes int, scale float64) int
+func gatherF32(block, signals unsafe.Pointer, line int64, loops *[2]loop, re, im float64)
+func gatherF64(block, signals unsafe.Pointer, line int64, loops *[2]loop, re, im float64)
+func scatterF32(block, signals unsafe.Pointer, line int64, loops *[2]loop, re, im float64)
+func scatterF64(block, signals unsafe.Pointer, line int64, loops *[2]loop, re, im float64)

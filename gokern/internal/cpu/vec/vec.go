@@ -61,7 +61,7 @@ type (
 	scaledRoutine  func(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
 	productRoutine func(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 	passRoutine    func(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.Pointer, radix int)
-	signalsRoutine func(block unsafe.Pointer, pitch int, signals *Signals, points, pairs int, re, im float64)
+	signalsRoutine func(block, signals unsafe.Pointer, line int64, loops *[2]loop, re, im float64)
 )
 
 // routines is the assembly for one instruction set, by element type. Any entry may be nil.
@@ -80,6 +80,7 @@ type routines struct {
 
 	butterflies     [6]passRoutine // by radix; the first takes any odd one
 	mulComplex      func(dst, a, b unsafe.Pointer, n int, sign float64) int
+	mixMirrored     func(upper, lower, factors unsafe.Pointer, rows, bytes int, scale float64) int
 	gather, scatter [typeCount]signalsRoutine // by the type of the signals' parts
 
 	// These approximate, and so handle all n elements: otherwise a result would depend on its place

@@ -24,12 +24,11 @@ func (j job) suitsStrips() bool {
 		if max(j.stride[i], j.padding[i], j.dilation[i]) > mostStripMove {
 			return false
 		}
+		span = max(span, magnitude(byteStride(j.x, heightAxis+i))*j.dilation[i])
 	}
 	for _, v := range []ops.View{j.x, j.out, j.weight} {
 		for axis := channelAxis; axis <= widthAxis; axis++ {
-			if v.Shape[axis] > 1 {
-				span = max(span, magnitude(v.Strides[axis])*v.Shape[axis])
-			}
+			span = max(span, magnitude(byteStride(v, axis))*v.Shape[axis])
 		}
 	}
 	return span <= math.MaxInt32 && j.out.Count() <= 8*maxSide
@@ -222,7 +221,7 @@ func (j job) planStrips(b *ops.Builder) error {
 		"BlocksPerSM": b.Knob("blocks_per_sm", min(max(65536/threads/registers, 1), 512/threads), 1, 8),
 	}), ops.Grid(items, threads/lanes/slices, threads), t.params().
 		Int("items", items).Int("steps", steps).Int("channels", j.weight.Shape[channelAxis]).Int("vectors", t.vectors()).
-		Int("x_step", t.dilation[1]*byteStride(t.x, widthAxis)).Int("weight_step", byteStride(t.weight, widthAxis)).
+		Int("column_step", byteStride(t.x, widthAxis)).Int("x_step", t.dilation[1]*byteStride(t.x, widthAxis)).Int("weight_step", byteStride(t.weight, widthAxis)).
 		Int("channel_step", byteStride(t.weight, channelAxis)).Int("out_step", t.spacing*byteStride(t.out, widthAxis)).
 		Divisor("inner_vectors", inner).Divisor("outer_vectors", outer).Divisor("rows", t.out.Shape[heightAxis]).Divisor("strips", t.strips()).
 		Divisor("spacing", min(t.spacing, t.out.Shape[widthAxis])).Divisor("outputs", outputs).

@@ -4,6 +4,7 @@ import (
 	"math/cmplx"
 
 	"gokern/gokern/internal/cpu"
+	"gokern/gokern/internal/cpu/vec"
 )
 
 // A real signal of even length is transformed as a complex one of half the length, whose parts are its even and odd samples.
@@ -46,12 +47,8 @@ func (u untangling) inverse(s *cpu.Scope, z []complex128, width int) []complex12
 // mix combines each row but the first and the last with its mirror image.
 func (u untangling) mix(s *cpu.Scope, z []complex128, width int, scale float64) {
 	for lo, hi := range cpu.Steps(s, len(u)) {
-		for k := max(lo, 1); k < hi; k++ {
-			for i, j := k*width, len(z)-(k+1)*width; i < (k+1)*width; i, j = i+1, j+1 {
-				a, b := complex(real(z[i])*scale, imag(z[i])*scale), complex(real(z[j])*scale, imag(z[j])*-scale)
-				even, odd := a+b, (a-b)*u[k]
-				z[i], z[j] = even+odd, cmplx.Conj(even-odd)
-			}
+		if lo = max(lo, 1); lo < hi {
+			vec.MixMirrored(z[lo*width:len(z)-lo*width], u[lo:hi], width, scale)
 		}
 	}
 }

@@ -12,7 +12,7 @@ import (
 // A worker interleaves signals, so that a vector instruction works on several. Its block should fit the first-level cache, or
 // else the second. A signal that is longer than that allows is taken alone, and split into blocks by the four-step algorithm.
 const (
-	blockPoints        = 1 << 10
+	blockPoints        = 1 << 9
 	longestInterleaved = 1 << 12
 	widestBlock        = 32
 )
