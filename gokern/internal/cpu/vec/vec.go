@@ -77,6 +77,7 @@ type routines struct {
 	dot         [typeCount]dotRoutine
 	addScaled   [typeCount]scaledRoutine
 	product     [typeCount]productRoutine
+	small       [typeCount]func(smallStrip)
 
 	butterflies     [6]passRoutine // by radix; the first takes any odd one
 	mulComplex      func(dst, a, b unsafe.Pointer, n int, sign float64) int
