@@ -47,10 +47,8 @@ func (j job) refusal(gpu *driver.Properties, variant ops.Variant) string {
 		return "does not take float64"
 	case variant == depthwise && (!j.suitsWindows() || longest > maxSide/4):
 		return windowLimits
-	case variant == implicitGemm && gpu.Arch < 80:
-		return fmt.Sprintf("needs sm_80 or later, but this GPU is sm_%d", gpu.Arch)
-	case variant == implicitGemm && j.x.Type == tensor.Float32 && j.precision != ops.TF32x3:
-		return `needs precision="tf32x3" for float32`
+	case variant == implicitGemm && gpu.Arch < 80 && j.x.Type != tensor.Float16:
+		return fmt.Sprintf("needs sm_80 or later for any type but float16, but this GPU is sm_%d", gpu.Arch)
 	case variant == strips && (!j.suitsStrips() || longest > maxSide/4):
 		return stripLimits
 	case max(longest, j.pixels(), j.x.Shape[batchAxis]*j.groups, (j.weight.Shape[channelAxis]+64)*filter[0]*filter[1]) > maxSide:

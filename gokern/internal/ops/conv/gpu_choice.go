@@ -1,6 +1,8 @@
 package conv
 
 import (
+	"strings"
+
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
 	"gokern/gokern/internal/ops/matmul"
@@ -17,7 +19,7 @@ func (j job) fastest(gpu *driver.Properties) ops.Variant {
 		return depthwise
 	}
 	product := registerTiled
-	if j.refusal(gpu, implicitGemm) == "" && (j.x.Type.Size() == 2 || matmul.SplitPays(gpu)) {
+	if j.refusal(gpu, implicitGemm) == "" && j.tensorCoresPay(gpu) {
 		product = implicitGemm
 	}
 	const clearly = 0.8
@@ -30,6 +32,18 @@ func (j job) fastest(gpu *driver.Properties) ops.Variant {
 		return strips
 	}
 	return product
+}
+
+func (j job) tensorCoresPay(gpu *driver.Properties) bool {
+	switch {
+	case j.x.Type.Size() == 2:
+		return true
+	case j.x.Type == tensor.Float64 || j.precision == ops.TF32x3:
+		return matmul.SplitPays(gpu)
+	}
+	// Exact float32 goes as float64, which only these multiply as fast. The H800 and the H20, of the same architecture, do not.
+	fast := gpu.Arch == 90 && (strings.Contains(gpu.Name, "H100") || strings.Contains(gpu.Name, "H200"))
+	return fast && j.taps() > 1 && j.weight.Shape[channelAxis]%4 == 0
 }
 
 func bytesOf(v ops.View) float64 { return float64(v.Count() * v.Type.Size()) }
@@ -63,7 +77,7 @@ func (j job) productTime(gpu *driver.Properties, onTensorCores bool) float64 {
 	switch {
 	case !onTensorCores:
 	case size > 2:
-		rate, tileK = 25e3*float64(1+ops.Bit(how == byTMA)), 128/size
+		rate, tileN, tileK = 22e3*float64(1+ops.Bit(how == byTMA)), 32<<ops.Bit(how == byTMA), 128/size
 	case how == withHalo:
 		rate, tileN = 70e3, 8
 	case how == gathered || gpu.Arch != 90:

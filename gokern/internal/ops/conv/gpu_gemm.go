@@ -99,7 +99,7 @@ func (j job) chooseRoute(gpu *driver.Properties, onTensorCores bool, choose func
 	channels, size, to := j.alignedChannels(onTensorCores), j.x.Type.Size(), sides(j.out)
 	p := j.im2col(j.x, channels)
 	narrow := false
-	if onTensorCores && size == 2 && j.pixels() >= 64 {
+	if onTensorCores && size == 2 && gpu.Arch >= 80 && j.pixels() >= 64 {
 		_, narrow = j.chooseHaloTiling(gpu)
 	}
 	if j.taps() == 1 && j.stride == [2]int64{1, 1} && j.padding == [2]int64{} {
@@ -113,7 +113,7 @@ func (j job) chooseRoute(gpu *driver.Properties, onTensorCores bool, choose func
 		}
 		return pointwise
 	}
-	possible := onTensorCores && size < 8 && p.SuitsTMA(gpu) && (j.groups == 1 || channels%j.tmaChannels() == 0)
+	possible := onTensorCores && (size == 2 || j.precision == ops.TF32x3) && p.SuitsTMA(gpu) && (j.groups == 1 || channels%j.tmaChannels() == 0)
 	suitsTMA := possible && channels >= j.tmaChannels()/2
 	if narrow && choose("halo", !suitsTMA || channels <= 32) {
 		return withHalo

@@ -13,7 +13,7 @@ type Im2col struct {
 	Groups   int64
 	Channels int64 // that the weights have for each tap; more than a group of the images only with TMA
 
-	Precision ops.Precision // [ops.TF32x3] lets float32 use the tensor cores
+	Precision ops.Precision // of float32 on tensor cores, which if [ops.Exact] multiply it as float64
 
 	Result, Filter, Stride, Padding, Dilation [2]int64
 }
@@ -54,6 +54,9 @@ func Convolve(b *ops.Builder, name string, p Im2col, out, weight, bias ops.View,
 	})
 	j := job{name: name, out: out, a: a, b: weight, bias: bias, residual: ops.View{Layout: tensor.Layout{}.BroadcastTo(out.Shape)}, im2col: &p}
 	j.tf32x3 = p.Precision == ops.TF32x3
+	if onTensorCores && x.Type == tensor.Float32 && !j.tf32x3 {
+		return j.planWidened(b)
+	}
 	variant := registerTiled
 	if byTMA {
 		variant = wgmma

@@ -234,7 +234,7 @@ def _either(axes: int, **fields: Any) -> Record:
         reference=_reference,
         sample=functools.partial(_sample, axes),
         draw=functools.partial(_draw, axes),
-        serves={"depthwise": FLOATS[:3], "implicit_gemm": HALVES},
+        serves={"depthwise": FLOATS[:3], "implicit_gemm": FLOATS},
         traced=traced,
         tolerance=_tolerance,
         **fields,
