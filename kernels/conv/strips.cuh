@@ -10,11 +10,11 @@
 //
 // Limited by L1's bandwidth and by instruction issue.
 #pragma once
-#include "common/held.cuh"
 #include "common/kernel.cuh"
 #include "common/promotion.cuh"
 #include "common/team.cuh"
 #include "conv/job.cuh"
+#include "conv/row_patch.cuh"
 
 namespace gk {
 
@@ -24,6 +24,7 @@ template <class Config> struct ConvStrips : Config {
   using Config::Length, Config::Stride;  // between the windows of a strip, in taps
   using Config::StripsFirst;             // neighbouring threads take strips of one row, and not one column of strips
   using Config::Taps, Config::LastTaps;  // of a step, and of the last in a row of the filter
+  using Config::TapStep, Config::ChannelStep;  // between the weights
   using Config::VectorStore;
   using T = typename Config::Element;
   using C = compute_t<T>;
@@ -36,13 +37,15 @@ template <class Config> struct ConvStrips : Config {
     ConvJob<T> job;  // the weights of a thread's outputs are a vector
     i64 items, steps, channels, vectors;  // the last two of a group, and of all the outputs
     i64 column_step, x_step;              // x's bytes to the next column, and to the next tap
-    i64 weight_step, channel_step;        // the weights' to the next tap, and to the next channel
     i64 out_step;                         // the result's along a strip
     Divisor inner_vectors, outer_vectors, rows, strips, spacing, outputs, channel_steps, tap_steps;
   };
 
+  // One instruction. In C++ the compiler would share out the products among several of 64 bits.
   template <class U> __device__ static U *moved(U *from, int count, i64 bytes) {
-    return (U *)((const u8 *)from + i64(count) * int(bytes));
+    u64 to;
+    asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(to) : "r"(count), "r"(int(bytes)), "l"(__cvta_generic_to_global(from)));
+    return static_cast<U *>(__cvta_global_to_generic(to));
   }
 
   template <int N> __device__ static Vec<C, N> widened(const T *from) {
@@ -60,22 +63,20 @@ template <class Config> struct ConvStrips : Config {
   template <int Count>
   __device__ static void add_taps(const Params &p, C (&acc)[sums], const T *x, const T *weight, int column, u32 end) {
     constexpr int pitch = Stride < Count ? Stride : Count, patch = (Length - 1) * pitch + Count;
-    PackedVec<T, Groups * Channels> inputs[patch];
+    RowPatch<T, 1, Groups * Channels, 1, 0> inputs[patch];
 #pragma unroll
     for (int i = 0; i < patch; ++i) {
       int tap = Stride < Count ? i : i / Count * Stride + i % Count;
-      Vec<T, Groups * Channels> stored = {};
-      if (u32(column) + tap * u32(p.job.dilation[1]) < end) stored = load_run<Groups * Channels>(moved(x, tap, p.x_step));
-      inputs[i].set(stored);
+      inputs[i].load(moved(x, tap, p.x_step), 0, column + tap * u32(p.job.dilation[1]), end);
     }
 #pragma unroll
     for (int c = 0; c < Channels; ++c) {
 #pragma unroll
       for (int tap = 0; tap < Count; ++tap) {
-        auto weights = widened<width>(moved(moved(weight, c, p.channel_step), tap, p.weight_step));
+        auto weights = widened<width>(weight + c * ChannelStep + tap * TapStep);
 #pragma unroll
         for (int i = 0; i < sums; ++i)
-          acc[i] = fma(inputs[i / width * pitch + tap][i % width / Outputs + c], weights.at[i % width], acc[i]);
+          acc[i] = fma(inputs[i / width * pitch + tap].at(0, i % width / Outputs + c), weights.at[i % width], acc[i]);
       }
     }
   }
@@ -125,7 +126,7 @@ template <class Config> struct ConvStrips : Config {
       int channel = take(p.channel_steps) * Channels, s = take(p.tap_steps) * Taps, r = rest;
       int down = h + r * int(job.dilation[0]), along = w + s * int(job.dilation[1]);
       const T *from = moved(x + i64(channel) * int(job.x.channel) + i64(down) * int(job.x.row), along, p.column_step);
-      const T *taps = moved(moved(weight, channel, p.channel_step), s, p.weight_step) + i64(r) * int(job.weight.row);
+      const T *taps = weight + (channel * ChannelStep + s * TapStep + r * int(job.weight.row));
       u32 end = u32(down) < u32(job.x.height) ? job.x.width : 0;
       if (LastTaps == Taps || s + Taps <= int(job.weight.width)) add_taps<Taps>(p, acc, from, taps, along, end);
       else add_taps<LastTaps>(p, acc, from, taps, along, end);

@@ -64,7 +64,7 @@ const (
 	withHalo               // by kernels/conv/halo.cuh
 	pointwise              // they are the pixels, with channels last
 	byImage                // they are the pixels, and each image is a matrix where it lies
-	unfolded               // they are few, and are written to scratch, so that matmul can split k
+	unfolded               // they are written to scratch, for a plain product, which can split k
 )
 
 // A product whose tiles are fewer than the SMs, and whose sums are longer, is worth unfolding up to so many elements.
@@ -123,8 +123,10 @@ func (j job) chooseRoute(gpu *driver.Properties, onTensorCores bool, choose func
 		blocks *= gpu.Cluster * 2
 	}
 	fits := j.groups*j.pixels() <= mostUnfolded/j.terms() && max(j.padding[0], j.padding[1]) <= mostStripMove && j.paddedShape().Count() <= 2*mostUnfolded
+	// Where windows hardly overlap, that is also less than a copy with its few channels padded.
+	cheaper := channels >= 2*j.weight.Shape[channelAxis] && j.pixels()*j.taps() <= 2*j.x.Count()/j.x.Shape[channelAxis]
 	switch {
-	case fits && choose("unfold", blocks < gpu.SMs && j.terms() >= leastUnfoldedSum):
+	case fits && choose("unfold", cheaper || (blocks < gpu.SMs && j.terms() >= leastUnfoldedSum)):
 		return unfolded
 	case possible && choose("tma", suitsTMA):
 		return byTMA

@@ -60,18 +60,19 @@ func largestDivisor(n, most int64) int64 {
 	return most
 }
 
-// channelsAreInner reports whether x's channels lie closer together than its pixels.
-func (j job) channelsAreInner() bool {
+// hasInnerChannels reports whether a view has several channels, and they lie closer together than its pixels.
+func hasInnerChannels(v ops.View) bool {
 	for axis := heightAxis; axis <= widthAxis; axis++ {
-		if j.x.Shape[axis] > 1 && magnitude(j.x.Strides[axis]) <= magnitude(j.x.Strides[channelAxis]) {
+		if v.Shape[axis] > 1 && magnitude(v.Strides[axis]) <= magnitude(v.Strides[channelAxis]) {
 			return false
 		}
 	}
-	return j.x.Shape[channelAxis] > 1
+	return v.Shape[channelAxis] > 1
 }
 
 func (j job) chooseStripTiling() stripTiling {
-	t := stripTiling{job: j, channelsInner: j.channelsAreInner(), groups: 1, channels: 1}
+	t := stripTiling{job: j, groups: 1, channels: 1}
+	t.channelsInner = hasInnerChannels(j.x) || (j.x.Shape[channelAxis] == 1 && hasInnerChannels(j.out))
 	// A strip should run along the filter's longer side. But if pixels are innermost, it had better leave a row to the lanes.
 	filter, to, size := sides(j.weight), sides(j.out), j.x.Type.Size()
 	down := filter[0] > filter[1] || to[1] == 1
@@ -101,16 +102,23 @@ func (j job) chooseStripTiling() stripTiling {
 		common, other = other, common%other
 	}
 	t.spacing, t.stripStride = t.dilation[1]/common, t.stride[1]/common
-	longest, vector := min(room/(t.groups*t.outputs), 16), t.groups*t.channels
-	if t.stripsFirst() {
-		longest = min(longest, 16/min(size, 4)) // the lanes' loads are a strip apart
-	}
-	if t.stripStride > mostStripStride {
-		longest, t.stripStride = 1, 1
-	}
-	patch := min(room/vector, 32)
+	longest, patch := min(room/(t.groups*t.outputs), 16), min(room/(t.groups*t.channels), 32)
+	results := ops.CeilDiv(t.out.Shape[widthAxis], t.spacing)
 	t.taps = evenly(t.weight.Shape[widthAxis], patch/2)
-	t.length = evenly(ops.CeilDiv(t.out.Shape[widthAxis], t.spacing), min(longest, (patch-t.taps)/min(t.stripStride, t.taps)+1))
+	switch {
+	case t.stripStride > mostStripStride:
+		t.length, t.stripStride = 1, 1
+	case t.stripsFirst() && (j.terms() <= 16 || 2*t.stripStride >= t.taps):
+		// The windows share too little to pay for scattered loads and stores, so a warp's strips interleave.
+		t.length = evenly(results, min(longest, patch/t.taps))
+		lanes := evenly(ops.CeilDiv(results, t.length), ops.WarpSize)
+		t.spacing, t.stripStride = t.spacing*lanes, t.stripStride*lanes
+	default:
+		if t.stripsFirst() {
+			longest = min(longest, 16/min(size, 4)) // the lanes' loads are a strip apart
+		}
+		t.length = evenly(results, min(longest, (patch-t.taps)/min(t.stripStride, t.taps)+1))
+	}
 	return t
 }
 
@@ -141,20 +149,20 @@ func (t stripTiling) filling(gpu *driver.Properties) (_ stripTiling, lanes, slic
 	channelSteps, _, steps := t.steps()
 	lanes, slices = 1, 1
 	// Lanes that would read different groups read neighbouring channels of one instead.
-	for t.channelsInner && lanes < 8 && 2*lanes*t.vectors()/t.job.groups <= channelSteps && 8*lanes <= steps {
+	for t.channelsInner && lanes < 8 && 2*lanes*t.job.outputs()/t.outputs <= channelSteps && 8*lanes <= steps {
 		lanes *= 2
 	}
-	for t.items()*lanes*slices < 2*threads*gpu.SMs {
-		switch long := steps >= 8*lanes*slices; {
-		case long && lanes < ops.WarpSize && (t.channelsInner || slices*ops.WarpSize == threads):
-			if t.length > 1 && t.items() < gpu.SMs {
-				t.length = ops.CeilDiv(t.length, 2)
-			}
+	for t.items()*lanes*slices < threads*gpu.SMs*3/2 {
+		long := steps >= 8*lanes*slices
+		switch {
+		case long && t.channelsInner && lanes < min(channelSteps, ops.WarpSize):
 			lanes *= 2
 		case long && slices*ops.WarpSize < threads:
 			slices *= 2
 		case t.length > 1:
 			t.length = ops.CeilDiv(t.length, 2)
+		case long && lanes < ops.WarpSize && 2*t.items()*lanes*slices < threads*gpu.SMs: // although their loads do not coalesce
+			lanes *= 2
 		default:
 			return t, lanes, slices
 		}
@@ -215,14 +223,15 @@ func (j job) planStrips(b *ops.Builder) error {
 	patch := (t.length-1)*min(t.stripStride, t.taps) + t.taps
 	registers := (t.length*width<<ops.Bit(interval > 0)+patch*t.groups*t.channels+2*width)*max(size/4, 1) + 56
 	b.Launch(t.kernel("strips", "ConvStrips", ops.Config{
-		"Groups": t.groups, "Outputs": t.outputs, "Channels": t.channels, "Length": t.length, "Stride": t.stripStride,
+		"Groups": t.groups, "Outputs": t.outputs, "Channels": t.channels, "Length": t.length, "Stride": max(t.stripStride*ops.Bit(t.length > 1), 1),
 		"Taps": t.taps, "LastTaps": t.weight.Shape[widthAxis] - (tapSteps-1)*t.taps, "Lanes": lanes, "Slices": slices, "Threads": threads,
+		"TapStep": byteStride(t.weight, widthAxis) / size, "ChannelStep": byteStride(t.weight, channelAxis) / size,
 		"StripsFirst": t.stripsFirst(), "VectorStore": width > 1 && channelVectors(t.out, width), "PromotionInterval": interval,
 		"BlocksPerSM": b.Knob("blocks_per_sm", min(max(65536/threads/registers, 1), 512/threads), 1, 8),
 	}), ops.Grid(items, threads/lanes/slices, threads), t.params().
 		Int("items", items).Int("steps", steps).Int("channels", j.weight.Shape[channelAxis]).Int("vectors", t.vectors()).
-		Int("column_step", byteStride(t.x, widthAxis)).Int("x_step", t.dilation[1]*byteStride(t.x, widthAxis)).Int("weight_step", byteStride(t.weight, widthAxis)).
-		Int("channel_step", byteStride(t.weight, channelAxis)).Int("out_step", t.spacing*byteStride(t.out, widthAxis)).
+		Int("column_step", byteStride(t.x, widthAxis)).Int("x_step", t.dilation[1]*byteStride(t.x, widthAxis)).
+		Int("out_step", t.spacing*byteStride(t.out, widthAxis)).
 		Divisor("inner_vectors", inner).Divisor("outer_vectors", outer).Divisor("rows", t.out.Shape[heightAxis]).Divisor("strips", t.strips()).
 		Divisor("spacing", min(t.spacing, t.out.Shape[widthAxis])).Divisor("outputs", outputs).
 		Divisor("channel_steps", channelSteps).Divisor("tap_steps", tapSteps))
