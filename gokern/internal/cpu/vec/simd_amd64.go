@@ -45,6 +45,7 @@ var avx2 = routines{
 	transpose: [9]squaresRoutine{2: transpose16, 4: transpose32, 8: transpose64},
 	dot:       [typeCount]dotRoutine{tensor.Float32: dotF32, tensor.Float64: dotF64},
 	addScaled: [typeCount]scaledRoutine{tensor.Float32: addScaledF32, tensor.Float64: addScaledF64},
+	addTaps:   [typeCount]tapsRoutine{tensor.Float32: addTapsF32, tensor.Float64: addTapsF64},
 	product:   [typeCount]productRoutine{tensor.Float32: productF32, tensor.Float64: productF64},
 	small:     [typeCount]func(smallStrip){tensor.Float32: smallF32, tensor.Float64: smallF64},
 
@@ -109,6 +110,8 @@ func dotF32(a, b unsafe.Pointer, n int) (done int, sum float64)
 func dotF64(a, b unsafe.Pointer, n int) (done int, sum float64)
 func addScaledF32(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
 func addScaledF64(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
+func addTapsF32(dst, src, starts, factors unsafe.Pointer, taps, bytes int)
+func addTapsF64(dst, src, starts, factors unsafe.Pointer, taps, bytes int)
 func productF32(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 func productF64(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 func smallF32(strip smallStrip)

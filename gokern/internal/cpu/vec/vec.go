@@ -60,6 +60,7 @@ type (
 	dotRoutine     func(a, b unsafe.Pointer, n int) (done int, sum float64)
 	scaledRoutine  func(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
 	productRoutine func(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
+	tapsRoutine    func(dst, src, starts, factors unsafe.Pointer, taps, bytes int)
 	passRoutine    func(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.Pointer, radix int)
 	signalsRoutine func(block, signals unsafe.Pointer, line int64, loops *[2]loop, re, im float64)
 )
@@ -76,6 +77,7 @@ type routines struct {
 	transpose   [9]squaresRoutine // by the element's size
 	dot         [typeCount]dotRoutine
 	addScaled   [typeCount]scaledRoutine
+	addTaps     [typeCount]tapsRoutine
 	product     [typeCount]productRoutine
 	small       [typeCount]func(smallStrip)
 

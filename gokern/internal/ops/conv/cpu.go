@@ -30,20 +30,25 @@ func (j job) onCPU(m ops.Memory) error {
 type hostJob[T vec.Float] struct {
 	job
 	memory  ops.Memory
-	filters []T // (outputs, r, s, channels / groups)
+	filters []T // row-major for planes, and with channels last for im2col
 	biases  []T // zeros if there are none
 }
 
 func runOnHost[T vec.Float](j job, m ops.Memory, workers *sync.Pool) error {
 	h := &hostJob[T]{job: j, memory: m, filters: cpu.Make[T](m.Scope, j.weight.Count()), biases: cpu.Make[T](m.Scope, j.out.Shape[channelAxis])}
-	err := convertTo(h.filters, m.Array(j.weight), batchAxis, heightAxis, widthAxis, channelAxis)
+	planes, fits := newPlanes(h)
+	order := channelsLast
+	if fits {
+		order = nil
+	}
+	err := convertTo(h.filters, m.Array(j.weight), order...)
 	if err == nil && j.bias.Type != tensor.Invalid {
 		err = convertTo(h.biases, m.Array(j.bias), 0)
 	}
 	if err != nil {
 		return err
 	}
-	if planes, fits := newPlanes(h); fits {
+	if fits {
 		return planes.run(workers)
 	}
 	return newIm2col(h).run(workers)

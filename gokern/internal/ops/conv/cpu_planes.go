@@ -1,6 +1,7 @@
 package conv
 
 import (
+	"slices"
 	"sync"
 
 	"gokern/gokern/internal/cpu"
@@ -9,14 +10,15 @@ import (
 )
 
 const (
-	planeOutputs = 16      // of a block, so that it takes whole cache lines when the channels are last
-	planePixels  = 2048    // of a block, whose sums stay in the first-level cache
-	planeWidth   = 256     // of a block, unless the result has few rows
-	maxPlane     = 1 << 16 // elements gathered for one channel
-	maxTaps      = 1024    // that are summed one after another
+	planeOutputs  = 16      // of a block, so that it takes whole cache lines when the channels are last
+	planeChannels = 16      // gathered at once, likewise
+	planePixels   = 2048    // of a block, whose sums stay in the first-level cache
+	planeWidth    = 256     // of a block, unless the result has few rows
+	maxPlane      = 1 << 16 // elements gathered for one channel
+	maxTerms      = 1 << 16 // in chains that are added one after another
 )
 
-// planes computes a convolution whose outputs each read one channel. It gathers a block's pixels of that channel, with
+// planes computes a convolution whose groups have one channel or few outputs. It gathers a block's pixels of a channel, with
 // their margins, into a plane for each remainder of row and column by the strides. A tap then adds one unbroken run of
 // a plane to the sums, which have the same margin between their rows.
 type planes[T vec.Float] struct {
@@ -24,7 +26,8 @@ type planes[T vec.Float] struct {
 	rows, cols                 int64   // of a block
 	height, pitch              int64   // of a plane
 	outputBlocks, down, across int64   // the blocks in an image
-	starts                     []int64 // of each tap's run, in a channel's planes
+	starts                     []int64 // of each tap's run, in the planes of a group's channels that are gathered at once
+	lastStart                  int64   // the largest of the first channel's
 }
 
 // newPlanes also reports whether the method suits the job.
@@ -34,7 +37,13 @@ func newPlanes[T vec.Float](h *hostJob[T]) (*planes[T], bool) {
 	p.rows = min(result[0], planePixels/p.cols)
 	p.height = p.rows + (filter[0]-1)*h.dilation[0]/h.stride[0]
 	p.pitch = p.cols + (filter[1]-1)*h.dilation[1]/h.stride[1]
-	if h.weight.Shape[channelAxis] > 1 || (!h.suitsWindows() && (filter.Count() > maxTaps || p.height > maxPlane/p.pitch/h.stride[0]/h.stride[1])) {
+	if !h.suitsWindows() && p.height > maxPlane/p.pitch/h.stride[0]/h.stride[1] {
+		return nil, false
+	}
+	// A matrix product is faster once it has enough outputs to repay gathering each pixel for each tap, or if the runs
+	// would be mostly margins.
+	channels, run := h.weight.Shape[channelAxis], ops.RoundUp(p.rows*p.pitch, vec.TapBytes/vec.TypeOf[T]().Size())
+	if h.terms() > maxTerms || (channels > 1 && (h.taps() == 1 || h.outputs()*run > 24*p.rows*p.cols)) {
 		return nil, false
 	}
 	p.outputBlocks = ops.CeilDiv(h.out.Shape[channelAxis], planeOutputs)
@@ -42,7 +51,16 @@ func newPlanes[T vec.Float](h *hostJob[T]) (*planes[T], bool) {
 	for tap := range filter.Count() {
 		p.starts = append(p.starts, p.place(tap/filter[1]*h.dilation[0], tap%filter[1]*h.dilation[1]))
 	}
+	p.lastStart = slices.Max(p.starts)
+	for i := range (min(channels, planeChannels) - 1) * h.taps() {
+		p.starts = append(p.starts, p.starts[i]+p.channelPitch())
+	}
 	return p, true
+}
+
+// channelPitch returns the length of a channel's planes, with room for the last run to overshoot.
+func (p *planes[T]) channelPitch() int64 {
+	return p.stride[0]*p.stride[1]*p.height*p.pitch + vec.TapBytes/vec.TypeOf[T]().Size()
 }
 
 // place returns where a channel's planes hold the pixel that is so far from the block's first.
@@ -53,7 +71,7 @@ func (p *planes[T]) place(row, col int64) int64 {
 
 func (p *planes[T]) run(workers *sync.Pool) error {
 	const productsPerCopy = 8
-	cost := min(p.out.Shape[channelAxis], planeOutputs) * p.rows * p.cols * (int64(len(p.starts)) + productsPerCopy)
+	cost := min(p.out.Shape[channelAxis], planeOutputs) * p.rows * p.cols * (p.terms() + productsPerCopy)
 	return cpu.Each(p.memory.Scope, workers, p.out.Shape[batchAxis]*p.down*p.across*p.outputBlocks, grainProducts/cost, p.block)
 }
 
@@ -65,7 +83,7 @@ func (p *planes[T]) locate(tile int64) (at pixel, rows, cols int64) {
 
 // gatherPlanes returns a block's planes, in a row for each of some channels.
 func (p *planes[T]) gatherPlanes(w *hostWorker[T], channel, channels int64, at pixel, rows int64) cpu.Matrix {
-	gathered := w.blank(p.x.Type, channels, p.stride[0]*p.stride[1]*p.height*p.pitch)
+	gathered := w.blank(p.x.Type, channels, p.channelPitch())
 	for row := range (p.height - p.rows + rows) * p.stride[0] {
 		for col := range p.stride[1] {
 			from := pixel{at.image, at.row*p.stride[0] - p.padding[0] + row, at.col*p.stride[1] - p.padding[1] + col}
@@ -77,40 +95,27 @@ func (p *planes[T]) gatherPlanes(w *hostWorker[T], channel, channels int64, at p
 
 func (p *planes[T]) block(w *hostWorker[T], number int64) {
 	at, rows, cols := p.locate(number / p.outputBlocks)
-	output := number % p.outputBlocks * planeOutputs
-	outputs, multiplier := min(planeOutputs, p.out.Shape[channelAxis]-output), p.out.Shape[channelAxis]/p.groups
-	channel := output / multiplier
-	gathered := p.gatherPlanes(w, channel, (output+outputs-1)/multiplier+1-channel, at, rows)
-	length := (rows-1)*p.pitch + cols
-	totals, ones := w.totals.Zeros(outputs*length), w.ones.Take(length)
-	for i := range ones {
-		ones[i] = 1
+	output, each, taps := number%p.outputBlocks*planeOutputs, p.weight.Shape[channelAxis], p.taps()
+	outputs, length := min(planeOutputs, p.out.Shape[channelAxis]-output), ops.RoundUp((rows-1)*p.pitch+cols, vec.TapBytes/vec.TypeOf[T]().Size())
+	totals, end := w.totals.Zeros(outputs*length), ((output+outputs-1)/p.outputs()+1)*each
+	for first := output / p.outputs() * each; first < end; first += planeChannels {
+		gathered := p.gatherPlanes(w, first, min(planeChannels, end-first), at, rows)
+		x := w.Read(w.converted.Take(gathered.Rows*gathered.Cols), gathered)
+		for i := range outputs {
+			own := (output + i) / p.outputs() * each
+			if lo, hi := max(own, first), min(own+each, first+gathered.Rows); lo < hi {
+				p.memory.Scope.Check()
+				filter, last := p.filters[((output+i)*each+lo-own)*taps:], (hi-lo-1)*gathered.Cols+p.lastStart
+				vec.AddTaps(totals[i*length:][:length], x[(lo-first)*gathered.Cols:], p.starts[:(hi-lo)*taps], last, filter)
+			}
+		}
 	}
-	for i := range outputs {
-		own := gathered.Part((output+i)/multiplier-channel, 0, 1, gathered.Cols)
-		p.addTaps(totals[i*length:][:length], w.Read(w.converted.Take(own.Cols), own), ones, output+i)
+	for i := int64(0); i < outputs && p.bias.Present(); i++ {
+		run := totals[i*length:][:length]
+		vec.Affine(run, run, 0, 1, float64(p.biases[output+i]))
 	}
 	result := w.rounded(totals, p.out.Type, outputs, length)
 	for row := range rows {
 		p.scatter(result.Part(0, row*p.pitch, outputs, cols), output, pixel{at.image, at.row + row, at.col})
-	}
-}
-
-// addTaps adds an output's terms to its sums, and then its bias, as a last tap over ones.
-func (p *planes[T]) addTaps(sums, gathered, ones []T, output int64) {
-	taps := len(p.starts)
-	filter := p.filters[int(output)*taps:]
-	for first := 0; first <= taps; first += vec.ScaledRuns {
-		var runs [vec.ScaledRuns][]T
-		var factors [vec.ScaledRuns]T
-		for i := range runs {
-			runs[i] = ones
-			if tap := first + i; tap < taps {
-				runs[i], factors[i] = gathered[p.starts[tap]:], filter[tap]
-			} else if tap == taps {
-				factors[i] = p.biases[output]
-			}
-		}
-		vec.AddScaled(sums, runs, factors)
 	}
 }

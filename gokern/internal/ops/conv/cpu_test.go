@@ -29,6 +29,8 @@ var hostCases = []hostCase{
 	{tensor.Shape{2, 7, 12, 9}, tensor.Shape{21, 1, 4, 3}, [2]int64{3, 2}, [2]int64{5, 0}, [2]int64{2, 3}},
 	{tensor.Shape{1, 1, 19, 300}, tensor.Shape{1, 1, 2, 2}, unit, unit, unit},
 	{tensor.Shape{1, 2, 1, 4200}, tensor.Shape{2, 1, 1, 3}, [2]int64{1, 2}, [2]int64{0, 2}, unit},
+	{tensor.Shape{1, 42, 8, 9}, tensor.Shape{18, 7, 3, 2}, [2]int64{1, 2}, unit, unit},
+	{tensor.Shape{1, 37, 9, 9}, tensor.Shape{2, 37, 2, 3}, unit, unit, [2]int64{2, 1}},
 	{tensor.Shape{1, 2, 1, 1100}, tensor.Shape{2, 1, 1, 1030}, unit, [2]int64{0, 0}, unit},
 	{tensor.Shape{2, 3, 2, 3}, tensor.Shape{3, 1, 3, 3}, unit, [2]int64{mostSetting, mostSetting}, [2]int64{mostSetting, mostSetting}},
 	{tensor.Shape{2, 3, 2, 3}, tensor.Shape{3, 1, 1, 2}, [2]int64{mostSetting, mostSetting}, [2]int64{mostSetting, mostSetting}, unit},

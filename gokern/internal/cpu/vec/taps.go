@@ -1,0 +1,28 @@
+package vec
+
+import "unsafe"
+
+// TapBytes is the length of the runs in which [AddTaps] works: eight AVX2 registers.
+const TapBytes = 256
+
+// AddTaps adds to dst[i] the sum over t of factors[t] * src[starts[t]+i], with the accuracy of [Product]. dst is a positive
+// multiple of [TapBytes] long, no start is negative, and last is the largest.
+func AddTaps[T Float](dst, src []T, starts []int64, last int64, factors []T) {
+	factors, src = factors[:len(starts)], src[:int(last)+len(dst)]
+	routine := simd.addTaps[TypeOf[T]()]
+	for first := 0; first < len(starts); first += chainTerms {
+		chain := starts[first:min(first+chainTerms, len(starts))]
+		if routine != nil {
+			routine(address(dst), address(src), address(chain), address(factors[first:]), len(chain), len(dst)*int(unsafe.Sizeof(dst[0])))
+			continue
+		}
+		for i := 0; i < len(dst); i += 4 {
+			var a, b, c, d T
+			for t, start := range chain {
+				x, factor := (*[4]T)(src[int(start)+i:]), factors[first+t]
+				a, b, c, d = a+factor*x[0], b+factor*x[1], c+factor*x[2], d+factor*x[3]
+			}
+			dst[i], dst[i+1], dst[i+2], dst[i+3] = dst[i]+a, dst[i+1]+b, dst[i+2]+c, dst[i+3]+d
+		}
+	}
+}
