@@ -19,7 +19,7 @@ func (l Line) From(first int) Line {
 	return Line{unsafe.Add(l.Data, int64(first)*l.Stride), l.Type, l.Stride}
 }
 
-// LineConverter moves lines to and from runs of float64, in which a complex element takes two places. It serves one goroutine.
+// LineConverter loads lines into runs of float64, in which a complex element takes two places. It serves one goroutine.
 type LineConverter struct {
 	converter
 	buffer []uint64
@@ -29,12 +29,6 @@ type LineConverter struct {
 func (c *LineConverter) Load(dst []float64, from Line) {
 	span := c.cover(from, len(dst))
 	c.load(tensor.Float64, unsafe.Pointer(&dst[0]), from.Type.Part(), span)
-}
-
-// Store rounds src, which is not empty, into the start of a line.
-func (c *LineConverter) Store(to Line, src []float64) {
-	span := c.cover(to, len(src))
-	c.store(to.Type.Part(), span, tensor.Float64, unsafe.Pointer(&src[0]))
 }
 
 // cover makes the tile that many numbers of a line.

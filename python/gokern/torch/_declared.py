@@ -193,7 +193,7 @@ DECLARATIONS: list[dict[str, Any]] = [
         'name': 'conv1d',
         'family': 'conv',
         'autocast': ['x', 'weight', 'bias'],
-        'variants': ['direct', 'register_tiled', 'depthwise', 'implicit_gemm'],
+        'variants': ['direct', 'register_tiled', 'depthwise', 'implicit_gemm', 'strips'],
         'params': [
             {'name': 'x', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
             {'name': 'weight', 'role': 'tensor', 'like': 'x'},
@@ -203,6 +203,7 @@ DECLARATIONS: list[dict[str, Any]] = [
             {'name': 'stride', 'role': 'size', 'shown': 'stride', 'accepts': 'an integer'},
             {'name': 'padding', 'role': 'size', 'shown': 'padding', 'accepts': 'an integer'},
             {'name': 'dilation', 'role': 'size', 'shown': 'dilation', 'accepts': 'an integer'},
+            {'name': 'precision', 'role': 'word', 'choices': ['exact', 'tf32x3'], 'default': "'exact'", 'accepts': '"exact" or "tf32x3"'},
         ],
         'results': [
             {'name': 'out'},
@@ -212,7 +213,7 @@ DECLARATIONS: list[dict[str, Any]] = [
         'name': 'conv2d',
         'family': 'conv',
         'autocast': ['x', 'weight', 'bias'],
-        'variants': ['direct', 'register_tiled', 'depthwise', 'implicit_gemm'],
+        'variants': ['direct', 'register_tiled', 'depthwise', 'implicit_gemm', 'strips'],
         'params': [
             {'name': 'x', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
             {'name': 'weight', 'role': 'tensor', 'like': 'x'},
@@ -225,6 +226,7 @@ DECLARATIONS: list[dict[str, Any]] = [
             {'name': 'stride_w', 'role': 'size', 'shown': 'stride', 'accepts': 'an integer'},
             {'name': 'padding_w', 'role': 'size', 'shown': 'padding', 'accepts': 'an integer'},
             {'name': 'dilation_w', 'role': 'size', 'shown': 'dilation', 'accepts': 'an integer'},
+            {'name': 'precision', 'role': 'word', 'choices': ['exact', 'tf32x3'], 'default': "'exact'", 'accepts': '"exact" or "tf32x3"'},
         ],
         'results': [
             {'name': 'out'},

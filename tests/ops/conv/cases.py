@@ -89,7 +89,8 @@ _GENERAL = [
 ]
 DENSE = [*ON_CPU, *_GENERAL]  # these take any call
 DEPTHWISE = [*per_channel(ON_CPU), *(on_gpu("depthwise", "bfloat16", format) for format in FORMATS)]
-DESIGNS = [*DENSE, *DEPTHWISE]
+STRIPS = [on_gpu("strips", "float16", "first"), on_gpu("strips", "float32", "last")]
+DESIGNS = [*DENSE, *DEPTHWISE, *STRIPS]
 VARIANTS = [case for case in DESIGNS if case.backend.on_gpu]
 
 _DEFAULTS = [Conv(b, CONV2D, dtype, format=format) for b in (NUMPY, TORCH) for dtype in FLOATS for format in FORMATS]

@@ -78,16 +78,16 @@ def test_settings_in_every_spelling(case):
         case.check(*args, two, two, two, np.int8(2), expected=expected)
 
 
-@each("variant", ["depthwise", "implicit_gemm"])
+@each("variant", ["depthwise", "strips"])
 @pytest.mark.gpu("torch")
 def test_what_a_variant_refuses(variant):
     case = on_gpu(variant, "bfloat16", "last")
-    calls = [case.but(dtype="float64").operands((1, 8, 9, 9))]
     if variant == "depthwise":
+        calls = [case.but(dtype="float64").operands((1, 8, 9, 9))]
         unserved = {"groups": 4}, {"groups": 8, "outputs": 16}, {"stride": 3}, {"dilation": 2}, {"taps": 12}
         calls += [case.operands((1, 8, 12, 12), **settings) for settings in unserved]
     else:
-        calls.append(case.but(dtype="float32").operands((1, 8, 9, 9)))
+        calls = [case.operands((1, 8, 9, 9), stride=2**16 + 1)]
     for args, settings in calls:
         case.refuses(ValueError, [variant], *args, **settings)
 

@@ -82,6 +82,22 @@ def test_every_short_length_on_the_cpu():
         assert_transform(getattr(gk, name)(x, n, device="cpu"), name, x, n=n)
 
 
+def test_ragged_blocks_and_four_steps_on_the_cpu():
+    """Lines are interleaved up to 4,096 points, and a pair of real samples is one."""
+    for n, name in itertools.product([35, 4096, 4099, 59 * 61 * 5, 2 * 4100], ["ifft", "rfft", "irfft"]):
+        for shape, dim, dtype in ((3, n - 3), 1, "complex128"), ((n + 1, 19), 0, "complex64"), ((2, n), 1, "float16"):
+            x = signal(name, shape, dtype)
+            assert_transform(getattr(gk, name)(x, n, dim, device="cpu"), name, x, n=n, dim=dim)
+
+
+def test_a_signals_bits_do_not_depend_on_its_batch_on_the_cpu():
+    for n, name in itertools.product([60, 67, 4100, 2 * 4100], ["fft", "rfft", "irfft"]):
+        x = signal(name, (5, n), "complex128")
+        alone = getattr(gk, name)(x[4], n, device="cpu")
+        assert np.array_equal(getattr(gk, name)(x, n, device="cpu")[4], alone)
+        assert np.array_equal(getattr(gk, name)(x.T.copy(), n, 0, device="cpu")[:, 4], alone)
+
+
 def test_a_prime_length_is_not_quadratic_on_the_cpu():
     def seconds(n):
         x, start = signal("fft", (n,), "complex128"), time.process_time()

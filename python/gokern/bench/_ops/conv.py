@@ -23,7 +23,7 @@ from .._record.formula import Formula
 from .._record.record import Record
 from .._record.rounding import Expected
 from .._record.samples import New, Sample, call
-from .._record.values import FLOATS, HALVES, whole
+from .._record.values import FLOATS, whole
 from . import matmul
 
 #: For float32 results of size one. cuDNN may choose Winograd's method or an FFT, and either loses several bits.
@@ -43,7 +43,7 @@ def _tuned(torch: Any) -> Iterator[None]:
         torch._C._set_cudnn_benchmark(before)
 
 
-def _conv(torch: Any, x: Any, weight: Any, *args: Any, out: Any = None, **settings: Any) -> Any:
+def _conv(torch: Any, x: Any, weight: Any, *args: Any, out: Any = None, precision: str = "exact", **settings: Any) -> Any:
     """Call with the fastest algorithm that cuDNN finds without TF32, and leave torch's settings as they were."""
     from ...torch._precision import without_tf32
 
@@ -61,6 +61,7 @@ def _numpy_conv(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
+    precision: str = "exact",
 ) -> Any:
     """The product of the filters and a matrix of patches."""
     if x.ndim < weight.ndim:
@@ -139,19 +140,26 @@ def _case(
     taps: int,
     *,
     stride: int = 1,
+    dilation: int = 1,
+    groups: int = 1,
     last: bool = False,
     dtype: str = "bfloat16",
+    precision: str | None = None,
 ) -> Case:
     """With no `outputs` it is depthwise. An even filter is padded as a causal one is."""
     batch, channels, *sides = shape
-    operation, inputs = f"conv{len(sides)}d", channels if outputs else 1
+    operation, inputs = f"conv{len(sides)}d", channels // groups if outputs else 1
     kind = f"{channels}->{outputs}" if outputs else f"depthwise {channels}"
-    title = f"{operation} {dtype} n{batch} {kind} {'x'.join(map(str, sides))} k{taps}"
-    title += f" stride {stride}" * (stride > 1) + f" channels {'last' if last else 'first'}"
+    title = f"{operation} {precision or dtype} n{batch} {kind} {'x'.join(map(str, sides))} k{taps}"
+    named = {"stride": stride, "dilation": dilation, "groups": groups}
+    title += "".join(f" {name} {value}" for name, value in named.items() if value > 1)
+    title += f" channels {'last' if last else 'first'}"
     x = Random(shape, dtype, channels_last=last)
     filters = outputs or channels, inputs, *[taps] * len(sides)
     weight = Random(filters, dtype, scale=(inputs * taps ** len(sides)) ** -0.5, channels_last=last)
-    keywords = {"stride": stride, "padding": taps // 2 if taps % 2 else taps - 1, "groups": channels // inputs}
+    padding = dilation * (taps // 2 if taps % 2 else taps - 1)
+    keywords: dict[str, Any] = {**named, "padding": padding, "groups": channels // inputs}
+    keywords |= {"precision": precision} if precision else {}
     rtol = matmul.TOLERANCES[dtype]
     atol = max(rtol, _CUDNN_TOLERANCE)
     return Case(title, operation, (x, weight), out=False, keywords=keywords, rtol=rtol, atol=atol)
@@ -159,14 +167,24 @@ def _case(
 
 def _cases_1d(setup: Setup) -> Iterable[Case]:
     if setup.with_torch and setup.full_size:
-        return [_case((8, 4096, 4096), None, 4), _case((8, 2048, 4099), None, 7)]
+        return [
+            _case((8, 4096, 4096), None, 4),
+            _case((8, 2048, 4099), None, 7),
+            *(_case((32, 512, 500), None, 33, last=last) for last in (True, False)),
+            _case((8, 256, 4096), None, 257),
+            _case((16, 1, 160_000), 512, 10, stride=5),
+        ]
     return [_case((2, 64, 1024), None, 4, dtype="bfloat16" if setup.with_torch else "float32")]
 
 
 def _cases_2d(setup: Setup) -> Iterable[Case]:
     if not (setup.with_torch and setup.full_size):
         case = functools.partial(_case, dtype="bfloat16" if setup.with_torch else "float32")
-        return [case((2, 32, 28, 28), None, 7), case((2, 64, 28, 28), 64, 3, stride=2, last=True)]
+        return [
+            case((2, 32, 28, 28), None, 7),
+            case((2, 64, 28, 28), 64, 3, stride=2, last=True),
+            case((2, 32, 14, 14), 32, 3, groups=8, last=True),
+        ]
     return [
         *(_case((64, 192, 56, 56), None, taps, last=last) for taps in (7, 5, 3) for last in (True, False)),
         *(_case((64, 192, 56, 56), None, 3, last=last, dtype="float32") for last in (True, False)),
@@ -177,7 +195,27 @@ def _cases_2d(setup: Setup) -> Iterable[Case]:
         _case((64, 1024, 14, 14), 256, 1, last=True),
         _case((64, 128, 56, 56), 128, 3),
         _case((64, 128, 28, 28), 128, 3, last=True, dtype="float32"),
+        _case((64, 128, 28, 28), 128, 3, last=True, dtype="float32", precision="tf32x3"),
+        _case((64, 128, 28, 28), 128, 3, last=True, dtype="float64"),
         _case((64, 3, 224, 224), 64, 7, stride=2, last=True),
+        *_uncommon_2d(last=True),
+        *_uncommon_2d(last=False),
+    ]
+
+
+def _uncommon_2d(last: bool) -> list[Case]:
+    """Large and dilated depthwise filters, narrow groups, few outputs, few channels and few pixels."""
+    case = functools.partial(_case, last=last)
+    return [
+        *(case((16, 128, 56, 56), None, taps) for taps in (13, 31)),
+        case((16, 256, 64, 64), None, 3, dilation=6),
+        case((32, 64, 56, 56), 128, 3, groups=64),
+        *(case((32, wide, side, side), wide, 3, groups=32) for wide, side in ((128, 56), (256, 28), (512, 14))),
+        case((32, 128, 56, 56), 128, 3, groups=32, dtype="float32"),
+        *(case((8, 64, 256, 256), outputs, 3) for outputs in (1, 3)),
+        case((64, 1, 128, 128), 32, 3),
+        *(case((1, 2048, 7, 7), 512, 3, dtype=dtype) for dtype in ("bfloat16", "float32")),
+        case((32, 256, 28, 28), 128, 1),
     ]
 
 
@@ -204,8 +242,8 @@ def _training_2d(setup: Setup) -> Iterable[Case]:
     if not setup.full_size:
         return [_both_passes(_case((2, 8, 14, 14), None, 7, last=True, dtype="float32"))]
     return [
-        _both_passes(_case((64, 192, 56, 56), None, taps, stride=stride, last=last))
-        for taps, stride in ((7, 1), (3, 1), (3, 2))
+        _both_passes(_case((batch, 192, 56, 56), None, taps, stride=stride, last=last))
+        for batch, taps, stride in ((64, 7, 1), (64, 3, 1), (64, 3, 2), (8, 13, 1))
         for last in (True, False)
     ]
 
@@ -234,7 +272,7 @@ def _either(axes: int, **fields: Any) -> Record:
         reference=_reference,
         sample=functools.partial(_sample, axes),
         draw=functools.partial(_draw, axes),
-        serves={"depthwise": FLOATS[:3], "implicit_gemm": FLOATS},
+        serves={"depthwise": FLOATS[:3]},
         traced=traced,
         tolerance=_tolerance,
         **fields,

@@ -46,6 +46,21 @@ def _depthwise_rule(x: Tensor, weight: Tensor, needs_x: int, needs_weight: int, 
     return [result for result, need in zip(results, (needs_x, needs_weight, needs_bias), strict=True) if need]
 
 
+def _by_flipped_filters(
+    grad: Tensor, weight: Tensor, groups: int, name: str | None, settings: Sequence[int], precision: str
+) -> Any:
+    """Return x's gradient as a convolution of the result's, or None if a stride or the padding rules that out."""
+    moves: list[int] = []
+    for taps, stride, padding, dilation in zip(weight.shape[2:], *(settings[i::3] for i in range(3)), strict=True):
+        reach = (taps - 1) * dilation
+        before = reach // 2 if name == "same" else 0 if name else padding
+        if stride != 1 or not 0 <= reach - before <= 2**30 or (name == "same" and reach % 2):
+            return None
+        moves += 1, reach - before, dilation
+    flipped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.dim())))
+    return run(f"conv{weight.dim() - 2}d", grad, flipped, None, groups, None, *moves, precision)
+
+
 def _by_torch(
     grad: Tensor, x: Tensor, weight: Tensor, groups: int, name: str | None, settings: Sequence[int], needs: Needs
 ) -> list[Tensor]:
@@ -129,16 +144,21 @@ def _keep(needs: Needs, result: Tensor, x: Tensor, weight: Tensor, bias: Any, *s
 
 
 def _backward(needs: Needs, *args: Any) -> Any:
-    grad, x, weight, groups, name, *settings, _ = args  # the precision only permits
+    grad, x, weight, groups, name, *settings, precision = args
     if x.dim() < weight.dim():
         grad, x = grad.unsqueeze(0), x.unsqueeze(0)
     if torch.is_grad_enabled():
         return _Backward.apply(needs, args[3:], grad, x, weight)  # type: ignore[no-untyped-call]
     compute: Any = _depthwise
+    of_x, wanted = None, tuple(needs[:3])
     if not _is_ours(grad, x, weight, groups, settings):
         compute = torch.ops.gokern.conv_backward if is_traced((grad, x, weight)) else _by_torch
-    found = iter(compute(grad, x, weight, groups, name, settings, needs[:3]))
-    return tuple([next(found) if need else None for need in needs[:3]])  # autograd drops a batch that x lacks
+        if needs[0] and precision == "tf32x3" and x.dtype == torch.float32:
+            of_x = _by_flipped_filters(grad, weight, groups, name, settings, precision)
+            wanted = of_x is None, *wanted[1:]
+    found = iter(compute(grad, x, weight, groups, name, settings, wanted) if any(wanted) else ())
+    gradients = [next(found) if need else None for need in wanted]
+    return gradients[0] if of_x is None else of_x, *gradients[1:]  # autograd drops a batch that x lacks
 
 
 def _result(
