@@ -62,8 +62,8 @@ template <class Config> struct ConvHalo : Config {
       u32 row = i / depth, group = row / (TilesN * 8), output = row % (TilesN * 8);
       bool inside = group < groups & output < u32(p.outputs);
       u32 filter = inside ? (group0 + group) * u32(p.outputs) + output : 0;
-      cp_async_16(shared.filters + row * filter_pitch + i % depth, job.weight.data + (i64(filter) * depth + i % depth) * 8,
-                  16 * inside);
+      cp_async_16(shared.filters + row * filter_pitch + i % depth,
+                  job.weight.data + (i64(filter) * depth + i % depth) * 8, 16 * inside);
     }
     cp_async_commit();
     for (u32 i = threadIdx.x; i < pixels; i += threads) {
@@ -85,7 +85,8 @@ template <class Config> struct ConvHalo : Config {
       u32 window = shared.windows[first + 16 * i + lane % 16];
       windows[i] = shared_address(patch + group * Units) + (window == outside ? 0 : window);
     }
-    auto filters = reinterpret_cast<const u32 *>(shared.filters + (group * TilesN * 8 + lane / 4) * filter_pitch) + lane % 4;
+    auto filters =
+        reinterpret_cast<const u32 *>(shared.filters + (group * TilesN * 8 + lane / 4) * filter_pitch) + lane % 4;
     f32 acc[TilesM][TilesN][4] = {};
     // An instruction takes two units. If there is only one, zeros stand for the other on both sides.
     auto multiply = [&](u32 unit, bool both) {

@@ -34,7 +34,7 @@ template <class Config> struct ConvStrips : Config {
   static_assert(Groups == 1 || Channels == 1);
 
   struct Params {
-    ConvJob<T> job;  // the weights of a thread's outputs are a vector
+    ConvJob<T> job;                       // the weights of a thread's outputs are a vector
     i64 items, steps, channels, vectors;  // the last two of a group, and of all the outputs
     i64 column_step, x_step;              // x's bytes to the next column, and to the next tap
     i64 out_step;                         // the result's along a strip

@@ -39,7 +39,7 @@ CALLS = [
     ("tf32x3", gemm(), F32, "last", (2, 20, 7, 9), 40, 3, {"padding": 1, **SPLIT}),
     ("mma", gemm(), F32, "first", (2, 6, 7, 9), 40, 2, SPLIT),
     ("mma", gemm(), F64, "last", (2, 5, 7, 9), 40, 3, {"stride": 2}),
-    ("split_k", None, F32, "first", (1, 256, 3, 4), 40, 3, {"padding": (1, 0), "stride": (2, 1)}),
+    ("clear", gemm(), F32, "first", (1, 256, 3, 4), 40, 3, {"padding": (1, 0), "stride": (2, 1)}),
     ("clear", gemm(unfold=2), F32, "last", (2, 8, 4, 5), 6, (2, 3), {"groups": 2, "padding": "same"}),
     ("wgmma", None, BF16, "first", (2, 96, 8, 9), 144, 1, {"groups": 2}),
 ]
@@ -50,8 +50,8 @@ def check(backend, name, variant, dtype, format, shape, outputs, taps, settings)
     case = on_gpu(variant, dtype, format).but(backend=backend)
     args, settings = case.operands(shape, outputs, taps, guard=0, **settings)
     args[0][0, -1, -1, 0], args[0][-1, 0, 0, -1] = np.nan, np.inf
-    if backend is SM_90:
-        assert any(name in launch.name for launch in case.explain(*args, **settings).launches)
+    if backend in (SM_75, SM_90):
+        assert any(name in launch.kernel for launch in case.explain(*args, **settings).launches)
     case.check_exactly(args, settings, guard=0)
 
 
@@ -61,7 +61,7 @@ def test_in_the_simulator(number):
 
 
 def test_on_other_architectures():
-    check(SM_75, "mma", gemm(), F16, *CALLS[5][3:])
+    check(SM_75, "mma", None, F16, "last", (8, 64, 16, 18), 64, 2, {})
     check(SM_80, *CALLS[5])
     check(SM_120, *CALLS[6])
 

@@ -138,7 +138,10 @@ func (j job) planGemm(b *ops.Builder, onTensorCores bool) error {
 	if !onTensorCores {
 		j.precision = ops.Exact
 	}
-	how := j.chooseRoute(b.GPU, onTensorCores, b.Switch)
+	how := gathered
+	if b.Variant != registerTiled { // which names the kernel, whereas a plain product would choose its own
+		how = j.chooseRoute(b.GPU, onTensorCores, b.Switch)
+	}
 	switch how {
 	case withHalo:
 		t, _ := j.chooseHaloTiling(b.GPU)

@@ -116,7 +116,7 @@ func (w *worker) run(s *cpu.Scope, f fourier, to, from lines, scale float64) {
 	if f.kind == ops.ComplexToReal {
 		read = w.n/2 + 1
 	}
-	w.load(s, from, read, sign)
+	w.load(s, from, read, w.halved() && f.kind == ops.RealToComplex, sign)
 	for first := 0; first < from.count; first += w.width {
 		z := w.blocks[first*w.rows:][:w.rows*w.width]
 		switch {
@@ -146,8 +146,7 @@ func (w *worker) run(s *cpu.Scope, f fourier, to, from lines, scale float64) {
 const stagedPoints = 1 << 10
 
 // load fills so many rows from the lines, which it cuts or pads with zeros.
-func (w *worker) load(s *cpu.Scope, from lines, rows int, sign float64) {
-	paired := w.halved() && !from.Type.IsComplex()
+func (w *worker) load(s *cpu.Scope, from lines, rows int, paired bool, sign float64) {
 	samples := 1 + int(ops.Bit(paired))
 	whole := min(from.length/samples, rows)
 	// Assembly takes only float32 and float64, and to it a stride of zero between paired samples would mean that there is one.

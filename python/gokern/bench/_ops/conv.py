@@ -43,7 +43,9 @@ def _tuned(torch: Any) -> Iterator[None]:
         torch._C._set_cudnn_benchmark(before)
 
 
-def _conv(torch: Any, x: Any, weight: Any, *args: Any, out: Any = None, precision: str = "exact", **settings: Any) -> Any:
+def _conv(
+    torch: Any, x: Any, weight: Any, *args: Any, out: Any = None, precision: str = "exact", **settings: Any
+) -> Any:
     """Call with the fastest algorithm that cuDNN finds without TF32, and leave torch's settings as they were."""
     from ...torch._precision import without_tf32
 
