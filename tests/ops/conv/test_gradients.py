@@ -60,7 +60,7 @@ def test_the_shape_rule_where_the_format_is_in_doubt(shape):
     weight = torch.zeros(2, shape[-3], 2, 2)
     for x in views(torch.empty(shape)):
         for filters in weight, weight.to(memory_format=torch.channels_last):
-            assert_rule_holds("conv2d", x, filters, None, 1, None, 1, 2, 1, 1, 2, 1)
+            assert_rule_holds("conv2d", x, filters, None, 1, None, 1, 2, 1, 1, 2, 1, "exact")
 
 
 @each("call", CALLS[:3])
