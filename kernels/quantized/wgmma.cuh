@@ -14,6 +14,7 @@
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
 #include "quantized/stage.cuh"
+#include "quantized/sums.cuh"
 
 namespace gk {
 
@@ -103,6 +104,7 @@ template <class Config, class Job = QuantizedJob<Config>> struct QuantizedWgmma 
         end = first_column(job, blockIdx.x % ClusterK + 1);
     for (u32 index = blockIdx.x / ClusterK; index < job.scheduler.count; index += gridDim.x / ClusterK) {
       f32 acc[Slabs][Tokens / 2];
+      define_operand(acc);
       Totals<f32, Slabs * Tokens / 2, PromotionInterval, true> totals;
       Vec<u32, 4> fragments[2][4];
       typename Stage::Decoder decoders[Slabs];
@@ -118,7 +120,7 @@ template <class Config, class Job = QuantizedJob<Config>> struct QuantizedWgmma 
           int step = n / Slabs, i = n % Slabs, remaining = int(job.w.k) - column - 64 * step;
           wgmma_wait<1>();
           if (n == 1) s.pipeline.consumer_release_each_if(column != begin, last);
-          stage.decode(job.w, codes.slab(i), step, decoders[i], fragments[n % 2], codes.thread(i));
+          stage.decode(job.w, column, codes.slab(i), step, decoders[i], fragments[n % 2], codes.thread(i));
           if (RaggedK && remaining < 64) Stage::trim(fragments[n % 2], remaining);
           fence_operand(fragments[n % 2]), wgmma_fence();
 #pragma unroll
@@ -176,5 +178,7 @@ template <class Config, class Job = QuantizedJob<Config>> struct QuantizedWgmma 
     }
   }
 };
+
+template <class Config> using QuantizedSumsWgmma = QuantizedWgmma<Config, QuantizedSumsJob<Config>>;
 
 }  // namespace gk

@@ -151,7 +151,7 @@ DECLARATIONS: list[dict[str, Any]] = [
     {
         'name': 'step_attention',
         'family': 'attention',
-        'shapes': 'q[batch,heads%kv_heads,dim] k[batch,kv_heads,dim] v[batch,kv_heads,dim] k_cache[pages,page_size,kv_heads,dim] v_cache[pages,page_size,kv_heads,dim] page_table[batch,most_pages] kv_lengths[batch] cos[positions,pairs] sin[positions,pairs] q_norm[dim] k_norm[dim] -> [batch,heads,dim]',
+        'shapes': 'q[batch,heads%kv_heads,dim] k[batch,kv_heads,dim] v[batch,kv_heads,dim] k_cache[pages,page_size,kv_heads,dim] v_cache[pages,page_size,kv_heads,dim] page_table[batch,most_pages] kv_lengths[batch] cos[positions,pairs] sin[positions,pairs] q_norm[dim] k_norm[dim] sinks[heads] -> [batch,heads,dim]',
         'internal': True,
         'one_device': True,
         'params': [
@@ -171,6 +171,7 @@ DECLARATIONS: list[dict[str, Any]] = [
             {'name': 'window', 'role': 'size', 'optional': True, 'accepts': 'an integer or None'},
             {'name': 'scale', 'role': 'scalar'},
             {'name': 'softcap', 'role': 'scalar', 'optional': True},
+            {'name': 'sinks', 'role': 'tensor', 'optional': True, 'like': 'q'},
         ],
         'results': [
             {'name': 'out', 'like': 'q'},
@@ -287,8 +288,8 @@ DECLARATIONS: list[dict[str, Any]] = [
         'family': 'elementwise',
         'shapes': 'x[*shape] -> [*shape]',
         'params': [
-            {'name': 'x', 'role': 'tensor', 'types': ['uint8', 'int32', 'int64', 'float16', 'bfloat16', 'float32', 'float64']},
-            {'name': 'dtype', 'role': 'dtype', 'types': ['uint8', 'int32', 'int64', 'float16', 'bfloat16', 'float32', 'float64'], 'accepts': 'one of uint8, int32, int64, float16, bfloat16, float32, float64'},
+            {'name': 'x', 'role': 'tensor', 'types': ['uint8', 'int32', 'int64', 'float16', 'bfloat16', 'float32', 'float64', 'float8_e4m3fn', 'float8_e5m2']},
+            {'name': 'dtype', 'role': 'dtype', 'types': ['uint8', 'int32', 'int64', 'float16', 'bfloat16', 'float32', 'float64', 'float8_e4m3fn', 'float8_e5m2'], 'accepts': 'one of uint8, int32, int64, float16, bfloat16, float32, float64, float8_e4m3fn, float8_e5m2'},
         ],
         'results': [
             {'name': 'out', 'like': 'dtype', 'order': ['x']},
@@ -445,6 +446,116 @@ DECLARATIONS: list[dict[str, Any]] = [
         'results': [
             {'name': 'gate_grad', 'promoted': True, 'types': ['float16', 'bfloat16', 'float32', 'float64'], 'order': ['grad', 'gate', 'up']},
             {'name': 'up_grad', 'promoted': True, 'types': ['float16', 'bfloat16', 'float32', 'float64'], 'order': ['grad', 'gate', 'up']},
+        ],
+    },
+    {
+        'name': 'grouped_linear',
+        'family': 'experts',
+        'autocast': ['x', 'weight', 'bias'],
+        'variants': ['tiled', 'mma', 'wgmma'],
+        'params': [
+            {'name': 'x', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'weight', 'role': 'tensor', 'types': ['uint8'], 'like': 'x'},
+            {'name': 'weight_order', 'role': 'tensor', 'optional': True, 'types': ['int32']},
+            {'name': 'weight_format', 'role': 'word', 'optional': True, 'accepts': 'a str'},
+            {'name': 'bias', 'role': 'tensor', 'optional': True, 'like': 'x'},
+            {'name': 'offsets', 'role': 'tensor', 'types': ['int32', 'int64']},
+        ],
+        'results': [
+            {'name': 'out'},
+        ],
+    },
+    {
+        'name': 'grouped_weight_gradient',
+        'family': 'experts',
+        'shapes': 'grad[rows,n] x[rows,k] offsets[count+1] -> [count,n,k]',
+        'internal': True,
+        'variants': ['tiled', 'mma', 'wgmma'],
+        'params': [
+            {'name': 'grad', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'x', 'role': 'tensor', 'like': 'grad'},
+            {'name': 'offsets', 'role': 'tensor', 'types': ['int32', 'int64']},
+            {'name': 'count', 'role': 'size', 'accepts': 'an integer'},
+        ],
+        'results': [
+            {'name': 'weight_grad', 'like': 'grad'},
+        ],
+    },
+    {
+        'name': 'moe',
+        'family': 'experts',
+        'autocast': ['x', 'gate_up', 'gate_up_bias', 'down', 'down_bias', 'residual'],
+        'variants': ['tiled', 'mma', 'wgmma'],
+        'params': [
+            {'name': 'x', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'gate_up', 'role': 'tensor', 'types': ['uint8'], 'like': 'x'},
+            {'name': 'gate_up_order', 'role': 'tensor', 'optional': True, 'types': ['int32']},
+            {'name': 'gate_up_format', 'role': 'word', 'optional': True, 'accepts': 'a str'},
+            {'name': 'gate_up_bias', 'role': 'tensor', 'optional': True, 'like': 'x'},
+            {'name': 'down', 'role': 'tensor', 'types': ['uint8'], 'like': 'x'},
+            {'name': 'down_order', 'role': 'tensor', 'optional': True, 'types': ['int32']},
+            {'name': 'down_format', 'role': 'word', 'optional': True, 'accepts': 'a str'},
+            {'name': 'down_bias', 'role': 'tensor', 'optional': True, 'like': 'x'},
+            {'name': 'experts', 'role': 'tensor', 'types': ['int32', 'int64']},
+            {'name': 'weights', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'activation', 'role': 'word', 'choices': ['gelu', 'gelu_tanh', 'relu', 'silu', 'swiglu_oai'], 'accepts': '"gelu", "gelu_tanh", "relu", "silu" or "swiglu_oai"'},
+            {'name': 'interleaved', 'role': 'flag', 'accepts': 'True or False'},
+            {'name': 'alpha', 'role': 'scalar'},
+            {'name': 'limit', 'role': 'scalar', 'optional': True},
+            {'name': 'residual', 'role': 'tensor', 'optional': True, 'like': 'x'},
+        ],
+        'results': [
+            {'name': 'out'},
+        ],
+    },
+    {
+        'name': 'moe_combine',
+        'family': 'experts',
+        'shapes': 'rows[pairs,width] experts[tokens,top_k] positions[tokens,top_k] -> [tokens,width]',
+        'internal': True,
+        'params': [
+            {'name': 'rows', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'experts', 'role': 'tensor', 'types': ['int32', 'int64']},
+            {'name': 'positions', 'role': 'tensor', 'types': ['int32']},
+            {'name': 'count', 'role': 'size', 'accepts': 'an integer'},
+        ],
+        'results': [
+            {'name': 'out', 'like': 'rows'},
+        ],
+    },
+    {
+        'name': 'moe_gate_backward',
+        'family': 'experts',
+        'shapes': 'grad[rows,width] gate_up[rows,2*width] weights[rows,1] -> [rows,2*width] [rows,width] [rows,1]',
+        'internal': True,
+        'params': [
+            {'name': 'grad', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'gate_up', 'role': 'tensor', 'like': 'grad'},
+            {'name': 'weights', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64']},
+            {'name': 'activation', 'role': 'word', 'choices': ['gelu', 'gelu_tanh', 'relu', 'silu', 'swiglu_oai'], 'accepts': '"gelu", "gelu_tanh", "relu", "silu" or "swiglu_oai"'},
+            {'name': 'interleaved', 'role': 'flag', 'accepts': 'True or False'},
+            {'name': 'alpha', 'role': 'scalar'},
+            {'name': 'limit', 'role': 'scalar', 'optional': True},
+        ],
+        'results': [
+            {'name': 'gate_up_grad', 'like': 'grad'},
+            {'name': 'hidden', 'like': 'grad'},
+            {'name': 'weights_grad', 'like': 'grad', 'becomes': {'bfloat16': 'float32', 'float16': 'float32'}},
+        ],
+    },
+    {
+        'name': 'moe_sort',
+        'family': 'experts',
+        'shapes': 'experts[tokens,top_k] -> [count+1] [tokens,top_k] [tokens,top_k]',
+        'internal': True,
+        'params': [
+            {'name': 'experts', 'role': 'tensor', 'types': ['int32', 'int64']},
+            {'name': 'count', 'role': 'size', 'accepts': 'an integer'},
+        ],
+        'results': [
+            {'name': 'offsets', 'type': 'int32'},
+            {'name': 'order', 'type': 'int32'},
+            {'name': 'positions', 'type': 'int32'},
         ],
     },
     {
@@ -844,6 +955,7 @@ DECLARATIONS: list[dict[str, Any]] = [
             {'name': 'bits', 'role': 'integer', 'accepts': 'an integer'},
             {'name': 'group_size', 'role': 'integer', 'optional': True, 'accepts': 'an integer or None'},
             {'name': 'symmetric', 'role': 'flag', 'accepts': 'True or False'},
+            {'name': 'floating', 'role': 'flag', 'default': '0', 'accepts': 'True or False'},
         ],
         'results': [
             {'name': 'q'},
@@ -853,7 +965,7 @@ DECLARATIONS: list[dict[str, Any]] = [
         'name': 'quantized_linear',
         'family': 'quantized',
         'autocast': ['x', 'bias', 'residual'],
-        'variants': ['reference', 'mma', 'wgmma'],
+        'variants': ['reference', 'dequantized', 'few_rows', 'mma', 'wgmma'],
         'params': [
             {'name': 'x', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64', 'int8']},
             {'name': 'q', 'role': 'tensor', 'types': ['uint8']},

@@ -30,6 +30,7 @@ SMALL = {
     "dense residual": Step(4, 192, (1500,), "residual", dtype="float16"),
     "int4 gate": Step(1, 2240, (82, 82), "norm bias gate", {"bits": 4}, knobs=FEW_STAGES),
     "int8": Step(2, 320, (66, 16), "norm", {"bits": 8, "group_size": 32, "symmetric": True}, "float16"),
+    "fp8 by rows": Step(2, 2240, (66,), "residual", {"bits": "fp8", "group_size": None}, knobs=FEW_STAGES),
 }
 LARGE = {
     "qkv": Step(1, 4096, (4096, 1024, 1024), "norm bias"),
@@ -38,8 +39,20 @@ LARGE = {
     "head": Step(4, 576, (49154,), "norm", dtype="float16"),
     "int4 qkv": Step(4, 2048, (2048, 512, 512), "norm delta", {"bits": 4, "group_size": 64}),
     "int4 down": Step(1, 14336, (4096,), "residual", {"bits": 4}),
+    "fp8 gate": Step(1, 4096, (14336, 14336), "norm gate", {"bits": "fp8", "group_size": None}),
+    "fp8 qkv": Step(3, 2880, (4096, 512, 512), "norm bias", {"bits": "fp8"}, "float16"),
+    "mxfp4": Step(2, 2880, (90, 90), "norm bias gate", {"bits": "mxfp4"}),
+    "int4 by 16": Step(1, 2880, (2880,), "residual", {"bits": 4, "group_size": 16}),
     "int8 head": Step(1, 1152, (32002,), "norm", {"bits": 8}),
 }
+
+
+def quantized(weight, **format):
+    """MXFP4 has no `quantize`, and takes the weight's bytes for codes."""
+    if format["bits"] != "mxfp4":
+        return gk.quantize(weight, device="cpu", **format)
+    blocks = weight.view("uint8")[:, ::4]
+    return gk.QuantizedWeight.from_mxfp4(blocks, 118 + blocks[:, ::16] % 2, dtype=weight.dtype)
 
 
 @on_hopper(SMALL, LARGE)
@@ -58,7 +71,7 @@ def test_it_is_the_separate_operations(device, case):
     )
     given = put(device, *weights)
     if case.quantized:
-        packed = [gk.quantize(weight, device="cpu", **case.quantized) for weight in weights]
+        packed = [quantized(weight, **case.quantized) for weight in weights]
         weights, given = [gk.dequantize(each, device="cpu") for each in packed], [each.to(device) for each in packed]
     layers = [arg for pair in zip(given, put(device, *biases), strict=True) for arg in _layer(*pair)]
     layers += [None] * (12 - len(layers))

@@ -6,10 +6,13 @@ case's own format, unless it is about another.
 
 import dataclasses
 
+import numpy as np
+
+import gokern as gk
 from gokern.bench._ops.quantized import QUANTIZED_LINEAR, Weight, weight
 from gokern.bench._record.values import whole
 from support.backends import NUMPY, TORCH
-from support.harness import Case
+from support.harness import Case, assert_matches
 from support.layouts import GUARD, holding
 
 ROWS = 13
@@ -20,12 +23,13 @@ TUNED = ("mma", "wgmma")
 class Layer(Case):
     """A case of `quantized_linear`, with a format for its weights. Its methods take a `Weight` for `q`."""
 
-    bits: int = 4
+    bits: int | str = 4
     group_size: int | None = 128
     zeros: bool = True
 
     def __str__(self):
-        format = f"int{self.bits}-{self.group_size or 'row'}{'-zeros' * self.zeros}"
+        codes = self.bits if isinstance(self.bits, str) else f"int{self.bits}"
+        format = f"{codes}-{self.group_size or 'row'}{'-zeros' * self.zeros}"
         return f"{self.backend}-{self.variant}-{self.dtype}-{format}"
 
     def weight(self, *shape, **options):
@@ -52,6 +56,17 @@ def check_epilogue(case, m, n, k):
         case.check_exactly(*args, activation="relu", residual=residual, out=out, guard=0)
 
 
+def check_an_identity_gives_the_weight(case, w):
+    """A few rows at a time, which one kernel serves."""
+    q, k = w.on(case.backend), w.codes.shape[-1]
+    values = case.backend.to_numpy(gk.dequantize(q, **case.backend.options))
+    assert_matches(values, w.values)
+    identity = np.eye(-(-k // ROWS) * ROWS, k, dtype=case.dtype)
+    x = case.backend.put(identity)
+    got = [case.backend.to_numpy(case.call(x[top : top + ROWS], q)) for top in range(0, k, ROWS)]
+    assert_matches(np.concatenate(got), case.expected(identity, w, exact=True))
+
+
 def layer(backend, dtype, variant="default", **format):
     return Layer(backend, QUANTIZED_LINEAR, dtype, variant, **format)
 
@@ -59,5 +74,5 @@ def layer(backend, dtype, variant="default", **format):
 ON_CPU = layer(NUMPY, "bfloat16")
 DEFAULT = layer(TORCH, "bfloat16")
 VARIANTS = [layer(TORCH, "float32", "reference"), layer(TORCH, "float16", "mma"), layer(TORCH, "bfloat16", "wgmma")]
-DESIGNS = [ON_CPU, *VARIANTS, DEFAULT]
-GENERAL = [layer(NUMPY, "float32"), VARIANTS[0]]  # they serve every call
+DESIGNS = [ON_CPU, *VARIANTS, layer(TORCH, "float32", "few_rows"), DEFAULT]
+GENERAL = [layer(NUMPY, "float32"), VARIANTS[0], layer(TORCH, "float32")]  # they serve every call

@@ -9,7 +9,17 @@ import torch
 import gokern as gk
 from gokern.bench._ops.quantized import Weight, powers, uneven
 from gokern.bench._record.values import FLOATS, HALVES, normal, whole
-from ops.quantized.cases import DEFAULT, DESIGNS, GENERAL, ON_CPU, ROWS, TUNED, VARIANTS, layer
+from ops.quantized.cases import (
+    DEFAULT,
+    DESIGNS,
+    GENERAL,
+    ON_CPU,
+    ROWS,
+    TUNED,
+    VARIANTS,
+    check_an_identity_gives_the_weight,
+    layer,
+)
 from support.backends import BACKENDS, NUMPY, STAGED, TORCH, TORCH_CPU
 from support.harness import assert_matches, each, in_layouts
 from support.layouts import FORWARD, LAYOUTS, holding
@@ -23,17 +33,6 @@ FORMATS = [
     for i, (bits, group_size, zeros) in enumerate(_FORMATS)
 ] + [case.but(bits=bits, group_size=size, zeros=bits == 4) for case in GENERAL for bits, size in [(4, 7), (8, 48)]]
 EIGHT_BITS = [case.but(bits=8) for case in (ON_CPU, DEFAULT)]
-
-
-def check_an_identity_gives_the_weight(case, w):
-    """A few rows at a time, which one kernel serves."""
-    q, k = w.on(case.backend), w.codes.shape[-1]
-    values = case.backend.to_numpy(gk.dequantize(q, **case.backend.options))
-    assert_matches(values, w.values)
-    identity = np.eye(-(-k // ROWS) * ROWS, k, dtype=case.dtype)
-    x = case.backend.put(identity)
-    got = [case.backend.to_numpy(case.call(x[top : top + ROWS], q)) for top in range(0, k, ROWS)]
-    assert_matches(np.concatenate(got), case.expected(identity, w, exact=True))
 
 
 @each("case", FORMATS)
@@ -289,9 +288,9 @@ def test_a_weight_keeps_no_second_copy_on_the_gpu():
 def test_what_a_tuned_variant_does_not_serve(case):
     x, w, words = case.x(ROWS, 200), case.weight(67, 200), [f'variant "{case.variant}"']
     case.refuses(ValueError, words, x.astype("float32"), w)
-    case.refuses(ValueError, words, x.astype("int8"), w)
-    case.refuses(ValueError, words, x, w, x_scales=powers((1, 1), case.dtype))
-    case.refuses(ValueError, words, x, case.weight(67, 200, group_size=48))
+    case.refuses(ValueError, words, x.astype("int8"), w.but(dtype="float32"))
+    case.refuses(ValueError, words, x, w, x_scales=powers((1, 2), case.dtype))
+    case.refuses(ValueError, words, x, case.weight(67, 200, group_size=40))
     case.refuses(ValueError, words, x, case.weight(67, 200, dtype="float64"))
     case.refuses(ValueError, words, x, w.but(zeros=w.zeros + 100))
 
@@ -317,7 +316,7 @@ def test_refusals_name_the_argument_and_write_nothing(case):
         refuses(ValueError, f"x_scales has shape {shape}", "divides 200", x_scales=powers(shape, "float32"))
     refuses(ValueError, "out has shape (4, 66)", out=case.x(4, 66))
     refuses(TypeError, "out is float32", out=whole((4, 67), "float32"))
-    refuses(ValueError, "reference, mma, wgmma", variant="marlin")
+    refuses(ValueError, "reference, dequantized, few_rows, mma, wgmma", variant="marlin")
 
 
 @pytest.mark.gpu("torch")
@@ -354,4 +353,4 @@ def test_the_plan_counts_the_packed_bytes(case):
     w = case.weight(128, 256)
     plan = case.explain(case.x(ROWS, 256), w)
     assert (plan.flops, plan.bytes) == (2 * ROWS * 128 * 256, 2 * ROWS * (256 + 128) + w.on(case.backend).nbytes)
-    assert gk.variants("quantized_linear") == ["reference", "mma", "wgmma", "default"]
+    assert gk.variants("quantized_linear") == ["reference", "dequantized", "few_rows", "mma", "wgmma", "default"]
