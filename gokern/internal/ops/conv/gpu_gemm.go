@@ -67,8 +67,8 @@ const (
 	unfolded               // they are written to scratch, for a plain product, which can split k
 )
 
-// A product whose tiles are fewer than the SMs, and whose sums are longer, is worth unfolding up to so many elements.
-const leastUnfoldedSum, mostUnfolded = 1024, 1 << 25
+// mostUnfolded bounds the elements of the patches in scratch.
+const mostUnfolded = 1 << 25
 
 // terms returns the products in a result.
 func (j job) terms() int64 { return j.weight.Count() / j.weight.Shape[0] }
@@ -118,20 +118,29 @@ func (j job) chooseRoute(gpu *driver.Properties, onTensorCores bool, choose func
 	if narrow && choose("halo", !suitsTMA || channels <= 32) {
 		return withHalo
 	}
-	blocks := j.groups * ops.CeilDiv(j.pixels(), 64) * ops.CeilDiv(j.outputs(), 64)
-	if suitsTMA && size == 2 { // a cluster splits k
-		blocks *= gpu.Cluster * 2
-	}
 	fits := j.groups*j.pixels() <= mostUnfolded/j.terms() && max(j.padding[0], j.padding[1]) <= mostStripMove && j.paddedShape().Count() <= 2*mostUnfolded
-	// Where windows hardly overlap, that is also less than a copy with its few channels padded.
-	cheaper := channels >= 2*j.weight.Shape[channelAxis] && j.pixels()*j.taps() <= 2*j.x.Count()/j.x.Shape[channelAxis]
 	switch {
-	case fits && choose("unfold", cheaper || (blocks < gpu.SMs && j.terms() >= leastUnfoldedSum)):
+	case fits && choose("unfold", j.worthUnfolding(gpu, channels, suitsTMA)):
 		return unfolded
 	case possible && choose("tma", suitsTMA):
 		return byTMA
 	}
 	return gathered
+}
+
+// worthUnfolding reports whether a matrix of patches repays its launches, given the channels that gathering would need.
+func (j job) worthUnfolding(gpu *driver.Properties, channels int64, suitsTMA bool) bool {
+	if channels >= 2*j.weight.Shape[channelAxis] && j.pixels()*j.taps() <= 2*j.x.Count()/j.x.Shape[channelAxis] {
+		return true // it is no larger than a copy of x with its few channels padded
+	}
+	blocks, leastTerms := j.groups*ops.CeilDiv(j.pixels(), 64)*ops.CeilDiv(j.outputs(), 64), int64(1024)
+	switch {
+	case j.x.Type.Size() == 2 && suitsTMA: // a cluster splits k
+		blocks, leastTerms = blocks*gpu.Cluster, 1<<14
+	case j.x.Type.Size() == 2:
+		leastTerms = 4096
+	}
+	return 2*blocks <= gpu.SMs && j.terms() >= leastTerms
 }
 
 func (j job) planGemm(b *ops.Builder, onTensorCores bool) error {

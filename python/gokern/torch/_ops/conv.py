@@ -57,7 +57,8 @@ def _by_flipped_filters(
         if stride != 1 or not 0 <= reach - before <= 2**30 or (name == "same" and reach % 2):
             return None
         moves += 1, reach - before, dilation
-    flipped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.dim())))
+    exchanged = weight.reshape(groups, -1, *weight.shape[1:]).transpose(1, 2).flatten(0, 1)
+    flipped = exchanged.flip(list(range(2, weight.dim())))
     return run(f"conv{weight.dim() - 2}d", grad, flipped, None, groups, None, *moves, precision)
 
 
