@@ -6,11 +6,16 @@
 // softmax while that runs (intra-warpgroup overlap, here across work tiles too). The warpgroups issue their wgmmas in
 // ping-pong, so the tensor cores always have work queued.
 //
-// A ragged batch's work tiles come from attention/tile_list.cuh. With pages a tile arrives as several boxes, each
-// of which lies in one page, and up to four producer warps share them, so that no warp scheduler issues them all.
+// A warpgroup has the registers for 256 columns of the result. A wider head is cut into Chunks, each of which is a work
+// tile that computes the scores again.
+//
+// A ragged batch's work tiles come from attention/tile_list.cuh. With pages, the producer is
+// attention/paged_tma.cuh or attention/paged_fp8.cuh.
 //
 // Limited by the tensor cores and their power; at small head sizes, by the exponentials.
 #pragma once
+#include "attention/paged_fp8.cuh"
+#include "attention/paged_tma.cuh"
 #include "attention/softmax.cuh"
 #include "attention/tile_list.cuh"
 #include "common/strip_store.cuh"
@@ -33,22 +38,22 @@ struct WorkTileScheduler {
 };
 
 template <class Config> struct AttentionWgmma : Config {
-  using Config::BoxRows;                    // of k and v. With pages it divides their size.
-  using Config::HeadDim, Config::HeadDimV;  // rounded up to 16
+  using Config::BoxRows;  // of k and v. With pages it divides their size.
+  using Config::Chunks;
+  using Config::HeadDim, Config::HeadDimV;  // rounded up to 16. The second is a chunk's.
   using Config::PairedMask, Config::PromotionInterval;
   using Config::Stages, Config::QStages, Config::EpilogueStages;
   using Config::Warpgroups, Config::TileN, Config::QInRegs;
   using Job = AttentionJob<Config>;
 
   static constexpr int threads = 128 * Warpgroups + (Warpgroups > 1 ? 128 : 32), resident = 1, rows = 64 * Warpgroups;
-  static constexpr bool waits_itself = true;
-  static constexpr int boxes = TileN / BoxRows, producer_warps = Config::ProducerWarps;
+  static constexpr bool waits_itself = true, fp8 = is_fp8<typename Job::Cache>;
 
   using T = typename Job::T;
   using Q = HeadTile<T, rows, HeadDim>;
   using K = HeadTile<T, TileN, HeadDim>;
   using V = HeadTile<T, TileN, HeadDimV>;
-  using Stager = AccumulatorStore<T, EpilogueStages>;
+  using Stager = AccumulatorStore<T, EpilogueStages ? EpilogueStages : 1>;
   using Softmax = OnlineSoftmax<TileN>;
   using Mask = MaskFragment<Job, TileN, PairedMask>;
   using KVPipeline = Pipeline<Stages, 1>;
@@ -72,20 +77,27 @@ template <class Config> struct AttentionWgmma : Config {
     int hidden_values;     // rows at the start of the first tile of values, which may hold anything too
     int invalid;           // an offset or a page is. This is known once its last keys have been loaded.
   };
-  using WorkTile = pick<Job::ragged, RaggedWorkTile, DenseWorkTile>;
+  struct ScaledWorkTile : RaggedWorkTile {
+    f32 k_scale, v_scale;
+  };
+  using WholeWorkTile = pick<fp8, ScaledWorkTile, pick<Job::ragged, RaggedWorkTile, DenseWorkTile>>;
+  struct WorkTileOfChunk : WholeWorkTile {
+    int column;
+  };
+  using WorkTile = pick<(Chunks > 1), WorkTileOfChunk, WholeWorkTile>;
   static constexpr int work_slots = 8;  // a work tile is read until two later ones have begun
 
   struct Shared {
     u8 q[QStages][Q::bytes];
     u8 stages[Stages][K::bytes > V::bytes ? K::bytes : V::bytes];
-    u8 epilogue[Warpgroups * 4 * EpilogueStages * Stager::bytes];
+    u8 epilogue[EpilogueStages ? Warpgroups * 4 * EpilogueStages * Stager::bytes : 8];
     KVPipeline kv_pipeline;
     QPipeline q_pipeline;
     WorkTile work_tiles[work_slots];
     u32 drawn[2];  // the index of a work tile, for the other producer warps
   };
 
-  __device__ static WorkTile locate(const Job &job, const WorkTileScheduler &scheduler, u32 index) {
+  __device__ static WorkTile locate_rows(const Job &job, const WorkTileScheduler &scheduler, u32 index) {
     u32 kv_index = job.group.quotient(index),
         first = scheduler.tiles_in_l2.quotient(kv_index) * u32(scheduler.heads_in_l2);
     u32 within = scheduler.tiles_in_l2.remainder(kv_index),
@@ -104,7 +116,7 @@ template <class Config> struct AttentionWgmma : Config {
     return work;
   }
 
-  __device__ static WorkTile locate(const Job &job, const TileList &list, u32 index) {
+  __device__ static WorkTile locate_rows(const Job &job, const TileList &list, u32 index) {
     auto [sequence, tile, head] = list[index];
     WorkTile work;
     work.m0 = tile * rows, work.batch = sequence.first_query, work.head = head;
@@ -119,9 +131,26 @@ template <class Config> struct AttentionWgmma : Config {
     return work;
   }
 
+  __device__ static WorkTile locate(const Params &p, u32 index) {
+    if constexpr (Chunks == 1 && !fp8) return locate_rows(p.job, p.scheduler, index);
+    WorkTile work = locate_rows(p.job, p.scheduler, index / Chunks);
+    if constexpr (Chunks > 1) work.column = index % Chunks * HeadDimV;
+    if constexpr (fp8) {
+      u32 kv = p.job.group.quotient(u32(work.head));
+      work.k_scale = p.job.k_scale.of(kv), work.v_scale = p.job.v_scale.of(kv);
+    }
+    return work;
+  }
+
   __device__ static auto work_tiles(const Params &p) {
-    if constexpr (Job::ragged) return p.scheduler.count();
-    else return p.scheduler.count;
+    if constexpr (Job::ragged) return p.scheduler.count() * Chunks;
+    else return p.scheduler.count * Chunks;
+  }
+
+  // A work tile's first column of v and the result.
+  __device__ static int chunk_start(const WorkTile &work) {
+    if constexpr (Chunks > 1) return work.column;
+    else return 0;
   }
 
   // A work tile's first row in the maps of q and the result.
@@ -143,99 +172,35 @@ template <class Config> struct AttentionWgmma : Config {
   }
 
   template <class S>
-  __device__ static void load_tile(Shared &s, typename KVPipeline::State &state, const TensorMap &map, int key, int z) {
+  __device__ static void load_tile(Shared &s, typename KVPipeline::State &state, const TensorMap &map, int column,
+                                   int key, int z) {
     Mbarrier &mbar = s.kv_pipeline.producer_acquire(state, S::bytes);
 #pragma unroll
     for (int i = 0; i < S::column_tiles; ++i)
-      map.load(s.stages[state.stage] + i * S::ColumnTile::bytes, 64 * i, key, z, mbar);
+      map.load(s.stages[state.stage] + i * S::ColumnTile::bytes, column + 64 * i, key, z, mbar);
     state.advance();
   }
 
   __device__ static void produce(const Params &p, Shared &s) {
     typename KVPipeline::State state;
     typename QPipeline::State q_state;
-    int pending_key = -1, pending_z = 0;  // v follows k by one tile
+    int pending_column = 0, pending_key = -1, pending_z = 0;  // v follows k by one tile
     u32 iteration = 0;
     for (u32 index; (index = p.scheduler.next(iteration)) < work_tiles(p); ++iteration, q_state.advance()) {
-      WorkTile work = s.work_tiles[iteration % work_slots] = locate(p.job, p.scheduler, index);
+      WorkTile work = s.work_tiles[iteration % work_slots] = locate(p, index);
       load_queries(p, s, q_state, work);
       if constexpr (Job::ragged) work.begin += work.keys_at, work.end += work.keys_at;
       u32 kv = p.job.group.quotient(u32(work.head));
 #pragma unroll 1
       for (int key = work.begin; key < work.end; key += TileN) {
-        load_tile<K>(s, state, p.k, key, p.k_strides.of(work.batch, kv));
-        if (pending_key >= 0) load_tile<V>(s, state, p.v, pending_key, pending_z);
+        load_tile<K>(s, state, p.k, 0, key, p.k_strides.of(work.batch, kv));
+        if (pending_key >= 0) load_tile<V>(s, state, p.v, pending_column, pending_key, pending_z);
+        if constexpr (Chunks > 1) pending_column = chunk_start(work);
         pending_key = key, pending_z = p.v_strides.of(work.batch, kv);
       }
     }
-    load_tile<V>(s, state, p.v, pending_key, pending_z);
+    load_tile<V>(s, state, p.v, pending_column, pending_key, pending_z);
     end_work(s, q_state, iteration);
-  }
-
-  // By a warp, in which lane i knows where box i is. One thread issues the warp's share: if each lane issued its own,
-  // they would take turns in a loop that waits out every instruction.
-  template <class S>
-  __device__ static void load_boxes(Shared &s, typename KVPipeline::State &state, const TensorMap &map, int warp, int y,
-                                    int z) {
-    // More at a time would spill.
-    constexpr int share = boxes / producer_warps, most = S::column_tiles <= 2 && Warpgroups <= 2 ? 4 : 2;
-    constexpr int together = share % most == 0 ? most : 2 - share % 2;
-    Mbarrier &full = s.kv_pipeline.full[state.stage];
-    s.kv_pipeline.empty[state.stage].wait(state.phase ^ 1);
-    if (warp == 0 && elect_one()) full.arrive_expect_tx(S::bytes);
-#pragma unroll 1
-    for (int done = 0; done < share; done += together) {
-      int first = warp * share + done, ys[together], zs[together];
-#pragma unroll
-      for (int i = 0; i < together; ++i) ys[i] = __shfl_sync(~0u, y, first + i), zs[i] = __shfl_sync(~0u, z, first + i);
-      if (!elect_one()) continue;
-#pragma unroll
-      for (int i = 0; i < together; ++i) {
-#pragma unroll
-        for (int j = 0; j < S::column_tiles; ++j)
-          map.load(s.stages[state.stage] + j * S::ColumnTile::bytes + (first + i) * BoxRows * 128, 64 * j, ys[i], zs[i],
-                   full);
-      }
-    }
-    state.advance();
-  }
-
-  // As `produce`, by warps. Pages are looked up a tile ahead. A box past the sequence's last key repeats the last one,
-  // and one that has no page lies outside the map, and so is zeros.
-  __device__ static void produce_from_pages(const Params &p, Shared &s, int warp) {
-    const Job &job = p.job;
-    typename KVPipeline::State state;
-    typename QPipeline::State q_state;
-    int pending_y = -1, pending_z = 0, lane = threadIdx.x % 32;
-    u32 iteration = 0;
-    for (;; ++iteration, q_state.advance()) {
-      if (warp == 0 && lane == 0) s.drawn[iteration % 2] = p.scheduler.next(iteration);
-      named_barrier_sync(1 + 2 * Warpgroups, 32 * producer_warps);
-      u32 index = __shfl_sync(~0u, s.drawn[iteration % 2], 0);
-      if (index >= work_tiles(p)) break;
-      WorkTile work = locate(job, p.scheduler, index);
-      int last = work.visible.end(work.queries - 1) - 1;
-      if (last < max(work.begin, work.visible.begin(0))) last = -1;
-      auto box_at = [&](int key) -> u32 { return min(key + lane % boxes * BoxRows, last) & -BoxRows; };
-      auto look_up = [&](int key) { return last >= 0 ? job.page_of(work.keys_at, box_at(key)) : -1; };
-      auto next = look_up(work.begin);
-      if (warp == 0 && elect_one()) s.work_tiles[iteration % work_slots] = work, load_queries(p, s, q_state, work);
-      u32 kv = job.group.quotient(u32(work.head));
-#pragma unroll 1
-      for (int key = work.begin; key < work.end; key += TileN) {
-        bool found = job.is_page(next);
-        u32 page = next;
-        int y = found ? job.page_size.remainder(box_at(key)) : 0;
-        next = look_up(key + TileN);
-        if (warp == 0 && __any_sync(~0u, last >= 0 && !found) && elect_one())
-          s.work_tiles[iteration % work_slots].invalid = true;
-        load_boxes<K>(s, state, p.k, warp, y, found ? p.k_strides.of(page, kv) : -1);
-        if (pending_y >= 0) load_boxes<V>(s, state, p.v, warp, pending_y, pending_z);
-        pending_y = y, pending_z = found ? p.v_strides.of(page, kv) : -1;
-      }
-    }
-    load_boxes<V>(s, state, p.v, warp, pending_y, pending_z);
-    if (warp == 0 && elect_one()) end_work(s, q_state, iteration);
   }
 
   struct Consumer {
@@ -291,6 +256,7 @@ template <class Config> struct AttentionWgmma : Config {
       using A = typename Q::ColumnTile;
       using B = typename K::ColumnTile;
       u64 a = descriptor<A>(s.q[q_state.stage], warp / 4 * 64), b = descriptor<B>(s.stages[stage]);
+      if constexpr (HeadDim > 256) a += u32(key) >> 31;  // a zero, without which ptxas keeps every step's, and spills
       wgmma_fence();
 #pragma unroll
       for (int i = 0; i < HeadDim / 16; ++i) {
@@ -358,6 +324,7 @@ template <class Config> struct AttentionWgmma : Config {
       s.kv_pipeline.consumer_release(stage);
       // This also releases the earlier work tiles' slots.
       s.q_pipeline.consumer_release_each_if(QInRegs ? first : key + TileN == end, q_state.stage);
+      if constexpr (fp8) scale_rows(scores, {work().k_scale, work().k_scale});
       if (Mask::present || log2_scale.prescaled || key < unmasked_begin || key + TileN > unmasked_end) {
         Softmax::prescale(scores, p.job, log2_scale);
         if constexpr (Mask::present) mask.apply(scores);
@@ -401,13 +368,16 @@ template <class Config> struct AttentionWgmma : Config {
       if constexpr (Job::ragged) row_sum = select(work(1).invalid, not_a_number<f32>(), row_sum);
       row += threadIdx.x % 32 / 4;
       return p.job.finish_row(log2_scale.subtracted(row_max), row_sum, work(1).batch, work(1).head,
-                              work(1).m0 + warp * 16 + row, (row < valid_rows()) & (first_column() == 0));
+                              work(1).m0 + warp * 16 + row,
+                              (row < valid_rows()) & (first_column() + chunk_start(work(1)) == 0));
     }
 
     // A sequence's last rows go straight from the registers, since TMA would write on into the next sequence.
-    __device__ void store_last_rows(int count) {
-      int row = threadIdx.x % 32 / 4, columns = int(p.job.head_dim_v) - first_column();
-      T *upper = p.job.out.at(work(1).batch, work(1).head, work(1).m0 + warp * 16 + row) + first_column();
+    // So do all rows where wide heads leave no room for EpilogueStages.
+    __device__ void store_from_registers(int count) {
+      int row = threadIdx.x % 32 / 4, first = chunk_start(work(1)) + first_column(),
+          columns = int(p.job.head_dim_v) - first;
+      T *upper = p.job.out.at(work(1).batch, work(1).head, work(1).m0 + warp * 16 + row) + first;
       T *to[] = {upper, upper + 8 * p.job.out.row};
 #pragma unroll
       for (int i = 0; i < HeadDimV / 2; i += 2)
@@ -422,21 +392,23 @@ template <class Config> struct AttentionWgmma : Config {
       upper = LaneReduction<4>::sum(both[0]), lower = LaneReduction<4>::sum(both[1]);
       if constexpr (Job::extended) upper = finish_row(0, upper_max, upper), lower = finish_row(8, lower_max, lower);
       f32 factors[] = {approximate_reciprocal(upper), approximate_reciprocal(lower)};
+      if constexpr (fp8) factors[0] *= work(1).v_scale, factors[1] *= work(1).v_scale;
       scale_rows(acc, factors);
       if (__any_sync(~0u, upper == 0 || lower == 0)) {
 #pragma unroll
         for (int i = 0; i < HeadDimV / 2; ++i) acc[i] = (row_of(i) ? lower : upper) == 0 ? 0 : acc[i];
       }
       if constexpr (Job::ragged) {
-        if (int count = valid_rows(); count < 16) return store_last_rows(count);
+        if (int count = valid_rows(); count < 16) return store_from_registers(count);
       }
+      if constexpr (EpilogueStages == 0) return store_from_registers(valid_rows());
       int m0 = first_row(work(1)) + warp * 16, z = p.out_strides.of(work(1).batch, work(1).head);
 #pragma unroll
       for (int j = 0; j < HeadDimV; j += 64) {
         f32 chunk[32];
 #pragma unroll
         for (int i = 0; i < 32; ++i) chunk[i] = j / 2 + i < HeadDimV / 2 ? acc[j / 2 + i] : 0;
-        stager.template store_tma<64>(chunk, p.out, m0, j, z);
+        stager.template store_tma<64>(chunk, p.out, m0, chunk_start(work(1)) + j, z);
       }
     }
 
@@ -496,7 +468,7 @@ template <class Config> struct AttentionWgmma : Config {
 
   __device__ static void run(const Params &p) {
     Shared &s = *reinterpret_cast<Shared *>(aligned_shared());
-    if (threadIdx.x == 0) s.kv_pipeline.init(4 * Warpgroups), s.q_pipeline.init(128 * Warpgroups);
+    if (threadIdx.x == 0) s.kv_pipeline.init(4 * Warpgroups, fp8 ? 128 : 1), s.q_pipeline.init(128 * Warpgroups);
     if (threadIdx.x == 32) p.q.prefetch(), p.k.prefetch();
     if (threadIdx.x == 64) p.v.prefetch(), p.out.prefetch();
     __syncthreads();
@@ -506,14 +478,16 @@ template <class Config> struct AttentionWgmma : Config {
     // The shuffle tells the compiler that the value is warp-uniform, which keeps descriptors in uniform registers.
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp / 4 == Warpgroups) {
-      if constexpr (Warpgroups > 1) setmaxnreg_dec<Warpgroups == 2 ? 40 : 32>();
-      if constexpr (Job::paged) {
-        if (warp % 4 < producer_warps) produce_from_pages(p, s, warp % 4);
+      if constexpr (Warpgroups > 1) setmaxnreg_dec<fp8 ? 56 : Warpgroups == 2 ? 40 : 32>();
+      if constexpr (fp8) {
+        Fp8Producer<AttentionWgmma>{s}.produce(p);
+      } else if constexpr (Job::paged) {
+        if (warp % 4 < Config::ProducerWarps) PagedProducer<AttentionWgmma>::produce(p, s, warp % 4);
       } else if (warp == 4 * Warpgroups && elect_one()) {
         produce(p, s);
       }
     } else {
-      if constexpr (Warpgroups > 1) setmaxnreg_inc<Warpgroups == 2 ? 232 : Warpgroups == 3 ? 160 : 112>();
+      if constexpr (Warpgroups > 1) setmaxnreg_inc<fp8 ? 224 : Warpgroups == 2 ? 232 : Warpgroups == 3 ? 160 : 112>();
       Vec<u32, 4> q_fragments[HeadDim / 16], probs[TileN / 16];
       f32 scores[TileN / 2], acc[HeadDimV / 2];
       define_operand(scores), define_operand(acc);

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import gokern as gk
+from gokern.bench._record.formula import to_numpy
 from gokern.bench._record.rounding import parts
 from gokern.bench._record.values import DTYPES
 from support.knobs import skip_unless_present
@@ -21,7 +22,7 @@ class Backend:
 
     dtypes = DTYPES
     layouts = tuple(LAYOUTS)
-    writable = True
+    writable = has_fp8 = True
 
     def __init__(self, name, device, *needs):
         self.name, self.device, self.on_gpu = name, device, device != "cpu"
@@ -88,9 +89,7 @@ class Torch(Backend):
         return type(result) is torch.Tensor and str(result.device) == self.device
 
     def to_numpy(self, array):
-        if array.dtype == torch.bfloat16:
-            return array.cpu().view(torch.int16).numpy().view("bfloat16")
-        return array.cpu().numpy()
+        return to_numpy(array)
 
 
 class OnlyInterface:
@@ -119,6 +118,7 @@ class Interface(Torch):
 
     dtypes = _NUMPY_DTYPES
     layouts = Backend.layouts
+    has_fp8 = False
 
     def view(self, memory, like):
         data = (memory.data_ptr() + offset_of(like) if like.size else 0, False)
@@ -137,6 +137,7 @@ class CuPy(Backend):
     dtypes = _NUMPY_DTYPES
     layouts = (*FORWARD, "reversed")
     options = Torch.options
+    has_fp8 = False
 
     @property
     def cupy(self):

@@ -56,6 +56,12 @@ def test_blocks_that_stay_for_ten_pieces(knobs):
 
 
 @pytest.mark.sanitize
+@each("queries, keys", [(9, 13), (16, 30)])
+def test_many_short_sequences(queries, keys):
+    check_ragged(on_gpu("default", "bfloat16", 32), queries, keys, batch=70, heads=8)
+
+
+@pytest.mark.sanitize
 @knobs(*({"kv_splits": splits, "cluster_merge": 2} for splits in (2, 3, 8)), {"kv_splits": 3, "cluster_merge": 1})
 @each("queries, dim", [(1, 128), (5, 80), (23, 16)])
 def test_splits_that_meet(knobs, queries, dim):
@@ -68,7 +74,8 @@ def test_splits_that_meet(knobs, queries, dim):
 @pytest.mark.sanitize
 @each("variant, dtype", [("tiled", "float32"), ("mma", "float16"), ("decode", "float16"), ("wgmma", "float16")])
 def test_promoted_sums_follow_a_rising_maximum(variant, dtype):
-    case = on_gpu(tuned(variant, promotion_interval=16 if variant == "decode" else 256), dtype, 64)
+    unsplit = {"decodes": 1} if variant == "tiled" else {}
+    case = on_gpu(tuned(variant, promotion_interval=16 if variant == "decode" else 256, **unsplit), dtype, 64)
     q, k, v = case.operands(70, 1100, heads=2, guard=0)
     k *= np.linspace(0, 8, 1100).astype(dtype)[:, None]
     check_tightly(case, q, k, v, causal=True)

@@ -15,12 +15,18 @@ type wgmmaTiling struct {
 }
 
 func (j job) workTiles(warpgroups int64) int64 {
-	return j.batch() * j.heads() * ops.CeilDiv(j.queries(), 64*warpgroups)
+	return j.batch() * j.heads() * ops.CeilDiv(j.queries(), 64*warpgroups) * chunksOf(j.valueDim())
+}
+
+// chunkSizes returns the padded head sizes of one work tile.
+func (j job) chunkSizes() (headDim, headDimV int64) {
+	headDim, headDimV = j.padded()
+	return headDim, headDimV / chunksOf(j.valueDim())
 }
 
 // registers returns how many a thread needs for its fragments.
 func (j job) registers(t wgmmaTiling) int64 {
-	headDim, headDimV := j.padded()
+	headDim, headDimV := j.chunkSizes()
 	count := (headDimV+t.tileN)/2 + (t.tileN+headDim*ops.Bit(t.qInRegs))/4 + 16*ops.Bit(j.capped())
 	switch {
 	case !present(j.mask):
@@ -53,7 +59,7 @@ func (j job) mostWarpgroups() int64 {
 }
 
 func (j job) chooseWgmmaTiling(gpu *driver.Properties, mostWarpgroups int64) (wgmmaTiling, *ops.Ranking) {
-	headDim, headDimV := j.padded()
+	headDim, headDimV := j.chunkSizes()
 	two := wgmmaTiling{warpgroups: 2, tileN: 128 - 32*ops.Bit(max(headDim, headDimV) > 128) - 32*ops.Bit(max(headDim, headDimV) > 192)}
 	if j.capped() && max(headDim, headDimV) > 128 {
 		two.tileN = 32 // with more, ptxas spills the descriptors
@@ -71,11 +77,22 @@ func (j job) chooseWgmmaTiling(gpu *driver.Properties, mostWarpgroups int64) (wg
 	if one.warpgroups = 1; j.visibleKeys() < 1024 {
 		one.tileN = min(one.tileN, 64)
 	}
-	tilings := []wgmmaTiling{two, one}
+	var tilings []wgmmaTiling
+	for _, t := range []wgmmaTiling{two, one} { // wide heads leave room for few keys
+		for j.withStages(gpu, t).stages < 3 && t.tileN > 32 {
+			t.tileN -= 32
+		}
+		if t.warpgroups == 1 && j.wgmmaSharedBytes(j.withStages(gpu, t)) > gpu.SharedPerBlock {
+			t.tileN = 16
+		}
+		if j.wgmmaSharedBytes(j.withStages(gpu, t)) <= gpu.SharedPerBlock {
+			tilings = append(tilings, t)
+		}
+	}
 	if max(headDim, headDimV) <= 64 && !present(j.mask) { // with small heads, more warps hide more of the softmax
 		tilings = append(tilings, wgmmaTiling{warpgroups: 3, tileN: 128}, wgmmaTiling{warpgroups: 4, tileN: 64})
 	}
-	tilings = slices.DeleteFunc(tilings, func(t wgmmaTiling) bool { return t.warpgroups > mostWarpgroups })
+	tilings = slices.DeleteFunc(tilings, func(t wgmmaTiling) bool { return t.warpgroups > mostWarpgroups || (j.fp8() && t.warpgroups != 2) })
 	return ops.Choose(gpu, wgmmaCostsByArch, ops.RelativeTime, slices.Values(tilings), func(c *wgmmaCosts, t wgmmaTiling) float64 {
 		return []float64{1: c.OneWarpgroup, 2: 1, 3: c.ThreeWarpgroups, 4: c.FourWarpgroups}[t.warpgroups] * j.busiestScores(gpu, c, t)
 	})
@@ -95,15 +112,26 @@ func (j job) busiestScores(gpu *driver.Properties, c *wgmmaCosts, t wgmmaTiling)
 
 // wgmmaSharedBytes returns the size of the kernel's Shared, and room to align it.
 func (j job) wgmmaSharedBytes(t wgmmaTiling) int64 {
-	headDim, headDimV := j.padded()
+	headDim, headDimV := j.chunkSizes()
 	return t.qStages*headTileBytes(64*t.warpgroups, headDim) + t.stages*headTileBytes(t.tileN, max(headDim, headDimV)) +
-		t.epilogueStages*headTileBytes(64*t.warpgroups, 64) + 512 + 128*ops.Bit(j.ragged != nil) + 1024
+		t.epilogueStages*headTileBytes(64*t.warpgroups, 64) + 512 + 128*ops.Bit(j.ragged != nil) + 1024 + j.stagingBytes(t)
+}
+
+// fp8Stages is how many tiles of codes kernels/attention/paged_fp8.cuh holds.
+const fp8Stages = 3
+
+// stagingBytes returns their size, with what an FP8 cache adds to the kernel's Shared.
+func (j job) stagingBytes(t wgmmaTiling) int64 {
+	return ops.Bit(j.fp8()) * (fp8Stages*t.tileN*ops.PowerOfTwo(max(j.dim(), j.valueDim(), 64)) + 128)
 }
 
 // withStages spends shared memory on stages, the most valuable first.
 func (j job) withStages(gpu *driver.Properties, t wgmmaTiling) wgmmaTiling {
 	t.stages, t.qStages, t.epilogueStages = 2, 1, 1
 	wishes := []*int64{&t.stages, &t.stages, &t.qStages, &t.epilogueStages, &t.stages, &t.stages}
+	if j.dim() > mostColumns { // without a third stage, keys cannot load while the last ones are in use
+		t.epilogueStages, wishes = 0, slices.Insert(wishes, 1, &t.epilogueStages)
+	}
 	for _, wish := range wishes {
 		if *wish++; j.wgmmaSharedBytes(t) > gpu.SharedPerBlock || (t.qInRegs && t.qStages > 1) {
 			*wish--
@@ -119,9 +147,12 @@ func (j job) planWgmma(b *ops.Builder, decodeQueries int64) error {
 	t = j.withStages(b.GPU, t)
 	t.stages, t.qStages = b.Knob("stages", t.stages, 1, 8), b.Knob("q_stages", t.qStages, 1, 2)
 	t.epilogueStages = b.Knob("epilogue_stages", t.epilogueStages, 1, 2)
-	headDim, headDimV := j.padded()
+	headDim, headDimV := j.chunkSizes()
 	if t.stages < 2 || j.wgmmaSharedBytes(t) > b.GPU.SharedPerBlock || j.registers(t) > []int64{1: 224, 2: 208, 3: 144, 4: 96}[t.warpgroups] {
 		return b.Refuse("cannot fit the tiling %+v", t)
+	}
+	if j.fp8() && (t.warpgroups != 2 || t.tileN%32 != 0 || t.tileN > 128) {
+		return b.Refuse("needs 2 warpgroups and a tile_n of 32, 64, 96 or 128 for an FP8 cache, but the tiling is %+v", t)
 	}
 	var scheduler *ops.Params
 	workTiles, boxRows := j.workTiles(t.warpgroups), t.tileN
@@ -130,11 +161,14 @@ func (j job) planWgmma(b *ops.Builder, decodeQueries int64) error {
 		return b.Refuse("needs %d tiles for this input, and has at most %d", workTiles, ops.MaxCoordinate)
 	case j.ragged != nil:
 		scheduler, workTiles = j.planTileList(b, 64*t.warpgroups, j.heads(), decodeQueries)
+		workTiles *= chunksOf(j.valueDim())
 	default:
 		scheduler = j.planScheduler(b, t)
 	}
 	producerWarps := int64(1)
-	if j.paged() {
+	if j.fp8() {
+		boxRows = 1 // its maps are not used
+	} else if j.paged() {
 		both := j.pageSize() | t.tileN
 		boxRows = both & -both // the largest power of two that divides both
 		if boxes := t.tileN / boxRows; t.warpgroups > 1 {
@@ -144,8 +178,8 @@ func (j job) planWgmma(b *ops.Builder, decodeQueries int64) error {
 	g := ops.Grid(min(workTiles, b.GPU.SMs), 1, 128*t.warpgroups+32+96*ops.Bit(t.warpgroups > 1))
 	g.Shared = j.wgmmaSharedBytes(t)
 	kernel := j.kernel(wgmma, "wgmma", "AttentionWgmma", ops.Config{
-		"HeadDim": headDim, "HeadDimV": headDimV, "Warpgroups": t.warpgroups, "TileN": t.tileN, "BoxRows": boxRows, "QInRegs": t.qInRegs,
-		"Stages": t.stages, "QStages": t.qStages, "EpilogueStages": t.epilogueStages, "ProducerWarps": producerWarps,
+		"HeadDim": headDim, "HeadDimV": headDimV, "Chunks": chunksOf(j.valueDim()), "Warpgroups": t.warpgroups, "TileN": t.tileN, "BoxRows": boxRows, "QInRegs": t.qInRegs,
+		"Stages": t.stages, "QStages": t.qStages, "EpilogueStages": t.epilogueStages, "ProducerWarps": producerWarps, "Fp8Stages": fp8Stages,
 		"PairedMask": j.pairedMask(), "PromotionInterval": b.PromotionInterval(j.visibleKeys(), t.tileN, ops.MaxChain(j.out.Type)),
 	})
 	kernel.Ranking = ranking
@@ -159,11 +193,11 @@ func l2ForKeys(gpu *driver.Properties) int64 { return max(gpu.L2Bytes/3, 1<<20) 
 
 // planScheduler returns a dense batch's WorkTileScheduler.
 func (j job) planScheduler(b *ops.Builder, t wgmmaTiling) *ops.Params {
-	headDim, headDimV := j.padded()
+	headDim, headDimV := j.chunkSizes()
 	// Work tiles of one length need no sorting, and neighbours then share their keys soonest.
 	heads, tiles, headsInL2 := j.batch()*j.kvHeads(), ops.CeilDiv(j.queries(), 64*t.warpgroups), int64(1)
 	if j.causal != everyKey {
-		headGroups := ops.CeilDiv(heads*j.visibleKeys()*(headDim+headDimV)*2, l2ForKeys(b.GPU))
+		headGroups := ops.CeilDiv(heads*j.visibleKeys()*(headDim+headDimV*chunksOf(j.valueDim()))*2, l2ForKeys(b.GPU))
 		headsInL2 = ops.CeilDiv(heads, headGroups)
 	}
 	headsInL2 = b.Knob("heads_in_l2", headsInL2, 1, heads)
@@ -174,7 +208,7 @@ func (j job) planScheduler(b *ops.Builder, t wgmmaTiling) *ops.Params {
 	if dynamic {
 		counter = b.Zeroed(4)
 	}
-	return new(ops.Params).Int("count", workTiles).Int("tiles", tiles).Int("heads", heads).Int("heads_in_l2", headsInL2).
+	return new(ops.Params).Int("count", workTiles/chunksOf(j.valueDim())).Int("tiles", tiles).Int("heads", heads).Int("heads_in_l2", headsInL2).
 		Divisor("tiles_in_l2", headsInL2*tiles).Address("counter", counter).Bool("dynamic", dynamic)
 }
 
