@@ -90,7 +90,7 @@ func (j job) productTime(gpu *driver.Properties, onTensorCores bool) float64 {
 	}
 	products := float64(j.groups*ops.RoundUp(j.pixels(), 16)) * float64(ops.RoundUp(j.outputs(), tileN)) * float64(ops.RoundUp(channels*j.taps(), tileK))
 	if how == gathered || how == byTMA { // tiles that are too few leave SMs idle
-		blocks := j.groups * ops.CeilDiv(j.pixels(), 64) * ops.CeilDiv(j.outputs(), 64) * (1 + 7*ops.Bit(how == byTMA && size == 2))
+		blocks := j.groups * ops.CeilDiv(j.pixels(), 64) * ops.CeilDiv(j.outputs(), tileN) * (1 + 7*ops.Bit(how == byTMA && size == 2))
 		rate *= min(float64(blocks)/float64(gpu.SMs), 1)
 	}
 	time := max(products/rate, j.memoryTime())
