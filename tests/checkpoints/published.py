@@ -78,11 +78,13 @@ def _words(codes, bits, order=None):
 
 
 def _rounded(weight, bits, size, symmetric, shuffled=False):
+    """One zero point is 0, and some scales are negative, as AutoRound's are."""
     n, k = weight.shape
     groups = torch.arange(k) // (k if size == -1 else size)
     groups, count = groups[torch.randperm(k)] if shuffled else groups, int(groups.max()) + 1
     scales = ((torch.rand(n, count) + 1) * 0.3 / 2**bits).half()
     zeros = 2 ** (bits - 1) + torch.randint(-2, 3, (n, count)) * (not symmetric)
+    zeros[1, 0], scales[2] = zeros[1, 0] * symmetric, -scales[2]
     codes = ((weight / scales[:, groups]).round() + zeros[:, groups]).clamp(0, 2**bits - 1)
     return codes, scales, zeros, groups, (codes - zeros[:, groups]) * scales[:, groups].float()
 
@@ -90,20 +92,21 @@ def _rounded(weight, bits, size, symmetric, shuffled=False):
 def gptq(bits=4, group_size=64, sym=False, desc_act=False, format="gptq"):
     def write(weight):
         codes, scales, zeros, groups, held = _rounded(weight, bits, group_size, sym, desc_act)
-        tensors = {"qweight": _words(codes, bits).T, "qzeros": _words(zeros.T - int(format == "gptq"), bits)}
+        ones = _words(torch.full_like(zeros.T, format == "gptq"), bits)  # which GPTQModel takes from whole words
+        tensors = {"qweight": _words(codes, bits).T, "qzeros": _words(zeros.T, bits) - ones}
         return tensors | {"scales": scales.T, "g_idx": groups.int(), "bias": torch.zeros(len(weight)).half()}, held
 
     options = {"bits": bits, "group_size": group_size, "sym": sym, "desc_act": desc_act}
     return write, transformers.GPTQConfig(**options, format=format).to_dict()
 
 
-def awq():
+def awq(zero_point=True):
     def write(weight):
-        codes, scales, zeros, _, held = _rounded(weight, 4, 64, False)
+        codes, scales, zeros, _, held = _rounded(weight, 4, 64, not zero_point)
         order = [0, 2, 4, 6, 1, 3, 5, 7]
         return {"qweight": _words(codes.T, 4, order), "qzeros": _words(zeros.T, 4, order), "scales": scales.T}, held
 
-    return write, transformers.AwqConfig(group_size=64).to_dict() | {"version": "GEMM"}
+    return write, transformers.AwqConfig(group_size=64, zero_point=zero_point).to_dict() | {"version": "GEMM"}
 
 
 def fp8_blocks():
@@ -158,6 +161,7 @@ def _dynamic(type, **strategy):
     return {"type": type, "dynamic": True} | (strategy or {"strategy": "token"})
 
 
+_MXFP4 = {"type": "float", "num_bits": 4, "group_size": 32, "scale_dtype": torch.uint8}
 FORMATS = {
     "gptq": gptq,
     "gptq symmetric": lambda: gptq(sym=True, group_size=-1, desc_act=True),
@@ -175,9 +179,7 @@ FORMATS = {
     "fp8 by block": lambda: compressed(
         "float-quantized", _dynamic("float", group_size=128), type="float", strategy="block", block_structure=[128, 128]
     ),
-    "packed mxfp4": lambda: compressed(
-        "mxfp4-pack-quantized", type="float", num_bits=4, group_size=32, scale_dtype=torch.uint8
-    ),
+    "packed mxfp4": lambda: compressed("mxfp4-pack-quantized", _MXFP4 | {"dynamic": True}, **_MXFP4),
 }
 
 
@@ -190,10 +192,10 @@ def edit(folder, tensors=None, **settings):
         save_file({name: each.contiguous() for name, each in found.items()}, folder / "model.safetensors")
 
 
-def shard(folder):
+def shard(folder, pattern="model-0000{}-of-00002.safetensors"):
     """Deal the tensors into two files, so that a layer's lie in both."""
     tensors = load_file(folder / "model.safetensors")
-    files = {name: f"model-0000{place % 2 + 1}-of-00002.safetensors" for place, name in enumerate(sorted(tensors))}
+    files = {name: pattern.format(place % 2 + 1) for place, name in enumerate(sorted(tensors))}
     for file in set(files.values()):
         save_file({name: tensors[name] for name in files if files[name] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))

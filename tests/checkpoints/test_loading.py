@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import gokern as gk
+from gokern._decoder import _quantization
 from gokern.torch import from_pretrained
 from support.harness import each
 from support.models import transformers
@@ -16,6 +17,7 @@ from .published import (
     PROJECTIONS,
     TEXT,
     assert_same_values,
+    awq,
     compressed,
     edit,
     gptq,
@@ -90,6 +92,43 @@ def test_gptq_with_other_bits_for_some_layers(tmp_path):
     assert_loads(tmp_path, publish(tmp_path, format, layers=r".*\.(q|k|v|gate|up|down)_proj"), 6)
 
 
+def test_symmetric_awq_as_gptqmodel_and_autoround_write_it(tmp_path):
+    write, config = awq(zero_point=False)
+    config |= {"method": "awq", "dynamic": {"-:.*o_proj": {}}, "provider": "auto-round", "data_type": "int", "iters": 9}
+    assert_loads(tmp_path, publish(tmp_path, (write, config), layers=r".*\.(q|k|v|gate|up|down)_proj"), 6)
+
+
+@each(
+    "format, settings",
+    [
+        ("fp8 blocks", {"fmt": "float8_e4m3fn"}),  # MiniMax's
+        ("fp8 blocks", {"weight_per_tensor": False, "act_per_tensor": False, "modules_to_convert": []}),  # Qwen's
+        ("gptq", {"autoround_version": "0.5.1", "act_bits": 16, "amp": True, "lr": 0.001, "seqlen": 2048}),
+        ("packed int4", {"provider": "auto-round"}),
+    ],
+)
+def test_published_settings_that_change_nothing(format, settings):
+    plain = json.loads(json.dumps(FORMATS[format]()[1]))
+    wanted, got = (_quantization.read({"quantization_config": each}) for each in (plain, plain | settings))
+    assert got.scheme(UP) == wanted.scheme(UP) is not None
+
+
+def test_a_download_takes_the_shards_that_the_index_names(tmp_path, monkeypatch):
+    def download(name, allow_patterns):
+        for path in hub.iterdir():
+            if any(path.match(pattern) for pattern in allow_patterns):
+                shutil.copy(path, cache)
+        return str(cache)
+
+    reference = publish(hub := tmp_path / "hub", "awq")
+    (cache := tmp_path / "cache").mkdir()
+    shutil.copy(hub / "model.safetensors", hub / "consolidated.safetensors")
+    shard(hub, "layers-{}.safetensors")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert_same_values(from_pretrained("someone/model"), reference)
+    assert not (cache / "consolidated.safetensors").exists()
+
+
 @each(
     "format, declared",
     [
@@ -97,6 +136,7 @@ def test_gptq_with_other_bits_for_some_layers(tmp_path):
         ("fp8 static", ("fp8", (None, None), 0.25)),
         ("fp8 by channel", ("fp8", (1, None), None)),
         ("awq", None),
+        ("packed mxfp4", None),  # which declares 4 bits
     ],
 )
 def test_declared_activations_are_recorded(format, declared, tmp_path):
@@ -155,7 +195,8 @@ def assert_refused(folder, words):
         ("gptq", {"rotation": "hadamard"}, "sets rotation"),
         ("gptq", {"dynamic": {"+:(": {}}}, "regular expressions"),
         ("awq", {"version": "gemv"}, "gemv"),
-        ("awq", {"zero_point": False}, "zero_point"),
+        ("awq", {"dynamic": {"+:.*": {"bits": 8}}}, "bits .* must be 4"),
+        ("gptq", {"data_type": "nv_fp"}, "nv_fp"),
         ("awq", {"quant_method": "fp8"}, "sets .*bits"),
         ("fp8 blocks", {"fmt": "e5m2"}, "e5m2"),
         ("fp8 blocks", {"weight_block_size": [64, 64]}, "weight_scale_inv .* has shape"),

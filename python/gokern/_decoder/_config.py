@@ -41,6 +41,7 @@ _ACTIVATIONS |= {"gelu_new": "gelu_tanh"}
 # These have no bearing on the logits of text. From max_length on, they are transformers 4's settings of `generate`.
 _HARMLESS = frozenset(
     """_name_or_path _attn_implementation_autoset auto_map transformers_version transformers.js_config is_llama_config
+    name_or_path model_name _flash_attn_2_enabled
     unsloth_version unsloth_fixed bos_token_id pad_token_id use_cache cache_implementation initializer_range
     pretraining_tp attention_dropout embd_pdrop resid_pdrop gradient_checkpointing return_dict output_attentions
     output_hidden_states chunk_size_feed_forward id2label label2id torch_dtype dtype architectures max_sequence_length
@@ -177,11 +178,15 @@ def _mixture(settings: Settings, family: str, count: int) -> Mixture:
         raise settings.wrong("num_experts", f"equal num_local_experts, {experts}")
     if (top_k := settings.count("num_experts_per_tok")) > experts:
         raise settings.wrong("num_experts_per_tok", f"be at most the number of experts, {experts}")
-    if family == "gpt_oss":  # whose published files have these for another implementation
+    fixed: dict[str, Any] = {}  # what published files set for another implementation
+    if family == "gpt_oss":
         settings.get("initial_context_length")
-        for name, value in ("experts_per_token", top_k), ("swiglu_limit", GPT_OSS_LIMIT), ("hidden_act", "silu"):
-            if settings.get(name, value) != value:
-                raise settings.wrong(name, f"be {value}")
+        fixed = {"experts_per_token": top_k, "swiglu_limit": GPT_OSS_LIMIT, "hidden_act": "silu"}
+    elif family == "qwen3_moe":
+        fixed = {"qkv_bias": False, "use_qk_norm": True, "shared_expert_intermediate_size": 0}
+    for name, value in fixed.items():
+        if settings.get(name, value) != value:
+            raise settings.wrong(name, f"be {str(value).lower()}")
     if family != "qwen3_moe":
         return Mixture(frozenset(range(count)), experts, settings.count("intermediate_size"), top_k, True)
     step, dense = settings.count("decoder_sparse_step", 1), settings.get("mlp_only_layers", [])

@@ -18,7 +18,15 @@ _HARMLESS = frozenset(
     tokenizer pad_token_id model_seqlen model_name_or_path model_file_base_name block_name_to_quantize
     cache_block_outputs module_name_preceding_first_block use_cuda_fp16 use_exllama disable_exllama exllama_config
     max_input_length do_fuse fuse_max_seq_len modules_to_fuse pack_impl transformers_version
-    modules_in_block_to_quantize modules_to_not_convert ignored_layers lm_head dequantize""".split()  # noqa: SIM905
+    modules_in_block_to_quantize modules_to_not_convert modules_to_convert ignored_layers lm_head dequantize
+    gptaq foem hessian fallback""".split()  # noqa: SIM905
+)
+# AutoRound adds these to every format that it writes.
+_HARMLESS |= set(
+    """provider autoround_version amp iters lr minmax_lr nsamples seqlen gradient_accumulate_steps low_gpu_mem_usage
+    enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input quant_block_list to_quant_block_names scale_dtype
+    act_bits act_data_type act_dynamic act_group_size act_sym static_attention_dtype static_attention_granularity
+    static_kv_dtype static_kv_granularity attention_input_activations""".split()  # noqa: SIM905
 )
 _HARMLESS_IN_COMPRESSED = "version", "quantization_status", "global_compression_ratio", "kv_cache_scheme"
 _OBSERVER = "observer", "observer_kwargs", "scale_dtype", "zp_dtype"
@@ -112,26 +120,36 @@ def _layout(settings: Settings, names: tuple[str, ...], choices: tuple[str, ...]
     return choices[0]
 
 
+def _check_packing(settings: Settings, method: str) -> None:
+    """Read what GPTQ and AWQ share."""
+    for name, value in ("method", method), ("pack_dtype", "int32"), ("data_type", "int"):
+        settings.choice(name, [value], value)
+    if settings.get("backend") == "llm-awq":
+        raise settings.wrong("backend", "be one that packs as AutoAWQ does")
+
+
 def _gptq(settings: Settings) -> Schemes:
     layout = _layout(settings, ("checkpoint_format", "format"), ("gptq", "gptq_v2"))
     if settings.flag("is_marlin_format"):
         raise settings.wrong("is_marlin_format", "be false")
-    settings.choice("pack_dtype", ["int32"], "int32")
-    settings.choice("method", ["gptq"], "gptq")
-    settings.get("backend")
+    _check_packing(settings, "gptq")
+    flags = settings.flag("sym", True), settings.flag("desc_act")
+    return _with_exceptions(settings, Scheme(layout, _bits(settings, "bits"), _groups(settings), *flags))
 
-    def scheme(own: Settings, outer: Scheme | None = None) -> Scheme:
-        if outer is None:
-            return Scheme(layout, _bits(own, "bits"), _groups(own), own.flag("sym", True), own.flag("desc_act"))
-        flags = own.flag("sym", outer.symmetric), own.flag("desc_act", outer.reordered)
-        return Scheme(layout, _bits(own, "bits", outer.bits), _groups(own, outer.block[1] or -1), *flags)
 
-    usual, exceptions = scheme(settings), dict[re.Pattern[str], Scheme | None]()
-    dynamic = settings.section("dynamic")
-    for rule in settings.get("dynamic", {}):  # GPTQModel's exceptions: the first that matches a layer counts
-        own = dynamic.section(rule)
-        pattern = _pattern(settings, "dynamic", re.sub(r"^[+-]:", "", rule))
-        exceptions[pattern] = None if rule.startswith("-:") else scheme(own, usual)
+def _with_exceptions(settings: Settings, usual: Scheme) -> Schemes:
+    """Apply GPTQModel's `dynamic`, in which the first pattern that matches a layer counts."""
+    dynamic, exceptions = settings.section("dynamic"), dict[re.Pattern[str], Scheme | None]()
+    for rule in settings.get("dynamic", {}):
+        own, pattern = dynamic.section(rule), _pattern(settings, "dynamic", re.sub(r"^[+-]:", "", rule))
+        if rule.startswith("-:"):
+            exceptions.setdefault(pattern, None)
+            continue
+        own.choice("data_type", ["int"], "int")
+        if (bits := _bits(own, "bits", usual.bits)) != 4 and usual.layout == "awq":
+            raise own.wrong("bits", "be 4")
+        flags = own.flag("sym", usual.symmetric), own.flag("desc_act", usual.reordered)
+        exceptions.setdefault(pattern, Scheme(usual.layout, bits, _groups(own, usual.block[1] or -1), *flags))
         own.finish(_HARMLESS)
     return lambda layer: next((own for pattern, own in exceptions.items() if pattern.match(layer)), usual)
 
@@ -140,22 +158,20 @@ def _awq(settings: Settings) -> Schemes:
     _layout(settings, ("version", "format", "checkpoint_format"), ("gemm",))
     if settings.get("bits") != 4:
         raise settings.wrong("bits", "be 4")
-    if not settings.flag("zero_point", True):
-        raise settings.wrong("zero_point", "be true")
-    if settings.get("backend") == "llm-awq":
-        raise settings.wrong("backend", "be one that packs as AutoAWQ does")
     if settings.flag("desc_act"):
         raise settings.wrong("desc_act", "be false")
     settings.get("sym")  # transformers writes GPTQ's settings here too
-    settings.choice("pack_dtype", ["int32"], "int32")
-    scheme = Scheme("awq", 4, _groups(settings), symmetric=False)
-    return lambda layer: scheme
+    _check_packing(settings, "awq")
+    # Zero points are stored either way. Without zero_point, all are in the middle.
+    usual = Scheme("awq", 4, _groups(settings), symmetric=not settings.flag("zero_point", True))
+    return _with_exceptions(settings, usual)
 
 
 def _fp8(settings: Settings) -> Schemes:
-    settings.choice("fmt", ["e4m3"], "e4m3")
+    settings.choice("fmt", ["e4m3", "float8_e4m3fn"], "e4m3")
     settings.choice("scale_fmt", ["float", "ue8m0"], "float")
-    settings.get("kv_cache_scheme")
+    for name in "kv_cache_scheme", "weight_per_tensor", "act_per_tensor":  # Qwen's two repeat weight_block_size
+        settings.get(name)
     static = _word(settings, "activation_scheme", ("dynamic", "static"), "dynamic") == "static"
     block = _block(settings, "weight_block_size") if settings.has("weight_block_size") else (None, None)
     activations = Activations("fp8", (None, None) if static else (1, block[1]))
@@ -239,8 +255,8 @@ def _strategy(arguments: Settings, choices: list[str]) -> Block:
 
 def _with_activations(scheme: Scheme, inputs: Settings) -> Scheme:
     kind = inputs.choice("type", ["int", "float"], "int")
-    if inputs.get("num_bits", 8) != 8:
-        raise inputs.wrong("num_bits", "be 8")
+    if inputs.get("num_bits", 8) != 8:  # the weights serve 16-bit inputs all the same
+        return scheme
     block, static = _strategy(inputs, ["tensor", "token", "group"]), not inputs.flag("dynamic")
     if static and block != (None, None):
         raise inputs.wrong("strategy", "be tensor, since the scale is static")

@@ -9,7 +9,7 @@ import numpy as np
 
 from ._settings import read_json
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
 _TYPES = FLOATS | {"BOOL": "bool", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 _TYPES |= {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
@@ -41,7 +41,7 @@ def tensors_of(folder: pathlib.Path) -> dict[str, Stored]:
     """Return a folder's tensors by name. It reads only the files' headers."""
     importlib.import_module("ml_dtypes")  # teaches NumPy the names of bfloat16 and FP8
     tensors: dict[str, Stored] = {}
-    for path in _shards(folder):
+    for path in shards(folder):
         for tensor in _listed(path):
             if tensor.name in tensors:
                 raise ValueError(f"Decoder.load: {tensor.name} is in both {tensors[tensor.name].path} and {path}")
@@ -49,11 +49,11 @@ def tensors_of(folder: pathlib.Path) -> dict[str, Stored]:
     return tensors
 
 
-def _shards(folder: pathlib.Path) -> list[pathlib.Path]:
-    if (folder / _SINGLE).exists():
-        return [folder / _SINGLE]
-    if not (index := folder / _INDEX).exists():
-        raise FileNotFoundError(f"Decoder.load: {folder} has neither {_SINGLE} nor {_INDEX}")
+def shards(folder: pathlib.Path) -> list[pathlib.Path]:
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    if not (index := folder / INDEX).exists():
+        raise FileNotFoundError(f"Decoder.load: {folder} has neither {SINGLE} nor {INDEX}")
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise ValueError(f"Decoder.load: {index} must have a weight_map, from tensors' names to those of files")

@@ -128,10 +128,13 @@ class StoredLayer:
         zeros, g_idx = (None if tensor is None else tensor.read() for tensor in (self._zeros, self._g_idx))
         if scheme.layout == "mxfp4":
             return floating.mxfp4(read, codes, scales.view(np.uint8), dtype)
-        if scheme.layout == "awq":
-            return checkpoints.awq(read, codes, zeros, scales, group or -1, dtype)
-        if scheme.layout.startswith("gptq"):
-            found = checkpoints.gptq(read, codes, zeros, scales, g_idx, scheme.layout, scheme.bits, group or -1, dtype)
+        if self.codes.name.endswith(".qweight"):
+            if scheme.layout == "gptq":  # GPTQModel and AutoRound take the ones from a whole word, so a 0 has borrowed
+                zeros = np.asarray(zeros).view(np.uint32) + np.uint32(0xFFFFFFFF // (2**scheme.bits - 1))
+            if scheme.layout == "awq":
+                found = checkpoints.awq(read, codes, zeros, scales, group or -1, dtype)
+            else:
+                found = checkpoints.gptq(read, codes, zeros, scales, g_idx, "gptq_v2", scheme.bits, group or -1, dtype)
             return _without_middle_zeros(found) if scheme.symmetric else found
         scales = self._by_rows(scales if self._scales.type in FLOATS else scales.astype(np.float32))
         if scheme.layout == "fp8":

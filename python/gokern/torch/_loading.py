@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from .._decoder._checkpoint import Checkpoint
 from .._decoder._quantization import KEYS
+from .._decoder._safetensors import INDEX, SINGLE, shards
 from .._decoder._settings import Settings, read_json
 from .._ops.quantized import QuantizedWeight, dequantize
 from . import _checkpoint_names
@@ -23,7 +24,7 @@ from ._patching import classes, patch, quantizing
 from ._patching.formulas import Product
 from ._tensors import from_host, type_name
 
-_FILES = ["config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json"]
+_FILES = ["config.json", "generation_config.json", SINGLE, INDEX]
 _OF_THE_HUB = "revision", "cache_dir", "token", "local_files_only", "force_download"
 
 
@@ -78,13 +79,25 @@ def _folder(name: str | os.PathLike[str], options: dict[str, Any]) -> pathlib.Pa
     """Return the checkpoint's folder, and take the options that concern it."""
     of_the_hub = {key: options.pop(key) for key in _OF_THE_HUB if key in options}
     folder, within = pathlib.Path(name).expanduser(), options.pop("subfolder", "")
-    if isinstance(name, str) and not (folder.exists() or name.startswith((".", "/", "~"))):
-        files = [os.path.join(within, pattern) for pattern in _FILES]
-        download = importlib.import_module("huggingface_hub").snapshot_download
-        folder = pathlib.Path(download(name, allow_patterns=files, **of_the_hub))
-    if not (folder / within / "config.json").is_file():
-        raise FileNotFoundError(f"from_pretrained: there is no {folder / within / 'config.json'}")
-    return folder.joinpath(within)
+    on_the_hub = isinstance(name, str) and not (folder.exists() or name.startswith((".", "/", "~")))
+    folder = _downloaded(str(name), within, of_the_hub) if on_the_hub else folder / within
+    if not (folder / "config.json").is_file():
+        raise FileNotFoundError(f"from_pretrained: there is no {folder / 'config.json'}")
+    return folder
+
+
+def _downloaded(name: str, within: str, options: dict[str, Any]) -> pathlib.Path:
+    """Only the index knows the shards' names, and a repository may hold other copies of the weights beside them."""
+
+    def download(files: list[str]) -> pathlib.Path:
+        patterns = [os.path.join(within, file) for file in files]
+        hub = importlib.import_module("huggingface_hub")
+        return pathlib.Path(hub.snapshot_download(name, allow_patterns=patterns, **options))
+
+    folder = download(_FILES) / within
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return folder
+    return download(_FILES + [str(path.relative_to(folder)) for path in shards(folder)]) / within
 
 
 def _load(
