@@ -3,6 +3,7 @@
 Each folder there is a release's, and support/samples.py makes one. ops/quantized has the fields of a saved weight.
 """
 
+import copy
 import pathlib
 import pickle
 import subprocess
@@ -114,6 +115,26 @@ def test_a_state_dict_loads_into_a_model_that_is_patched_alike():
     model = samples.small("llama", "int8")
     model.load_state_dict(torch.load(FIRST / "patched_llama_int4_state_dict.pt"))
     assert_computes(model, FIRST / "patched_llama_int4.pt")
+
+
+@each("family", samples.OTHERS)
+def test_a_state_dict_in_which_other_layers_were_quantised_loads_whole(family):
+    state, ids, want = torch.load(FIRST / "other_state_dicts.pt")[family]
+    made = samples.other(family, 1)
+    keys = list(made.state_dict())
+    for model, assign in (pickle.loads(pickle.dumps(made)), False), (copy.deepcopy(made).requires_grad_(False), True):
+        model.load_state_dict(state, assign=assign)
+        assert_close(model(ids).logits, want, rtol=1e-5, atol=1e-5)
+        assert_close(model.state_dict(), state, rtol=0, atol=0)
+        assert {each.requires_grad for each in model.parameters()} == {not assign}
+    with models.operations() as ran:
+        model(ids)
+    assert ran["moe"] == (family != "falcon")
+    dense = {key: value for key, value in state.items() if ".weight." not in key}
+    for refused in dense, state | {key: value[:1] for key, value in dense.items() if "layers" in key or ".h." in key}:
+        with pytest.raises(RuntimeError, match="Missing key"):
+            made.load_state_dict(refused)
+        assert {key for key in keys if ".weight." in key} <= set(made.state_dict())
 
 
 def test_a_pickled_weight_has_its_values():

@@ -105,6 +105,30 @@ def small(family, quantize=None):
     return model
 
 
+_MIXTURE = {"intermediate_size": 8, "num_key_value_heads": 1, "num_experts_per_tok": 2}
+#: The first release left experts dense, and Falcon's subclass of `nn.Linear`. It quantised Jamba's router.
+OTHERS = {
+    "gpt_oss": _MIXTURE | {"num_local_experts": 3, "head_dim": 4},
+    "jamba": _MIXTURE | {"num_experts": 3, "attn_layer_offset": 0, "expert_layer_offset": 0},
+    "falcon": {},
+}
+
+
+def other(family, seed):
+    sizes = {"vocab_size": 16, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(seed)
+    config = models.transformers.AutoConfig.for_model(family, **sizes | OTHERS[family])
+    model = models.shaken(models.transformers.AutoModelForCausalLM.from_config(config)).eval()
+    patch(model, quantize="int4", force=True)
+    return model
+
+
+def store_others(folder):
+    ids, made = torch.arange(8)[None], {family: other(family, 0) for family in OTHERS}
+    stored = {family: (each.state_dict(), ids, each(ids).logits.detach()) for family, each in made.items()}
+    torch.save(stored, folder / "other_state_dicts.pt")
+
+
 def samples():
     """Yield each file's name, a module, and its arguments."""
     torch.manual_seed(0)
@@ -137,6 +161,7 @@ def store(folder):
         torch.export.save(program, folder / name)
     torch.save(results, folder / "results.pt")
     torch.save(small("llama", "int4").state_dict(), folder / "patched_llama_int4_state_dict.pt")
+    store_others(folder)
     functions = {name: vars(gk)[name] for name in gk._runtime._library.ask("operations")}
     torch.save([functions, gk.elementwise("a * x"), gk.variant("default", elements_per_block=8)], folder / "names.pt")
 
