@@ -19,12 +19,17 @@ def serving(case, sample, **options):
     return [case.but(variant=name) for name in names if name != "cublas"]
 
 
-@each("op, sim", [(op, sim) for op in OURS for sim in ([SM_90] if op.like else ARCHS)])
+def borrows(op):
+    """Return whether another's kernels do its main work. `moe`'s products are `grouped_linear`'s."""
+    return op.like or op.name == "moe"
+
+
+@each("op, sim", [(op, sim) for op in OURS for sim in ([SM_90] if borrows(op) else ARCHS)])
 def test_each_variant_at_ragged_sizes(sim, op):
     calls = [("float16", (5, 48), "dense")]
     if sim in (SM_75, SM_90):  # one copies to shared memory through registers, and the other as all the rest do
         calls += [("float32", (7, 37), "offset")]
-    if sim is SM_90 and not op.like:
+    if sim is SM_90 and not borrows(op):
         calls += [("bfloat16", (7, 37), "transposed"), (op.dtypes[-1], (3,), "dense")]
     for dtype, shape, layout in calls:
         first = Case(sim, op, dtype if dtype in op.dtypes else op.dtypes[0])

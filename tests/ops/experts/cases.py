@@ -30,18 +30,22 @@ class Mixture(NamedTuple):
 
 TRANSPOSED, INT4, MXFP4 = ("transposed",) * 2, (4, 4), ("mxfp4",) * 2
 MIXTURES = {
-    "step": Mixture(4, 6, 7, 576, 192, variant="default(stages=2, stage_kib=16)", launches=2),
-    "step mxfp4": Mixture(3, 3, 4, 192, 64, MXFP4, True, launches=2),
-    "halves": Mixture(150, 2, 3, 264, 136, variant="wgmma(tile_n=256)"),
-    "interleaved": Mixture(9, 3, 5, 136, 72, TRANSPOSED, True),
-    "fp8 and dense": Mixture(20, 2, 5, 328, 192, ("fp8", "dense"), biased=True, launches=5),
-    "interleaved int8": Mixture(20, 2, 3, 72, 67, (8, 8), True),
+    "step": Mixture(4, 6, 5, 576, 64, variant="default(stages=2, stage_kib=16, tile_rows=14, blocks=3)", launches=2),
+    "step mxfp4": Mixture(3, 3, 4, 192, 64, MXFP4, True, "default(blocks=2)", 2),
+    "halves": Mixture(100, 2, 2, 72, 136, variant="wgmma(tile_n=256, blocks=2)"),
+    "interleaved": Mixture(9, 3, 3, 136, 72, TRANSPOSED, True, "default(blocks=2)"),
+    "fp8 and dense": Mixture(
+        20, 2, 3, 200, 128, ("fp8", "dense"), variant="default(blocks=2)", biased=True, launches=5
+    ),
+    "interleaved int8": Mixture(20, 2, 3, 72, 67, (8, 8), True, "default(blocks=2)"),
 }
 LARGE_MIXTURES = {
     "step of one": Mixture(1, 8, 16, 2048, 768, launches=2),
     "step of eight": Mixture(8, 4, 8, 2880, 960, oai=True, launches=2),
     "step int4": Mixture(2, 8, 12, 2048, 768, INT4, launches=2),
     "step fp8": Mixture(1, 2, 4, 1024, 3584, ("fp8", "fp8"), launches=2),
+    "step in stages": Mixture(4, 6, 7, 576, 576, variant="default(stages=2, stage_kib=16)", launches=2),
+    "ragged halves": Mixture(150, 2, 3, 264, 136, variant="wgmma(tile_n=256)"),
     "few": Mixture(32, 8, 64, 1024, 384),
     "few mxfp4": Mixture(32, 4, 32, 960, 960, MXFP4, True),
     "many": Mixture(2100, 4, 16, 1024, 768, launches=5),

@@ -1,4 +1,7 @@
-"""Each route and tiling of the grouped products, on skewed loads and ragged edges."""
+"""Each route and tiling of the grouped products, on skewed loads and ragged edges.
+
+A persistent kernel is given few blocks, so that each takes several tiles.
+"""
 
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -44,10 +47,10 @@ class Grouped(NamedTuple):
 SKEWED = 0, 131, 1, 0, 70
 FEW = 3, 0, 17, 1
 PRODUCTS = {
-    "few rows": Grouped(FEW * 3, 712, 200, variant="wgmma(tile_n=64, stages=3)"),
-    "cluster": Grouped((300, 0, 70, 3), 136, 72, "transposed", "wgmma(cluster_m=2, tile_n=256)", "float16"),
-    "int4": Grouped(SKEWED, 258, 328, 4, "wgmma(tokens=128, slabs=2, stages=3)"),
-    "mma": Grouped(SKEWED, 137, 200, "transposed", "mma(tokens=64)"),
+    "few rows": Grouped(FEW, 264, 136, variant="wgmma(tile_n=64, stages=3, blocks=2)"),
+    "cluster": Grouped((300, 0, 70), 136, 72, "transposed", "wgmma(cluster_m=2, tile_n=256, blocks=2)", "float16"),
+    "int4": Grouped((131, 0, 1), 258, 136, 4, "wgmma(tokens=128, slabs=2, stages=3, blocks=2)"),
+    "mma": Grouped(SKEWED[:3], 137, 200, "transposed", "mma(tokens=64)"),
     "mma mxfp4": Grouped(FEW, 70, 544, "mxfp4", "mma"),
     "tiled int8": Grouped(FEW, 67, 100, 8, dtype="float32"),
 }
@@ -69,7 +72,7 @@ def test_a_grouped_product_is_exact(device, case):
 
 
 GRADIENTS = {
-    "wgmma": Grouped(SKEWED, 136, 264, variant="wgmma(tile_n=256, stages=3)"),
+    "wgmma": Grouped(SKEWED[:3], 72, 264, variant="wgmma(tile_n=256, stages=3, blocks=2)"),
     "mma": Grouped(SKEWED, 131, 70, variant="mma", dtype="float16"),
     "tiled": Grouped(FEW, 67, 70, dtype="float32"),
 }

@@ -115,11 +115,11 @@ func (s stepLayer) plan(b *ops.Builder) error {
 		registers, room, parts = 72, b.GPU.SharedPerBlock/2+1<<10, s.slots()
 	}
 	const mostStages = 16
-	tokens, tasks := c.x.Shape[0], s.tasks(rows)
+	tokens, tasks, blocks := c.x.Shape[0], s.tasks(rows), mostBlocks(b)
 	fixed := s.x.Shape[0]*(s.k+8)*2 + 2*s.passes()*warps*tokens*mostTileRows*4 + 16*mostStages + 640
-	needed := ops.CeilDiv(tasks, b.GPU.SMs) * parts * ops.CeilDiv(s.k/stepColumns, steps)
+	needed := ops.CeilDiv(tasks, blocks) * parts * ops.CeilDiv(s.k/stepColumns, steps)
 	stages := b.Knob("stages", min(max((room-fixed)/stageBytes, 2), needed, mostStages), 1, mostStages)
-	g := ops.Grid(min(tasks, b.GPU.SMs), 1, 384)
+	g := ops.Grid(min(tasks, blocks), 1, 384)
 	if g.Shared = max(fixed+stages*stageBytes, room); g.Shared > b.GPU.SharedPerBlock {
 		return b.Refuse("cannot fit %d stages of %d bytes", stages, stageBytes)
 	}

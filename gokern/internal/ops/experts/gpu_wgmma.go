@@ -14,6 +14,9 @@ const (
 	gatherWarps = 3  // and so the fewest stages
 )
 
+// mostBlocks bounds the grid of a persistent kernel. With few, even a small call gives each of them several tiles.
+func mostBlocks(b *ops.Builder) int64 { return b.Knob("blocks", b.GPU.SMs, 1, b.GPU.SMs) }
+
 // mainloop is the shape of kernels/matmul/wgmma_mainloop.cuh, whose warpgroups each have 64 rows.
 type mainloop struct {
 	warpgroups, n, cluster int64
@@ -25,7 +28,7 @@ func (t mainloop) launch(b *ops.Builder, tiles, threads, terms int64, x ops.View
 	const epilogueStages = 2
 	fixed, stage := t.warpgroups*64*chunk*2*epilogueStages+1024+128, (64*t.warpgroups+t.n)*lineBytes+16
 	stages := b.Knob("stages", min((b.GPU.SharedPerBlock-fixed)/stage, 16), 1, 16)
-	g := ops.Grid(min(tiles, ops.MaxActiveClusters(b.GPU, t.cluster))*t.cluster, 1, threads)
+	g := ops.Grid(min(tiles, ops.MaxActiveClusters(b.GPU, t.cluster), ops.CeilDiv(mostBlocks(b), t.cluster))*t.cluster, 1, threads)
 	g.Shared, g.Cluster = fixed+stages*stage, t.cluster*ops.Bit(t.cluster > 1)
 	if stages < gatherWarps || g.Shared > b.GPU.SharedPerBlock || t.cluster > b.GPU.Cluster || tiles > ops.MaxCoordinate {
 		return g, nil, b.Refuse("has no kernel for %d tiles with %d stages and the tiling %+v", tiles, stages, t)
@@ -124,7 +127,7 @@ func (p product) planQuantizedWgmma(b *ops.Builder) error {
 		warpgroups*slabs%parts != 0 || tiles > ops.MaxCoordinate {
 		return b.Refuse("has no kernel for %d tiles with %d stages, and %d warpgroups of %d slabs by %d tokens", tiles, stages, warpgroups, slabs, tokens)
 	}
-	g := ops.Grid(min(tiles, b.GPU.SMs), 1, 128*warpgroups+128)
+	g := ops.Grid(min(tiles, mostBlocks(b)), 1, 128*warpgroups+128)
 	g.Shared = max(stages*stageBytes+2048, b.GPU.SharedForAtMost(1))
 	b.Launch(p.kernel(wgmma, "quantized_wgmma", "GroupedQuantizedWgmma", tokens, p.gate.config(p.x.Type).With(ops.Config{
 		"Warpgroups": warpgroups, "Slabs": slabs, "Tokens": tokens, "Steps": steps, "Stages": stages, "KSlices": 1, "ClusterK": 1, "BlocksPerSM": 1,
