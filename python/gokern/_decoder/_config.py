@@ -41,7 +41,6 @@ _ACTIVATIONS |= {"gelu_new": "gelu_tanh"}
 # These have no bearing on the logits of text. From max_length on, they are transformers 4's settings of `generate`.
 _HARMLESS = frozenset(
     """_name_or_path _attn_implementation_autoset auto_map transformers_version transformers.js_config is_llama_config
-    name_or_path model_name _flash_attn_2_enabled
     unsloth_version unsloth_fixed bos_token_id pad_token_id use_cache cache_implementation initializer_range
     pretraining_tp attention_dropout embd_pdrop resid_pdrop gradient_checkpointing return_dict output_attentions
     output_hidden_states chunk_size_feed_forward id2label label2id torch_dtype dtype architectures max_sequence_length
@@ -49,7 +48,8 @@ _HARMLESS = frozenset(
     is_decoder add_cross_attention tie_encoder_decoder max_length min_length do_sample early_stopping num_beams
     num_beam_groups diversity_penalty temperature top_k top_p typical_p repetition_penalty length_penalty
     no_repeat_ngram_size encoder_no_repeat_ngram_size num_return_sequences output_scores return_dict_in_generate
-    remove_invalid_values output_router_logits router_aux_loss_coef router_jitter_noise""".split()  # noqa: SIM905
+    remove_invalid_values output_router_logits router_aux_loss_coef router_jitter_noise name_or_path model_name
+    _flash_attn_2_enabled""".split()  # noqa: SIM905
 )
 _HARMLESS |= set(_quantization.KEYS)  # which `Checkpoint` reads
 _OF_IMAGES = "vision_config", "mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index"

@@ -37,7 +37,7 @@ def follow_state_dict(model: nn.Module, state: dict[str, Any], prefix: str, *_: 
         return
     routers, trains = quantizing._routers(model), all(each.requires_grad for each in model.parameters())
     modules: dict[str, Any] = dict(model.named_modules())
-    record = next((vars(each)[RECORD] for each in modules.values() if RECORD in vars(each)), None)
+    record: Any = next((vars(each)[RECORD] for each in modules.values() if RECORD in vars(each)), None)
     for name, module in modules.items():
         own = f"{prefix}{name}." if name else prefix
         if _DENSE in vars(module) and type(module) in (QuantizedExperts, QuantizedLinear):
