@@ -79,7 +79,8 @@ def twins(family="llama", device="cpu", dtype=torch.float32, quantize=None, **se
     """Return a patched model, and one in float32 on the CPU that is not patched and has the same rounded weights."""
     model = make(family, **settings).to(dtype)
     reference = copy.deepcopy(model).float()
-    assert patch(model.to(device), quantize=quantize, force=device == "cpu").generate == "the decoder"
+    summary = patch(model.to(device), quantize=quantize, fp8_activations="never", force=device == "cpu")
+    assert summary.generate == "the decoder"
     round_alike(reference, model)
     return model, reference
 

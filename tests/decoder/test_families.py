@@ -48,7 +48,7 @@ def test_generate_of_a_patched_model(family, device, dtype, quantize):
 @pytest.mark.parametrize("family, device, dtype, quantize", CASES)
 def test_a_loaded_decoder(family, device, dtype, quantize, tmp_path):
     make(family).save_pretrained(tmp_path)
-    decoder = gk.Decoder.load(tmp_path, device=device, dtype=dtype, quantize=quantize)
+    decoder = gk.Decoder.load(tmp_path, device=device, dtype=dtype, quantize=quantize, fp8_activations="never")
     reference = twins(family, device, dtype, quantize)[1]
     text = prompts(1, 70)[0]
     assert_close(torch.from_numpy(gk.asnumpy(decoder.logits(text))), logits_of(reference, text), dtype)

@@ -33,6 +33,10 @@ def test_text_and_perplexity(name, products):
         model = from_pretrained(name, dtype=torch.float32, quantize=quantize, force=True)
         with torch.no_grad():
             perplexity[quantize] = model(text, labels=text).loss.exp().item()
+            if quantize == "fp8":
+                patch(model, fp8_activations="always", force=True)
+                perplexity["fp8 with activations"] = model(text, labels=text).loss.exp().item()
     print(name, perplexity)
     assert perplexity["int8"] < 1.02 * perplexity[None] and perplexity["int4"] < 1.6 * perplexity[None]
+    assert perplexity["fp8"] != perplexity["fp8 with activations"] < perplexity["int4"]
     assert perplexity["fp8"] < perplexity["int4"]

@@ -1,6 +1,9 @@
 package decoder
 
 import (
+	"slices"
+
+	"gokern/gokern/internal/fault"
 	"gokern/gokern/internal/ops"
 	"gokern/gokern/internal/ops/attention"
 	"gokern/gokern/internal/ops/decoding"
@@ -41,30 +44,63 @@ func (p product) arguments(x array, count int) []any {
 }
 
 func (b *builder) project(p product) {
-	if b.projectFused(p) {
+	inFP8 := slices.ContainsFunc(p.layers, func(l linear) bool { return l.FP8Input.serves(p.x.Shape[0]) })
+	if !inFP8 && b.projectFused(p) {
 		return
 	}
+	switch apart := inFP8 && !alike(p.layers); {
+	case p.activation != "" && (apart || len(p.layers) == 1):
+		b.projectThenGate(p)
+	case apart:
+		b.projectApart(p)
+	case inFP8:
+		b.projectFP8(p)
+	default:
+		b.projectFloats(p)
+	}
+}
+
+// projectFloats multiplies x in its own type.
+func (b *builder) projectFloats(p product) {
 	x := b.normalize(p)
 	args := p.arguments(x, len(p.layers))
-	multiply := func(out array) { b.Add(p.label, projections.MultiLinear, append(p.arguments(x, mostLayers), out)...) }
 	switch l := p.layers[0]; {
 	case p.residual && l.Format != "":
 		b.Add(p.label, quantized.QuantizedLinear, append(args, nil, nil, p.out, p.out)...)
 	case p.residual:
 		b.Add(p.label, matmul.Linear, x, l.Weight, l.Bias, nil, p.out, "exact", p.out)
 	case p.activation == "":
-		multiply(p.out)
-	case len(p.layers) == 2:
-		b.Add(p.label, projections.GatedLinear, append(args, p.activation, p.out)...)
+		b.Add(p.label, projections.MultiLinear, append(p.arguments(x, mostLayers), p.out)...)
 	default:
-		n := p.out.Shape[1]
-		both := b.both.As(b.rows, 2*n)
-		multiply(both)
-		if gate, up := both.Slice(1, 0, n), both.Slice(1, n, 2*n); p.activation == "silu" {
-			b.Add(p.label, elementwise.SiluMul, gate, up, p.out)
-		} else {
-			b.Add(p.label, elementwise.GeluMul, gate, up, []string{"none", "tanh"}[ops.Bit(p.activation == "gelu_tanh")], p.out)
+		b.Add(p.label, projections.GatedLinear, append(args, p.activation, p.out)...)
+	}
+}
+
+// projectThenGate stores the gate and up side by side.
+func (b *builder) projectThenGate(p product) {
+	n, plain := p.out.Shape[1], p
+	plain.activation, plain.out = "", b.both.As(b.rows, 2*n)
+	b.project(plain)
+	if gate, up := plain.out.Slice(1, 0, n), plain.out.Slice(1, n, 2*n); p.activation == "silu" {
+		b.Add(p.label, elementwise.SiluMul, gate, up, p.out)
+	} else {
+		b.Add(p.label, elementwise.GeluMul, gate, up, []string{"none", "tanh"}[ops.Bit(p.activation == "gelu_tanh")], p.out)
+	}
+}
+
+// projectApart gives each layer a product of its own.
+func (b *builder) projectApart(p product) {
+	x, first := b.normalize(p), int64(0)
+	for _, l := range p.layers {
+		shape, err := l.shape()
+		if err != nil || len(shape) != 2 || first+shape[0] > p.out.Shape[1] {
+			break
 		}
+		b.project(product{label: p.label, x: x, out: p.out.Slice(1, first, first+shape[0]), layers: []linear{l}})
+		first += shape[0]
+	}
+	if first != p.out.Shape[1] && b.Err == nil {
+		b.Err = fault.New(fault.Value, "%s: the layers must be matrices with %d outputs in all", p.label, p.out.Shape[1])
 	}
 }
 
@@ -75,12 +111,16 @@ func (b *builder) normalize(p product) array {
 	}
 	normed := b.normed.As(p.x.Shape...)
 	if n := p.norm; p.delta.Present() {
-		b.Add(p.label, rows.RMSNorm, p.delta, p.deltaNorm.Weight, p.deltaNorm.Eps, unlessZero(p.deltaNorm.Offset), p.delta)
+		b.normalizeDelta(p)
 		b.Add(p.label, rows.AddRMSNorm, p.delta, p.x, n.Weight, n.Eps, unlessZero(n.Offset), normed, p.x)
 	} else {
 		b.Add(p.label, rows.RMSNorm, p.x, n.Weight, n.Eps, unlessZero(n.Offset), normed)
 	}
 	return normed
+}
+
+func (b *builder) normalizeDelta(p product) {
+	b.Add(p.label, rows.RMSNorm, p.delta, p.deltaNorm.Weight, p.deltaNorm.Eps, unlessZero(p.deltaNorm.Offset), p.delta)
 }
 
 // attend takes b.qkv to b.attended, and stores the keys and values. If the step decodes, there are no owners or offsets.

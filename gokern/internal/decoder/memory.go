@@ -26,6 +26,7 @@ type shape struct {
 }
 
 // padded returns the class of a number of rows. Up to 128 a product is bound by its weights, and padding costs little.
+// None is padded beyond 128, after which inputs may be quantised.
 func padded(rows int64) int64 {
 	switch {
 	case rows > 512:
@@ -115,6 +116,7 @@ type workspace struct {
 	inputs
 	x, delta, normed, picked       array
 	qkv, q, attended, hidden, both array
+	codes, codeScales              array // of a product's input in FP8
 	routerLogits, chosen, shares   array
 	logits, scores, drawn          array
 
@@ -128,6 +130,8 @@ func (s setup) layOut(m *model, at driver.Address, class shape) (w workspace) {
 	w.x, w.delta, w.normed, w.picked = perRow(width), perRow(width), perRow(width), arena.New(t, class.sequences, width)
 	w.qkv, w.q, w.attended = perRow((m.Heads+2*m.KVHeads)*m.HeadDim), perRow(m.Heads, m.HeadDim), perRow(m.Heads, m.HeadDim)
 	w.hidden, w.both = perRow(m.widestMLP), perRow(m.widestMerged)
+	w.codes = arena.New(tensor.Float8E4M3, class.rows, m.widestCodes)
+	w.codeScales = arena.New(tensor.Float32, class.rows, ops.CeilDiv(m.widestCodes, fp8Group))
 	w.routerLogits = perRow(m.mostExperts)
 	w.chosen, w.shares = arena.New(tensor.Int32, class.rows, m.mostChosen), arena.New(tensor.Float32, class.rows, m.mostChosen)
 	w.logits = arena.New(t, s.logitRows(class), ops.RoundUp(m.vocabulary(), ops.Alignment/t.Size())).Slice(1, 0, m.vocabulary())

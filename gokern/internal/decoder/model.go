@@ -28,7 +28,8 @@ type model struct {
 	Head           linear
 	Softcap        float64
 
-	widestMLP, widestMerged int64 // the most inputs of a Down, and outputs of a lone GateUp
+	widestMLP, widestMerged int64 // the most inputs of a Down, and outputs of a GateUp that is not one gated product
+	widestCodes             int64
 	mostExperts, mostChosen int64
 }
 
@@ -58,6 +59,7 @@ type linear struct {
 	Weight, Order array
 	Format        string
 	Bias          array
+	FP8Input      fp8Input `json:"fp8_input"`
 }
 
 type norm struct {
@@ -87,12 +89,12 @@ func readModel(text string) (*model, error) {
 		if err := b.complete(); err != nil {
 			return nil, fmt.Errorf("blocks[%d]: %w", i, err)
 		}
-		m.widestMLP, m.widestMerged = max(m.widestMLP, b.inner), max(m.widestMerged, 2*b.inner*ops.Bit(len(b.GateUp) == 1))
+		m.widestMLP, m.widestMerged = max(m.widestMLP, b.inner), max(m.widestMerged, 2*b.inner*ops.Bit(len(b.GateUp) == 1 || !alike(b.GateUp)))
 		if b.Mixture != nil {
 			m.mostExperts, m.mostChosen = max(m.mostExperts, b.Mixture.experts), max(m.mostChosen, b.Mixture.TopK)
 		}
 	}
-	m.EmbeddingScale = rounded(m.EmbeddingScale, m.element())
+	m.EmbeddingScale, m.widestCodes = rounded(m.EmbeddingScale, m.element()), m.widestFP8()
 	return m, nil
 }
 
@@ -138,7 +140,7 @@ func (b *block) splitGateUp() error {
 	}
 	format, stored := quantized.HalfFormat(both.Format), both.Weight.Shape[0]/2 // rows or slabs
 	half := func(i int64) linear {
-		return linear{both.Weight.Slice(0, i*stored, (i+1)*stored), both.Order, format, both.Bias.Slice(0, i*b.inner, (i+1)*b.inner)}
+		return linear{both.Weight.Slice(0, i*stored, (i+1)*stored), both.Order, format, both.Bias.Slice(0, i*b.inner, (i+1)*b.inner), both.FP8Input}
 	}
 	if both.Format == "" || format != "" {
 		b.GateUp = []linear{half(0), half(1)}

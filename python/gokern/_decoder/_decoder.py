@@ -47,16 +47,19 @@ class Decoder:
         folder: str | os.PathLike[str],
         *,
         quantize: str | None = None,
+        fp8_activations: str = "auto",
         device: Any = None,
         dtype: Any = None,
         cache_tokens: int | None = None,
     ) -> Self:
         """Read a folder with config.json and safetensors, as transformers saves them, or quantised.
 
-        `quantize` is "int8", "int4" or "fp8", as for `gokern.torch.patch`. `dtype` is by default the checkpoint's.
-        `cache_tokens` limits the keys and values that a call keeps, by default to what fits in memory.
+        `quantize` is "int8", "int4" or "fp8", and `fp8_activations` is "auto", "always" or "never", as for
+        `gokern.torch.patch`. `dtype` is by default the checkpoint's. `cache_tokens` limits the keys and values that a
+        call keeps, by default to what fits in memory.
         """
         _rounding.check("Decoder.load", quantize)
+        _rounding.check_fp8_activations("Decoder.load", fp8_activations)
         if dtype is not None and (dtype := _dtypes.name_of(dtype)) not in _config.DTYPES:
             raise ValueError(f"Decoder.load: dtype is {dtype}, but must be one of {', '.join(_config.DTYPES)}")
         if cache_tokens is not None:
@@ -77,7 +80,7 @@ class Decoder:
                 limits["longrope's long factors are not served, and its short ones end at"] = rope.limit
         if cache_tokens is not None:
             limits["the cache holds"] = cache_tokens
-        loader = Loader(config, Checkpoint(path.parent), device_name(place), dtype, quantize)
+        loader = Loader(config, Checkpoint(path.parent), place, dtype, quantize, fp8_activations)
         decoder = cls(_model=loader.load(min(limits.values())))
         decoder._stop = tuple(token for token in stop if token < config.vocabulary)
         decoder._cache_tokens, decoder._limits = cache_tokens, limits

@@ -14,17 +14,19 @@ from typing import Any, NamedTuple
 from .._arrays._frameworks import describe
 from .._ops.quantized import QuantizedWeight
 from .._runtime._operand import Operand
+from ._rounding import Fp8Input
 
 
 @dataclass(frozen=True, eq=False)
 class Linear:
     """`weight` is `(outputs, inputs)`: an array or a `QuantizedWeight`. `bias` is `(outputs,)`.
 
-    In a mixture's `gate_up` and `down`, both have an axis of experts before those.
+    In a mixture's `gate_up` and `down`, both have an axis of experts before those, and there is no `fp8_input`.
     """
 
     weight: Any
     bias: Any = None
+    fp8_input: Fp8Input | None = None
 
     @property
     def format(self) -> str:
@@ -151,10 +153,13 @@ def _plain(value: Any, name: str, arrays: list[tuple[str, Operand]]) -> Any:
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, (Linear, Norm)) and value.weight is None:
         raise TypeError(f"decoder: {name}.weight is None, but must be an array")
+    if isinstance(value, Fp8Input):
+        return value._asdict()
     if isinstance(value, (tuple, list)):
         return [_plain(item, f"{name}[{i}]", arrays) for i, item in enumerate(value)]
     if isinstance(value, Linear) and isinstance(weight := value.weight, QuantizedWeight):
         fields = {"weight": weight._packed, "order": weight._order, "format": value.format, "bias": value.bias}
+        fields["fp8_input"] = value.fp8_input
     elif isinstance(value, (Linear, Norm, Rotary, Mixture, Block, Description)):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     else:

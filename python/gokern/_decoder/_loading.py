@@ -9,6 +9,8 @@ import numpy as np
 from .._arrays._memory import asarray
 from .._ops.elementwise import astype
 from .._ops.quantized import QuantizedWeight, quantize
+from .._runtime import _devices
+from .._runtime._operand import CPU, SIMULATOR, device_name, is_simulated
 from .._runtime._progress import Progress
 from . import _experts, _rounding
 from ._checkpoint import Checkpoint
@@ -49,18 +51,30 @@ def norms_of(family: str) -> dict[str, str]:
     return norms
 
 
+def _is_hopper(device: int) -> bool:
+    if device == CPU or is_simulated(device):
+        return device == SIMULATOR
+    return _devices.devices()[device].compute_capability == (9, 0)
+
+
 class Loader:
     """Making one checks every tensor's name, shape and type, and reads none."""
 
     def __init__(
-        self, config: Config, checkpoint: Checkpoint, device: str, dtype: str | None, quantize: str | None
+        self,
+        config: Config,
+        checkpoint: Checkpoint,
+        device: int,
+        dtype: str | None,
+        quantize: str | None,
+        fp8_activations: str,
     ) -> None:
         if quantize and checkpoint.quantization is not None:
             found = f"quantize is {quantize!r}, but must be None"
             raise ValueError(
                 f"Decoder.load: {found}, since the checkpoint is quantised ({checkpoint.quantization.method})"
             )
-        self._config, self._checkpoint, self._device, self._quantize = config, checkpoint, device, quantize
+        self._config, self._checkpoint, self._device, self._quantize = config, checkpoint, device_name(device), quantize
         self._body, self._head = "model", _HEAD
         if config.with_images and any(name.startswith("language_model.") for name in checkpoint.files):
             self._body, self._head = "language_model.model", f"language_model.{_HEAD}"
@@ -79,6 +93,7 @@ class Loader:
             if not (name in self._shapes or passed_over or checkpoint.is_spare(name)):
                 raise ValueError(f"Decoder.load: {path} has the tensor {name}, for which config.json has no place")
         self.dtype = dtype or config.dtype or checkpoint.dtype(self._embedding)
+        self._fp8_activations, self._fp8_is_faster = fp8_activations, self.dtype != "float32" and _is_hopper(device)
         self._progress, self._count = Progress(len(self._shapes)), 0
 
     def _wanted(self) -> dict[str, tuple[int, ...]]:
@@ -116,7 +131,7 @@ class Loader:
                 head_dim=config.head_dim,
                 blocks=tuple(self._block(layer, tables[rope]) for layer, rope in enumerate(config.ropes)),
                 final_norm=self._norm(f"{self._body}.norm"),
-                head=Linear(self._quantized(head, is_head=True)),
+                head=self._layer(self._head, self._quantized(head, is_head=True)),
                 softcap=config.logit_softcap,
             )
 
@@ -160,7 +175,15 @@ class Loader:
         return Norm(self._tensor(f"{name}.weight"), self._config.eps, float(self._config.is_gemma))
 
     def _linear(self, name: str) -> Linear:
-        return Linear(self._quantized(self._weight(f"{name}.weight")), self._optional(f"{name}.bias"))
+        weight = self._quantized(self._weight(f"{name}.weight"))
+        return self._layer(f"{name}.weight", weight, self._optional(f"{name}.bias"))
+
+    def _layer(self, name: str, weight: Any, bias: Any = None) -> Linear:
+        if not isinstance(weight, QuantizedWeight) or weight._order is not None:
+            return Linear(weight, bias)
+        declared = _rounding.activations(weight._format) if self._quantize else self._checkpoint.activations(name)
+        fp8_input = _rounding.fp8_input(declared, weight._format, self._fp8_activations, self._fp8_is_faster)
+        return Linear(weight, bias, fp8_input)
 
     def _stack(self, stack: _experts.Stack) -> Linear:
         """Only one of a layer's two stacks of experts is ever held unquantised."""

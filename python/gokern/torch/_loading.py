@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._decoder import _rounding
 from .._decoder._checkpoint import Checkpoint
 from .._decoder._quantization import KEYS
 from .._decoder._settings import Settings, read_json
@@ -33,6 +34,7 @@ def from_pretrained(
     device: Any = None,
     dtype: Any = None,
     quantize: str | None = None,
+    fp8_activations: str = "auto",
     skip: str | Iterable[str] = (),
     force: bool = False,
     **options: Any,
@@ -40,9 +42,11 @@ def from_pretrained(
     """Return a patched transformers model, from a folder or by its name on the Hugging Face hub.
 
     The checkpoint is plain, GPTQ, AWQ, compressed-tensors, FP8 or MXFP4, and its quantised weights stay so. `device` is
-    by default the CPU, and `dtype` the checkpoint's. `quantize`, `skip` and `force` are `patch`'s. Other options are
-    those of transformers for a download, such as `revision`, and for the configuration, such as `attn_implementation`.
+    by default the CPU, and `dtype` the checkpoint's. `quantize`, `fp8_activations`, `skip` and `force` are `patch`'s.
+    Other options are those of transformers for a download, such as `revision`, and for the configuration, such as
+    `attn_implementation`.
     """
+    _rounding.check_fp8_activations("from_pretrained", fp8_activations)
     device = _device(device, options.pop("device_map", None))
     dtype = _dtype(options.pop("torch_dtype", None) if dtype is None else dtype)
     try:
@@ -53,7 +57,8 @@ def from_pretrained(
         raise
     model.name_or_path = model.config.name_or_path = os.fspath(name)
     # Weights that are to be quantised are mapped from their files, and the device never holds them.
-    patch(model if quantize else model.to(device), quantize=quantize, skip=skip, force=force)
+    model = model if quantize else model.to(device)
+    patch(model, quantize=quantize, fp8_activations=fp8_activations, skip=skip, force=force)
     return model.to(device)
 
 
@@ -208,8 +213,7 @@ def _fill(model: Any, checkpoint: Checkpoint, quantized: dict[str, Sources], dev
             found = f"{path} has {' and '.join(sorted(own))} quantised"
             raise ValueError(f"from_pretrained: {found}, but must have a matrix, or both gate_up_proj and down_proj")
         elif _is_linear(module):
-            weight, module.activations = read(f"{path}.weight")
-            quantizing._become_quantized(module, weight)
+            quantizing._become_quantized(module, *read(f"{path}.weight"))
         elif f"{path}.weight" in model.all_tied_weights_keys.values():
             raise ValueError(f"from_pretrained: {path} is quantised, but must not be, since others are tied to it")
         else:  # such as a router, which computes with its weight in its own way

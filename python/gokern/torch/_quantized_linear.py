@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from .._call._entry import caller
+from .._ops.fp8 import scaled_linear
 from .._ops.quantized import QuantizedWeight, not_quantized, quantize, saved
 from .._ops.quantized.format import Format, parse, quantized
 from .._ops.quantized.parts import Reader
+from . import _fp8_inputs
 from ._calls import OPERATORS
 from ._modules import _has_only_a_shape
 from ._pretrained import guard_against
@@ -35,8 +37,9 @@ class QuantizedModule(nn.Module):
     _packed: Tensor
     _order: Tensor | None
     _text: str
-    # How the weight's checkpoint would have the input quantised: the fields of an `Activations`, as plain data.
+    # How `patch` or a checkpoint would have the input quantised: the fields of an `Activations`, as plain data.
     activations: tuple[Any, ...] | None = None
+    fp8_activations = "auto"  # when that is done, as for `patch`
 
     def _hold(self, packed: Tensor, order: Tensor | None, format: Format) -> None:
         self.register_buffer("_packed", packed, persistent=False)
@@ -248,6 +251,9 @@ class QuantizedLinear(QuantizedModule, nn.Linear, nn.Module):  # type: ignore[mi
         args = input, self._packed, self._order, self._text, self.bias, None, None, None
         if _has_only_a_shape(_NAME, input):
             return OPERATORS["quantized_linear"].operation.on_shapes(args)[0]
+        if self.activations is not None and (how := _fp8_inputs.of_call(self, input)) is not None:
+            codes, scales = _fp8_inputs.quantized(input, how)
+            return scaled_linear(codes, scales, self.weight, None, self.bias, dtype=input.dtype)
         return caller()("quantized_linear", None, None, None, *args)
 
     def extra_repr(self) -> str:

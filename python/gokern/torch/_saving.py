@@ -53,7 +53,7 @@ def save(original: Callable[..., Any], model: Any, layers: dict[str, Any], /, *a
     state = _checkpoint_names.as_published(skeleton, state, split_experts=all_fp8)
     dense += [name for name, tensor in state.items() if tensor.ndim == 2]
     dense += [name for name in skeleton.all_tied_weights_keys if name not in weights]
-    activations = {_parameter_name(name, layer): layer.activations for name, layer in layers.items()}
+    activations = {_parameter_name(name, layer): _declared(layer) for name, layer in layers.items()}
     tensors, quantization = _published(skeleton, weights, activations, [name.removesuffix(".weight") for name in dense])
     state |= {name: from_host(tensors.pop(name)) for name in list(tensors)}
 
@@ -69,6 +69,12 @@ def save(original: Callable[..., Any], model: Any, layers: dict[str, Any], /, *a
 def _parameter_name(name: str, layer: nn.Module) -> str:
     """Return the name that a linear layer's weight, or a stack of experts, has in the unquantised model."""
     return f"{name}.weight" if isinstance(layer, nn.Linear) else f"{name}_proj"
+
+
+def _declared(layer: Any) -> Any:
+    """A layer whose input is never rounded to FP8 is saved as one whose weight alone is quantised."""
+    is_off = layer.fp8_activations == "never" and layer.activations is not None and layer.activations[0] == "fp8"
+    return None if is_off else layer.activations
 
 
 def _take_weight(state: dict[str, Tensor], layer: str) -> Parts:

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from ..._decoder._config import FULL, SLIDING
 from ..._decoder._description import Block, Description, Linear, Mixture, Norm, Rotary
 from ..._decoder._rope import Rope
+from ..._decoder._rounding import Fp8Input
+from .. import _fp8_inputs
 from .._patching import experts, formulas
 from .._patching.classes import original_class
 from .._patching.records import RECORD, bypassable, hold, is_unobserved
@@ -142,7 +144,7 @@ class Reader:
 
     def _embedding(self, module: Any) -> tuple[Tensor, float]:
         self._block(module, "embedding")
-        self._device, self._dtype = module.weight.device, module.weight.dtype
+        self._like, self._device, self._dtype = module.weight, module.weight.device, module.weight.dtype
         if self._device.type not in ("cuda", "cpu") or self._dtype not in _TYPES:
             raise UnservedError(f"its weights have {self._dtype} and are on {self._device}")
         if module.max_norm is not None:
@@ -153,18 +155,18 @@ class Reader:
     def _linear(self, module: Any) -> Linear:
         parameters = module._parameters
         if type(module) is QuantizedLinear and is_unobserved(module):
-            return self._quantized(module, parameters["bias"])
+            return self._quantized(module, parameters["bias"], _fp8_inputs.of_layer(module, self._like))
         formula = self._formula(module, formulas.Product)
         if formula.transposed or (formula.weight, formula.bias or "bias") != ("weight", "bias"):
             raise self._not_itself(module)
         weight, bias = parameters["weight"], parameters["bias"] if formula.bias else None
         return Linear(self._tensor(module, weight, self._dtype), self._tensor(module, bias, self._dtype))
 
-    def _quantized(self, module: Any, bias: Any) -> Linear:
+    def _quantized(self, module: Any, bias: Any, fp8_input: Fp8Input | None = None) -> Linear:
         for buffer in module._buffers.values():
             self._tensor(module, buffer, None)
-        linear = Linear(module.weight, self._tensor(module, bias, self._dtype))
-        self.signature.append(linear.format)
+        linear = Linear(module.weight, self._tensor(module, bias, self._dtype), fp8_input)
+        self.signature += (linear.format, fp8_input)
         return linear
 
     def _norm(self, module: Any) -> Norm:

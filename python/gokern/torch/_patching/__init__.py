@@ -25,7 +25,12 @@ __all__ = ["PatchSummary", "patch", "unpatch"]
 
 
 def patch(
-    model: nn.Module, *, quantize: str | None = None, skip: str | Iterable[str] = (), force: bool = False
+    model: nn.Module,
+    *,
+    quantize: str | None = None,
+    fp8_activations: str | None = None,
+    skip: str | Iterable[str] = (),
+    force: bool = False,
 ) -> PatchSummary:
     """Make a model's norms, activations, linear layers, experts and attention run on gokern, and return what was done.
 
@@ -36,9 +41,15 @@ def patch(
     `quantize`, "int8", "int4" or "fp8", also turns each linear layer into a `QuantizedLinear` and experts into
     `QuantizedExperts`, for good. Routers stay dense, and a language model's output layer always gets int8.
     Without it, the state dict's keys are unchanged.
+
+    A linear layer from `quantize="fp8"`, or from a checkpoint that declares so, also rounds its input to FP8 in
+    inference. `fp8_activations` says when: "auto" in 16-bit calls of over 128 rows on Hopper, "always" or "never".
+    None keeps each layer's setting, which starts as "auto".
     """
     _check_model("patch", model)
     _rounding.check("patch", quantize)
+    if fp8_activations is not None:
+        _rounding.check_fp8_activations("patch", fp8_activations)
     if not isinstance(force, bool):
         raise TypeError(f"patch: force is {force!r}, but must be True or False")
 
@@ -70,6 +81,8 @@ def patch(
     attention.register()
     unpatch(model)
     quantizing.carry_out(model, packed)
+    if fp8_activations is not None:
+        quantizing.set_fp8_activations(model, fp8_activations)
     for module, plan in plans.items():
         classes.carry_out(module, plan)
     return dataclasses.replace(summary, generate=_generation.switch_on(model, force, skipped))

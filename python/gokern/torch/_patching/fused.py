@@ -13,11 +13,14 @@ from torch import nn
 from ..._arrays._frameworks import autocast
 from ..._arrays._frameworks.torch import is_traced
 from ..._ops.elementwise import gelu_mul, silu_mul
+from ..._ops.fp8 import scaled_gated_linear, scaled_linear, scaled_multi_linear
 from ..._ops.matmul import linear
 from ..._ops.projections import gated_linear, multi_linear
 from ..._ops.quantized import quantized_linear
 from ..._ops.rows import add_layer_norm, add_rms_norm
+from .. import _fp8_inputs
 from .._quantized_linear import QuantizedLinear
+from .._tensors import is_exporting
 from . import attention, interface, layers, logits, loss, training
 from .formulas import Activation, Norm, Product, Rotary
 from .records import PLAIN, Premises, attribute, bypassable, hold, is_unobserved, suits
@@ -66,6 +69,11 @@ def _weights(parts: Any, x: Any) -> Any:
     return weights, biases
 
 
+def _in_fp8(parts: Any, x: Any) -> list[Any]:
+    """Return how each of some linear layers would quantise an input, or None for one that would not."""
+    return [_fp8_inputs.of_call(part, x) if type(part) is QuantizedLinear else None for part in parts]
+
+
 def _product(x: Any, operands: Any, activation: str | None, residual: Any) -> Any:
     if activation is None and type(operands[0]) in PLAIN:
         return layers.multiply(x, operands[0], operands[1], residual)
@@ -75,7 +83,7 @@ def _product(x: Any, operands: Any, activation: str | None, residual: Any) -> An
 
 def _trains(x: Any, weights: Any, biases: Any) -> bool:
     """Return whether dense products need a gradient. A program is exported for inference, even with gradients on."""
-    if not torch.is_grad_enabled() or torch.compiler.is_exporting():
+    if not torch.is_grad_enabled() or is_exporting():
         return False
     return all([type(weight) in PLAIN for weight in weights]) and needs_gradient(x, *weights, *biases)
 
@@ -89,13 +97,18 @@ def _apart(x: Any, weights: Any, biases: Any) -> Any:
 
 def projections(x: Any, *parts: Any) -> Any:
     """Return the results of linear layers, or None if they must be called."""
-    operands = _weights(parts, x)
-    if operands is None:
+    operands, (how, *others) = _weights(parts, x), _in_fp8(parts, x)
+    if operands is None or any([other != how for other in others]):
         return None
     weights, biases = operands
-    if _trains(x, weights, biases):
+    if how is not None:
+        codes, scales = _fp8_inputs.quantized(x, how)
+        joined = scaled_multi_linear(codes, scales, weights, biases, dtype=x.dtype)
+    elif _trains(x, weights, biases):
         return _apart(x, weights, biases)
-    return multi_linear(x, weights, biases).split_with_sizes([weight.shape[0] for weight in weights], -1)
+    else:
+        joined = multi_linear(x, weights, biases)
+    return joined.split_with_sizes([weight.shape[0] for weight in weights], -1)
 
 
 def _gate(activation: Any, gate: Any, up: Any, force: bool, consumer: Any) -> Any:
@@ -124,9 +137,12 @@ def gated(block: Any, gate: Any, activation: Any, up: Any, x: Any, consumer: Any
     kind = _activation(activation)
     if kind is None:
         return activation(gate(x)) * up(x)
-    operands = _weights((gate, up), x)
-    if operands is None or operands[0][0].shape != operands[0][1].shape:
+    operands, (how, other) = _weights((gate, up), x), _in_fp8((gate, up), x)
+    if operands is None or operands[0][0].shape != operands[0][1].shape or how != other:
         return _gate(activation, gate(x), up(x), block._gokern.force, consumer)
+    if how is not None:
+        arguments = *_fp8_inputs.quantized(x, how), *operands[0], *operands[1]
+        return scaled_gated_linear(*arguments, activation=kind, dtype=x.dtype)
     if _trains(x, *operands):  # gated_linear's backward pass would multiply again
         first, second = _apart(x, *operands)
         return _gate(activation, first, second, block._gokern.force, consumer)
@@ -148,7 +164,7 @@ def gated_halves(block: Any, both: Any, activation: Any, x: Any, gate_first: boo
 
 def activated(layer: Any, activation: Any, x: Any) -> Any:
     kind = _activation(activation)
-    operands = None if kind is None else _operands(layer, x)
+    operands = None if kind is None or _in_fp8([layer], x)[0] is not None else _operands(layer, x)
     if operands is None or _trains(x, operands[:1], operands[1:]):  # a fused backward pass multiplies again
         return activation(layer(x))
     return _product(x, operands, kind, None)
@@ -192,7 +208,10 @@ def plus(part: Any, dropouts: Any, residual: Any, /, *args: Any, **kwargs: Any) 
         else:
             operands = layers.product_operands(part, record, x) if type(record.formula) is Product else None
         if operands is not None and _is_result(residual, x, operands[0]):
-            return _product(x, operands, None, residual)
+            if (how := _in_fp8([part], x)[0]) is None:
+                return _product(x, operands, None, residual)
+            codes, scales = _fp8_inputs.quantized(args[0], how)
+            return scaled_linear(codes, scales, operands[0], None, operands[1], residual=residual, dtype=residual.dtype)
     return residual + _dropped(dropouts, part(*args, **kwargs))
 
 

@@ -9,7 +9,7 @@ from ..._ops import quantized as _quantized
 from .._pretrained import GUARDED
 from .._pretrained import refuse_to_save as refuse_to_save
 from .._quantized_experts import QuantizedExperts, check_weights
-from .._quantized_linear import QuantizedLinear
+from .._quantized_linear import QuantizedLinear, QuantizedModule
 from . import classes, experts
 from .formulas import Experts, Product
 from .queries import formula_of
@@ -48,11 +48,20 @@ def describe(packed: Packed) -> dict[nn.Module, str]:
 
 def carry_out(model: nn.Module, packed: Packed) -> None:
     for module, weights in packed.items():
-        (_become_quantized if len(weights) == 1 else become_quantized_experts)(module, *weights)
+        if len(weights) == 1:
+            _become_quantized(module, weights[0], _rounding.activations(weights[0]._format))
+        else:
+            become_quantized_experts(module, *weights)
     for module in model.modules() if packed else ():  # other libraries' models have this method too
         saves = hasattr(type(module), "save_pretrained") and not _is_pefts(module)  # which saves only its adapters
         if saves and not hasattr(type(module), GUARDED) and any(part in packed for part in module.modules()):
             vars(module)["save_pretrained"] = refuse_to_save
+
+
+def set_fp8_activations(model: nn.Module, when: str) -> None:
+    for module in model.modules():
+        if isinstance(module, QuantizedModule):
+            module.fp8_activations = when
 
 
 def _is_pefts(module: nn.Module) -> bool:
@@ -96,9 +105,9 @@ def _output_layers(model: Any) -> list[nn.Module]:
     return [layer for child in model.children() for layer in _output_layers(child)]
 
 
-def _become_quantized(module: Any, weight: _quantized.QuantizedWeight) -> None:
+def _become_quantized(module: Any, weight: _quantized.QuantizedWeight, activations: tuple[Any, ...] | None) -> None:
     del module.weight
-    module.__class__ = QuantizedLinear
+    module.__class__, module.activations = QuantizedLinear, activations
     module.out_features, module.in_features = weight.shape
     module._hold(weight._packed, weight._order, weight._format)
 

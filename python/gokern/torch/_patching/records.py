@@ -11,15 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
-from ..._arrays._frameworks.torch import TRACING_TENSORS
 from ..._runtime import _dtypes
-from ..._runtime._dynamo import constant
+from .._tensors import PLAIN as PLAIN
+from .._tensors import is_hopper
 from .formulas import Layer
 from .tracing import Global
 
 ORIGINAL = "_gokern_original"  # a patched class's base. A pickle of the first release has it in each instance.
 RECORD = "_gokern"  # the attribute that holds a module's `Record`
-PLAIN = frozenset({Tensor, nn.Parameter}) | TRACING_TENSORS
 FLOATS = tuple(getattr(torch, name) for name in _dtypes.FLOATS)
 
 
@@ -110,14 +109,4 @@ def has_tensor_cores(x: Tensor) -> bool:
         return False
     size = x.dtype.itemsize
     narrow = size == 2 or (size == 4 and torch.is_grad_enabled() and torch.is_autocast_enabled("cuda"))
-    return narrow and _is_hopper(x.device.index)
-
-
-_hoppers: dict[int, bool] = {}
-
-
-@constant
-def _is_hopper(device: int) -> bool:
-    if device not in _hoppers:
-        _hoppers[device] = torch.cuda.get_device_capability(device) == (9, 0)
-    return _hoppers[device]
+    return narrow and is_hopper(x.device.index)
