@@ -293,7 +293,7 @@ template <class Config> struct ScaledWgmma : Config {
         Reduction::reduce(s.stages, totals[0], store_quad, &s.exchange);
       } else {
         // Unless it comes in pairs, a whole chunk's residual would not fit the registers.
-        constexpr int width = Config::Paired || !Config::HasResidual || tile_n <= 128 ? MmaN : MmaN % 32 ? 8 : 32;
+        constexpr int width = Config::Paired || !Config::HasResidual || tile_n <= 128 ? MmaN : MmaN % 16 ? 8 : 16;
 #pragma unroll
         for (int j = 0; j < tile_n; j += width) {
           Epilogue epilogue(p.job, tile.m0, warp, tile.n0 + j);

@@ -25,9 +25,9 @@ func (q quantizing) planGPU(b *ops.Builder) error {
 		q.block[0] = 1
 	}
 	inRows := q.block[0] == 1 && q.block[1] != 1 && q.x.Count()/width <= ops.MaxCoordinate
-	// The operands of a norm or a gate take the registers of as many values again.
+	// The operands of a norm or a gate take the registers of as many values again, and more if they come one by one.
 	a := &arranger{workspace: onGPU{b}, denseRows: true}
-	if !inRows || q.x.Type == tensor.Float64 || width > widestRow>>ops.Bit(q.x.Type == tensor.Float32 || q.from == rms) {
+	if !inRows || q.x.Type == tensor.Float64 || width > widestRow>>ops.Bit(q.x.Type == tensor.Float32 || q.from == rms || !q.inVectors()) {
 		q = q.unfused(a)
 	}
 	if wide := q.x; wide.Type == tensor.Float64 {
@@ -45,7 +45,7 @@ func (q quantizing) planGPU(b *ops.Builder) error {
 
 // inVectors reports whether every run is one access.
 func (q quantizing) inVectors() bool {
-	return q.x.Shape[2]%runLength == 0 && !slices.ContainsFunc([]ops.View{q.x, q.other, q.weight, q.codes, q.sum}, func(v ops.View) bool {
+	return q.x.Shape[q.x.Rank()-1]%runLength == 0 && !slices.ContainsFunc([]ops.View{q.x, q.other, q.weight, q.codes, q.sum}, func(v ops.View) bool {
 		return v.Present() && !ops.InVectors(v, min(runLength, ops.Alignment/v.Type.Size()))
 	})
 }

@@ -101,6 +101,8 @@ def _twins(torch: Any, row: Row, device: str, dtype: str) -> tuple[Any, Any]:
     config = transformers.AutoConfig.for_model(**_SHAPES[row.shape])
     with seeded_on(torch, device):
         plain = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
+    if row.quantize == "fp8":
+        _steady(torch, plain)
     patched = copy.deepcopy(plain, {id(weight): weight for weight in plain.parameters()})
     if (loop := ours.patch(patched, quantize=row.quantize, force=device == "cpu").generate) != "the decoder":
         raise RuntimeError(f"generate runs {loop}")
@@ -108,6 +110,17 @@ def _twins(torch: Any, row: Row, device: str, dtype: str) -> tuple[Any, Any]:
         if isinstance(layer, ours.QuantizedLinear):
             plain.get_submodule(name).weight = torch.nn.Parameter(gk.dequantize(layer.weight))
     return plain, patched
+
+
+def _steady(torch: Any, model: Any) -> None:
+    """Make the embedding as large as all that the layers add to it.
+
+    Otherwise random layers magnify each other's errors, and FP8 activations put the logits as far off as a fault does.
+    """
+    sums, embedding = [], model.get_input_embeddings().weight
+    with model.model.norm.register_forward_pre_hook(lambda _, inputs: sums.append(inputs[0])):
+        model.model(_text(torch, model, 1, 16).to(model.device), use_cache=False)
+    embedding *= sums[0].float().std() / embedding.float().std()
 
 
 def _described(patched: Any, positions: int) -> Any:
