@@ -1,6 +1,7 @@
 """Which layers round their inputs to FP8, and when: in a patched model, its `generate`, and `Decoder`."""
 
 import copy
+import importlib
 import pickle
 from unittest import mock
 
@@ -8,7 +9,6 @@ import pytest
 import torch
 
 import gokern as gk
-from checkpoints.published import FORMATS, compressed, publish
 from gokern._decoder import _rounding
 from gokern.torch import QuantizedLinear, from_pretrained, patch
 from support.harness import each
@@ -85,17 +85,24 @@ def test_layers_of_one_product_may_differ():
     assert_rounded_alike(found, reference, rounding(reference, spared=("k_proj", "up_proj")))
 
 
+@pytest.fixture
+def published():
+    """Imported late, since it skips where compressed-tensors is missing."""
+    return importlib.import_module("checkpoints.published")
+
+
 @each("format, columns", [("fp8 blocks", 128), ("fp8 static", None)])
-def test_a_checkpoint_that_declares_them(format, columns, tmp_path):
-    reference, text = publish(tmp_path, FORMATS[format]()), [token % 64 for token in TEXT]
+def test_a_checkpoint_that_declares_them(format, columns, published, tmp_path):
+    reference, text = published.publish(tmp_path, format), [token % 64 for token in TEXT]
     model = from_pretrained(tmp_path, fp8_activations="always", force=True)
     decoder = gk.Decoder.load(tmp_path, device="cpu", fp8_activations="always")
     assert_rounded_alike(three_ways(model, decoder, text), reference, rounding(reference, columns), text)
 
 
 @each("inputs, group_size", [(None, 128), ({"type": "float", "dynamic": True, "strategy": "token"}, 32)])
-def test_a_checkpoint_of_weights_alone_or_in_other_groups(inputs, group_size, tmp_path):
-    reference = publish(tmp_path, compressed("float-quantized", inputs, type="float", group_size=group_size))
+def test_a_checkpoint_of_weights_alone_or_in_other_groups(inputs, group_size, published, tmp_path):
+    format = published.compressed("float-quantized", inputs, type="float", group_size=group_size)
+    reference = published.publish(tmp_path, format)
     model = from_pretrained(tmp_path, fp8_activations="always", force=True)
     for logits in three_ways(model, gk.Decoder.load(tmp_path, device="cpu", fp8_activations="always"), [5, 17, 3]):
         torch.testing.assert_close(logits, logits_of(reference, [5, 17, 3])[-1], atol=2e-4, rtol=0)
@@ -105,8 +112,7 @@ def test_a_decoder_does_so_at_many_rows_of_16_bits_on_hopper(tmp_path):
     make(num_hidden_layers=1).save_pretrained(tmp_path)
 
     def steps(batch, device="sim", dtype="bfloat16", **options):
-        quantize = mock.patch("gokern._decoder._loading.quantize", on_the_host)
-        with quantize:
+        with mock.patch("gokern._decoder._loading.quantize", on_the_host):
             decoder = gk.Decoder.load(tmp_path, device=device, dtype=dtype, quantize="fp8", **options)
         return [call["operation"] for call in decoder.explain(batch).calls]
 
