@@ -219,6 +219,21 @@ def test_it_compiles_whole_and_keeps_its_fusions(quantize, device):
     assert [targets.count(f"gokern.{name}.default") for name in names] == [1, 2, 1, 1, 1]
 
 
+def test_a_compiled_block_that_trains_does_not_multiply_again():
+    mlps, targets = [each.model.layers[0].mlp for each in patched(num_hidden_layers=1)], []
+
+    def backend(graph, example_inputs):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs)
+
+    torch.compiler.reset()
+    x = torch.randn(2, 128)
+    for mlp in torch.compile(mlps[0], fullgraph=True, backend=backend), mlps[1]:
+        mlp(x).sum().backward()
+    assert "gokern.multi_linear.default" in targets and "gokern.gated_linear.default" not in targets
+    torch.testing.assert_close(*([weight.grad for weight in mlp.parameters()] for mlp in mlps), rtol=1e-4, atol=1e-4)
+
+
 @each("family", ["gemma", "gpt2"])
 def test_a_compiled_block_notices_a_replaced_forward(family, monkeypatch):
     model, reference = patched(family, num_hidden_layers=1)
