@@ -26,6 +26,6 @@ def several_layers(operation: str, weights: Any, biases: Any) -> tuple[Any, ...]
     layers: tuple[Any, ...] = ()
     for i in range(count):
         if weights[i] is None:
-            raise TypeError(f"{operation}: weights[{i}] is None, but must be a weight")
+            raise TypeError(f"{operation}: weights[{i}] is None, but must be an array or a QuantizedWeight")
         layers += layer_arguments(weights[i], None if biases is None else biases[i])
     return layers + (None,) * (4 * (_MOST_WEIGHTS - count))

@@ -8,24 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._call._entry import caller
-from .quantized import QuantizedWeight
-
-_MOST_WEIGHTS = 3
-
-
-def _layer(weight: Any, bias: Any) -> tuple[Any, ...]:
-    if isinstance(weight, QuantizedWeight):
-        return weight._packed, weight._order, weight._text, bias
-    return weight, None, None, bias
-
-
-def _refusal(weights: Any, biases: Any) -> Exception:
-    for name, value in ("weights", weights), ("biases", () if biases is None else biases):
-        if not isinstance(value, (list, tuple)):
-            return TypeError(f"multi_linear: {name} is of type {type(value).__name__}, but must be a list or a tuple")
-    if not 0 < len(weights) <= _MOST_WEIGHTS:
-        return ValueError(f"multi_linear: there are {len(weights)} weights, but must be 1 to {_MOST_WEIGHTS}")
-    return ValueError(f"multi_linear: there are {len(weights)} weights and {len(biases)} biases, but must be as many")
+from ._layers import layer_arguments, several_layers
 
 
 def multi_linear(
@@ -42,17 +25,7 @@ def multi_linear(
 
     `biases` is None, or has an array or None for each weight.
     """
-    count = len(weights) if isinstance(weights, (list, tuple)) else 0
-    if not 0 < count <= _MOST_WEIGHTS or not (
-        biases is None or (isinstance(biases, (list, tuple)) and len(biases) == count)
-    ):
-        raise _refusal(weights, biases)
-    layers: tuple[Any, ...] = ()
-    for i in range(count):
-        if weights[i] is None:
-            raise TypeError(f"multi_linear: weights[{i}] is None, but must be an array or a QuantizedWeight")
-        layers += _layer(weights[i], None if biases is None else biases[i])
-    layers += (None,) * (4 * (_MOST_WEIGHTS - count))
+    layers = several_layers("multi_linear", weights, biases)
     return caller()("multi_linear", out, device, variant, x, *layers, precision)
 
 
@@ -73,5 +46,5 @@ def gated_linear(
 
     `activation` is as for `linear`. The weights may be the two halves of one array.
     """
-    layers = *_layer(gate, gate_bias), *_layer(up, up_bias)
+    layers = *layer_arguments(gate, gate_bias), *layer_arguments(up, up_bias)
     return caller()("gated_linear", out, device, variant, x, *layers, activation, precision)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._ops.quantized.format import parse
 from .._gradients import About, Gradient, Needs, Values, cast, run
+from ._gate import through_gate
 
 
 class Layer(NamedTuple):
@@ -69,16 +70,7 @@ def _multi(needs: Needs, grad: Tensor, x: Any, outputs: list[Any], *args: Any) -
 def _gated(needs: Needs, grad: Tensor, x: Tensor, *args: Any) -> Values:
     layers, (activation, precision) = _layers(args), args[-2:]
     gate, up = (layer.product(x, precision) for layer in layers)
-    if activation == "silu":
-        grads = run("silu_mul_backward", grad, gate, up)
-    elif activation in ("gelu", "gelu_tanh"):
-        grads = run("gelu_mul_backward", grad, gate, up, "none" if activation == "gelu" else "tanh")
-    elif activation == "relu":
-        of_gate = run("activation_backward", run("mul", grad, up), gate, 0.0, activation)
-        grads = of_gate, run("mul", grad, gate.relu())
-    else:
-        grads = run("mul", grad, up), run("mul", grad, gate)
-    return through_layers(needs, x, layers, grads, precision)
+    return through_layers(needs, x, layers, through_gate(grad, gate, up, activation), precision)
 
 
 _BY_TORCH = "the sums for the biases; a copy, if the rows cannot be viewed as a matrix"

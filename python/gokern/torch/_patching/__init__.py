@@ -14,7 +14,7 @@ from torch import nn
 from ..._decoder import _rounding
 from ..._runtime import _ahead
 from .. import _generation
-from . import attention, blocks, classes, quantizing, reasons
+from . import attention, blocks, classes, migration, quantizing, reasons
 from .classes import Plan
 from .classes import blank as blank
 from .formulas import Experts
@@ -80,6 +80,7 @@ def patch(
     _ahead.switch(wanted=True)
     attention.register()
     unpatch(model)
+    migration.prepare(model, packed)
     quantizing.carry_out(model, packed)
     if fp8_activations is not None:
         quantizing.set_fp8_activations(model, fp8_activations)
