@@ -48,7 +48,8 @@ _HARMLESS = frozenset(
     is_decoder add_cross_attention tie_encoder_decoder max_length min_length do_sample early_stopping num_beams
     num_beam_groups diversity_penalty temperature top_k top_p typical_p repetition_penalty length_penalty
     no_repeat_ngram_size encoder_no_repeat_ngram_size num_return_sequences output_scores return_dict_in_generate
-    remove_invalid_values output_router_logits router_aux_loss_coef router_jitter_noise""".split()  # noqa: SIM905
+    remove_invalid_values output_router_logits router_aux_loss_coef router_jitter_noise name_or_path model_name
+    _flash_attn_2_enabled""".split()  # noqa: SIM905
 )
 _HARMLESS |= set(_quantization.KEYS)  # which `Checkpoint` reads
 _OF_IMAGES = "vision_config", "mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index"
@@ -177,11 +178,15 @@ def _mixture(settings: Settings, family: str, count: int) -> Mixture:
         raise settings.wrong("num_experts", f"equal num_local_experts, {experts}")
     if (top_k := settings.count("num_experts_per_tok")) > experts:
         raise settings.wrong("num_experts_per_tok", f"be at most the number of experts, {experts}")
-    if family == "gpt_oss":  # whose published files have these for another implementation
+    fixed: dict[str, Any] = {}  # what published files set for another implementation
+    if family == "gpt_oss":
         settings.get("initial_context_length")
-        for name, value in ("experts_per_token", top_k), ("swiglu_limit", GPT_OSS_LIMIT), ("hidden_act", "silu"):
-            if settings.get(name, value) != value:
-                raise settings.wrong(name, f"be {value}")
+        fixed = {"experts_per_token": top_k, "swiglu_limit": GPT_OSS_LIMIT, "hidden_act": "silu"}
+    elif family == "qwen3_moe":
+        fixed = {"qkv_bias": False, "use_qk_norm": True, "shared_expert_intermediate_size": 0}
+    for name, value in fixed.items():
+        if settings.get(name, value) != value:
+            raise settings.wrong(name, f"be {str(value).lower()}")
     if family != "qwen3_moe":
         return Mixture(frozenset(range(count)), experts, settings.count("intermediate_size"), top_k, True)
     step, dense = settings.count("decoder_sparse_step", 1), settings.get("mlp_only_layers", [])

@@ -48,8 +48,15 @@ var avx2 = routines{
 	transpose:   [9]squaresRoutine{2: transpose16, 4: transpose32, 8: transpose64},
 	dot:         [typeCount]dotRoutine{tensor.Float32: dotF32, tensor.Float64: dotF64},
 	addScaled:   [typeCount]scaledRoutine{tensor.Float32: addScaledF32, tensor.Float64: addScaledF64},
+	addTaps:     [typeCount]tapsRoutine{tensor.Float32: addTapsF32, tensor.Float64: addTapsF64},
 	product:     [typeCount]productRoutine{tensor.Float32: productF32, tensor.Float64: productF64},
 	small:       [typeCount]func(smallStrip){tensor.Float32: smallF32, tensor.Float64: smallF64},
+
+	butterflies: [6]passRoutine{0: radixOdd, 2: radix2, 3: radix3, 4: radix4, 5: radix5},
+	mulComplex:  mulComplex,
+	mixMirrored: mixMirrored,
+	gather:      [typeCount]signalsRoutine{tensor.Float32: gatherF32, tensor.Float64: gatherF64},
+	scatter:     [typeCount]signalsRoutine{tensor.Float32: scatterF32, tensor.Float64: scatterF64},
 
 	exp:          [typeCount]unaryRoutine{tensor.Float32: expF32, tensor.Float64: expF64},
 	gelu:         [typeCount]unaryRoutine{tensor.Float32: geluF32, tensor.Float64: geluF64},
@@ -120,6 +127,8 @@ func dotF32(a, b unsafe.Pointer, n int) (done int, sum float64)
 func dotF64(a, b unsafe.Pointer, n int) (done int, sum float64)
 func addScaledF32(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
 func addScaledF64(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
+func addTapsF32(dst, src, starts, factors unsafe.Pointer, taps, bytes int)
+func addTapsF64(dst, src, starts, factors unsafe.Pointer, taps, bytes int)
 func productF32(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 func productF64(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 func smallF32(strip smallStrip)
@@ -139,3 +148,15 @@ func biasGeluTanhF32(dst, a, b unsafe.Pointer, n int) int
 func biasGeluTanhF64(dst, a, b unsafe.Pointer, n int) int
 func siluMulF32(dst, a, b unsafe.Pointer, n int) int
 func siluMulF64(dst, a, b unsafe.Pointer, n int) int
+
+func radix2(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.Pointer, radix int)
+func radix3(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.Pointer, radix int)
+func radix4(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.Pointer, radix int)
+func radix5(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.Pointer, radix int)
+func radixOdd(dst, src, twiddles unsafe.Pointer, groups, bytes int, roots unsafe.Pointer, radix int)
+func mulComplex(dst, a, b unsafe.Pointer, n int, sign float64) int
+func mixMirrored(upper, lower, factors unsafe.Pointer, rows, bytes int, scale float64) int
+func gatherF32(block, signals unsafe.Pointer, line int64, loops *[2]loop, re, im float64)
+func gatherF64(block, signals unsafe.Pointer, line int64, loops *[2]loop, re, im float64)
+func scatterF32(block, signals unsafe.Pointer, line int64, loops *[2]loop, re, im float64)
+func scatterF64(block, signals unsafe.Pointer, line int64, loops *[2]loop, re, im float64)
