@@ -62,6 +62,19 @@ template <class Config> struct CrossEntropyRows : Config {
     }
   };
 
+  __device__ static T factor_of(const Params &p, i64 offset) {
+    T factor = p.has_grads ? p.grads[offset] * T(p.scale) : T(p.scale);
+    if (p.has_count) factor = divide(factor, *p.count);
+    return factor;
+  }
+
+  // The loss, less log(row.sum).
+  __device__ static T below_max(const Params &p, const Summary &row, T of_target, T smoothing) {
+    T loss = row.max - of_target;
+    if (smoothing != 0) loss = (1 - smoothing) * loss + smoothing * (row.max - row.total * T(p.inverse_classes));
+    return loss;
+  }
+
   // The blocks of a cluster must meet again before any ends.
   __device__ static Summary merge_in_row(Summary mine, const Cluster &cluster) {
     __shared__ Summary of_warps[Threads / 32];
@@ -109,8 +122,7 @@ template <class Config> struct CrossEntropyRows : Config {
     i64 target = p.targets[place.offset[2]];
     bool ignored = target == p.ignore_index, valid = u64(target) < classes;
     T target_logit = valid ? convert<T>(logits[target * from_step]) : 0;
-    T factor = p.has_grads ? p.grads[place.offset[4]] * T(p.scale) : T(p.scale);
-    if (p.has_count) factor = divide(factor, *p.count);
+    T factor = factor_of(p, place.offset[4]);
 
     Cap cap = {T(p.softcap), Capped ? divide(T(1), T(p.softcap)) : 0};
     Summary mine = {-infinity<T>(), 0, 0};
@@ -135,8 +147,7 @@ template <class Config> struct CrossEntropyRows : Config {
 
     T smoothing = p.smoothing, nan = infinity<T>() - infinity<T>();
     if (thread == 0 && p.has_losses) {
-      T loss = row.max - cap(target_logit);
-      if (smoothing != 0) loss = (1 - smoothing) * loss + smoothing * (row.max - row.total * T(p.inverse_classes));
+      T loss = below_max(p, row, cap(target_logit), smoothing);
       p.losses[place.offset[3]] = ignored ? 0 : valid ? loss + log(row.sum) : nan;
     }
     if constexpr (Gradient) {

@@ -40,8 +40,10 @@ CALLS = [
     ("mma", gemm(), F32, "first", (2, 6, 7, 9), 40, 2, SPLIT),
     ("mma", gemm(), F64, "last", (2, 5, 7, 9), 40, 3, {"stride": 2}),
     ("clear", gemm(), F32, "first", (1, 256, 3, 4), 40, 3, {"padding": (1, 0), "stride": (2, 1)}),
-    ("clear", gemm(unfold=2), F32, "last", (2, 8, 4, 5), 6, (2, 3), {"groups": 2, "padding": "same"}),
+    ("clear", gemm(unfold=2), F32, "last", (2, 6, 4, 5), 6, (2, 3), {"groups": 2, "padding": "same"}),
     ("wgmma", None, BF16, "first", (2, 96, 8, 9), 144, 1, {"groups": 2}),
+    ("pack", gemm(), BF16, "first", (2, 57, 7, 9), 24, (1, 3), {"groups": 3, "padding": 1}),
+    ("clear", gemm(pack=1), BF16, "last", (2, 15, 7, 9), 24, 3, {"groups": 3, "padding": 1}),
 ]
 
 
@@ -80,6 +82,7 @@ LAYERS = [
     ((8, 64, 1, 2000), 64, (1, 33), {"groups": 64, "padding": (0, 16)}),
     ((8, 64, 33, 33), 128, 3, {"groups": 64, "padding": 6, "dilation": 6}),
     *(((16, wide, 28, 28), wide, 3, {"groups": 32, "padding": 1}) for wide in (128, 256, 512)),
+    ((4, 28, 1, 3000), 6, (1, 184), {"padding": (0, 92)}),
     ((4, 64, 96, 96), 3, 3, {"padding": 1}),
     ((16, 3, 64, 64), 96, 8, {"stride": 8}),
     ((1, 1024, 7, 7), 96, 3, {"padding": 1}),

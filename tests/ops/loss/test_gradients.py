@@ -65,6 +65,36 @@ def test_masked_classes_and_a_nan_in_an_ignored_row(device):
     assert not got[:, :280].any() and not got[2].any() and got[:2, 280:].all()
 
 
+@pytest.mark.parametrize("device", ["sim:sm_90", SANITIZED])
+@pytest.mark.parametrize(("dtype", "classes"), [(BF16, 5), (F32, 300)])
+def test_short_rows_share_a_block_and_their_total_has_parts(device, dtype, classes):
+    rows = 1100 if classes < 8 else 11
+    logits, target, grad = 3 * normal((classes, rows), dtype, 0).T, targets(rows, classes), normal((rows,), F32, 1)
+    logits[0, 1 : classes // 2] = -math.inf
+    args, knobs = [logits, target, -100], {"short_rows": 2}
+    (got,) = run("cross_entropy_backward", device, [*args, "none", 0.1, grad], **knobs)
+    _, wanted, softmax, rest = of_logits(logits.double(), target, grad.double(), 0.1)
+    assert_close(got, wanted, softmax * (1 + logits.max().item()) + rest, dtype)
+    (mean,) = run("cross_entropy", device, [*args, "mean", None], total_parts=3, **knobs)
+    torch.testing.assert_close(mean, functional.cross_entropy(logits.float(), target))
+    logits[2], target[3] = math.nan, classes
+    (losses,) = run("cross_entropy", device, [*args, "none", 0.1], **knobs)
+    wanted = functional.cross_entropy(
+        logits.float(), target.clamp(max=classes - 1), reduction="none", label_smoothing=0.1
+    )
+    wanted[3] = math.nan
+    torch.testing.assert_close(losses, wanted, equal_nan=True)
+
+
+@pytest.mark.parametrize("device", [GPU])
+@each("transposed", [False, True])
+def test_millions_of_short_rows(device, transposed):
+    logits, target = normal((3_000_001, 21), F32, 0), targets(3_000_001, 21)
+    logits = logits.T.contiguous().T if transposed else logits
+    (mean,) = run("cross_entropy", device, [logits, target, -100, "mean", None])
+    torch.testing.assert_close(mean, functional.cross_entropy(logits.double(), target).float())
+
+
 def layer(tokens, classes, inputs, dtype):
     x, weight = normal((tokens, inputs), dtype, 0), normal((classes, inputs), dtype, 1) * 2 / inputs**0.5
     return x, weight, targets(tokens, classes), normal((classes,), dtype, 2)
@@ -101,6 +131,10 @@ def check_layer(device, arrays, *, rounds_logits=True, softcap=None, smoothing=N
 )
 def test_chunks_of_stored_logits(device, dtype):
     check_layer(device, layer(40, 771, 16, dtype), softcap=4.0, smoothing=0.1, chunk=16)
+
+
+def test_short_rows_of_stored_logits_become_their_gradient():
+    check_layer("sim:sm_80", layer(40, 27, 16, F16), softcap=4.0, smoothing=0.1, short_rows=2)
 
 
 @each("dtype", [BF16, F16, F32, F64])

@@ -25,6 +25,7 @@ var (
 		add(SampleArgs(tensor.BFloat16, true, 64, 192, 192, 56, 7, 1, 192)...)
 		add(SampleArgs(tensor.BFloat16, true, 32, 128, 128, 56, 3, 1, 32)...)
 		add(SampleArgs(tensor.BFloat16, true, 32, 128, 128, 56, 3, 1, 8)...)
+		add(SampleArgs(tensor.BFloat16, false, 32, 12, 16, 56, 3, 1, 1)...)
 		add(SampleArgs(tensor.Float32, true, 64, 128, 128, 28, 3, 1, 1)...)
 	})
 )

@@ -16,6 +16,10 @@ const bytesPerNs = 2500
 
 func (j job) fastest(gpu *driver.Properties) ops.Variant {
 	if j.refusal(gpu, depthwise) == "" {
+		// A thread of conv/planes.cuh has 16 results or more, for which a small call would wait if the filter is large.
+		if rowMajor(j.x) && j.taps() > 32 && j.out.Count() < 2048*gpu.SMs && j.refusal(gpu, strips) == "" {
+			return strips
+		}
 		return depthwise
 	}
 	product := registerTiled
@@ -101,13 +105,17 @@ func (j job) productTime(gpu *driver.Properties, onTensorCores bool) float64 {
 		return time + copyTime(bytesOf(j.x)) + 2*copyTime(float64(j.groups*j.pixels()*j.terms()*size))
 	}
 	growth := float64(j.alignedChannels(onTensorCores)) / float64(j.weight.Shape[channelAxis])
+	var operands float64
 	for i, v := range []ops.View{j.x, j.weight, j.out} {
-		switch {
-		case i < 2 && growth > 1: // cleared, and then filled
-			time += copyTime(growth*bytesOf(v)) + copyTime(bytesOf(v))
-		case !tensor.Dense(v.Type, v.Shape, channelsLast).SameElements(v.Layout) && (i < 2 || how != withHalo):
+		switch inPlace := tensor.Dense(v.Type, v.Shape, channelsLast).SameElements(v.Layout); {
+		case i < 2 && (growth > 1 || !inPlace):
+			operands += growth * bytesOf(v)
+		case !inPlace && how != withHalo:
 			time += copyTime(bytesOf(v))
 		}
 	}
-	return time
+	if growth > 1 && !j.worthPacking(int64(operands), true) { // they are cleared first
+		operands += operands / growth
+	}
+	return time + copyTime(operands)*float64(ops.Bit(operands > 0))
 }

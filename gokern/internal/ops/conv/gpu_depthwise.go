@@ -58,9 +58,9 @@ func (j job) planPlanes(b *ops.Builder) bool {
 		return false
 	}
 	tileH, tileW = b.Knob("tile_h", tileH, 1, 16), b.Knob("tile_w", tileW, 1, 32)
-	items := threads * b.Knob("tiles_per_thread", 2+2*ops.Bit(oneRow), 1, 16)
-
 	across, down := ops.CeilDiv(to[1], tileW), ops.CeilDiv(to[0], tileH)
+	items := threads * b.Knob("tiles_per_thread", min(ops.CeilDiv(planes*across*down, 2*threads*b.GPU.SMs), 2+2*ops.Bit(oneRow)), 1, 16)
+
 	var x box
 	var in, out int64
 	for ; items > 0 && (in == 0 || in+out > maxBytes); items /= 2 {
@@ -190,8 +190,10 @@ func (j job) planSliding(b *ops.Builder) error {
 	}
 	// Cutting the height into more tiles reads halo rows twice, but fills the GPU.
 	tilesW := ops.CeilDiv(to[1], s.tileW)
-	tilesH := ops.CeilDiv((32<<10)/j.taps()*b.GPU.SMs, j.x.Shape[batchAxis]*tilesW*vectors)
-	rowsPerThread := b.Knob("rows_per_thread", ops.CeilDiv(to[0], max(min(tilesH, to[0]/max((filter[0]*filter[0]+5)/j.stride[0], 4*s.prefetchRows-2)), 1)), 1, maxSide)
+	columns := j.x.Shape[batchAxis] * tilesW * vectors
+	tilesH := min(ops.CeilDiv((32<<10)/j.taps()*b.GPU.SMs, columns), to[0]/max((filter[0]*filter[0]+5)/j.stride[0], 4*s.prefetchRows-2))
+	tilesH = max(tilesH, min(threads*b.GPU.SMs/columns, to[0]/2), 1) // on SMs that would be idle, halos cost nothing
+	rowsPerThread := b.Knob("rows_per_thread", ops.CeilDiv(to[0], tilesH), 1, maxSide)
 	tilesH = ops.CeilDiv(to[0], rowsPerThread)
 	items, blocks := j.x.Shape[batchAxis]*tilesH*tilesW, ops.CeilDiv(vectors, lanes)
 	step := j.staticStride(b, s.tileW)

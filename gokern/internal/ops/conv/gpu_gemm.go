@@ -12,34 +12,12 @@ import (
 
 // This file plans a convolution as a matrix product, whose kernels want channels last. Other arrays go through scratch.
 
-var channelsLast = []int{batchAxis, heightAxis, widthAxis, channelAxis}
-
 // inGroups returns a view with its channels split by group: (n, groups, channels, h, w).
 func inGroups(v ops.View, groups int64) ops.View {
 	v = v.WithAxis(channelAxis)
 	v.Shape[1], v.Shape[2] = groups, v.Shape[2]/groups
 	v.Strides[1] = v.Shape[2] * v.Strides[2]
 	return v
-}
-
-// dense returns the view, or a copy of it, with dense channels last. Zeros pad each of its groups to so many channels.
-func dense(b *ops.Builder, v ops.View, groups, channels int64, aligned bool) ops.View {
-	shape := slices.Clone(v.Shape)
-	shape[channelAxis] = groups * channels
-	layout := tensor.Dense(v.Type, shape, channelsLast)
-	if layout.SameElements(v.Layout) && (v.Phase == 0 || !aligned) {
-		return v.With(layout)
-	}
-	var to ops.View
-	if layout.Count() > v.Count() {
-		to = b.Zeroed(layout.Bytes()).With(layout)
-	} else {
-		to = b.Scratch(layout)
-	}
-	from, part := inGroups(v, groups), inGroups(to, groups)
-	part.Shape = from.Shape
-	elementwise.Copy(b, part, from)
-	return to
 }
 
 // asMatrices returns images as (groups, pixels, channels), and whether their strides allow that.
@@ -134,13 +112,16 @@ func (j job) worthUnfolding(gpu *driver.Properties, channels int64, suitsTMA boo
 		return true // it is no larger than a copy of x with its few channels padded
 	}
 	blocks, leastTerms := j.groups*ops.CeilDiv(j.pixels(), 64)*ops.CeilDiv(j.outputs(), 64), int64(1024)
+	perTerm := 20.0 // nanoseconds, in a block that takes the whole sum
 	switch {
 	case j.x.Type.Size() == 2 && suitsTMA: // a cluster splits k
-		blocks, leastTerms = blocks*gpu.Cluster, 1<<14
+		blocks, leastTerms, perTerm = blocks*gpu.Cluster, 1<<14, 3/float64(gpu.Cluster)
 	case j.x.Type.Size() == 2:
-		leastTerms = 4096
+		leastTerms, perTerm = 4096, 6
 	}
-	return 2*blocks <= gpu.SMs && j.terms() >= leastTerms
+	// The patches are written and read, and gathered at about half of memory's speed.
+	copying := 4 * float64(j.groups*j.pixels()*j.x.Type.Size()) / bytesPerNs
+	return 2*blocks <= gpu.SMs && j.terms() >= leastTerms && copying < perTerm*(1-float64(blocks)/float64(gpu.SMs))
 }
 
 func (j job) planGemm(b *ops.Builder, onTensorCores bool) error {
@@ -155,7 +136,7 @@ func (j job) planGemm(b *ops.Builder, onTensorCores bool) error {
 	case withHalo:
 		t, _ := j.chooseHaloTiling(b.GPU)
 		channels := j.alignedChannels(true)
-		j.x, j.weight = dense(b, j.x, j.groups, channels, true), dense(b, j.weight, 1, channels, true)
+		j.x, j.weight = j.denseOperands(b, channels, channels, true)
 		return j.planHalo(b, t)
 	case byImage:
 		return j.multiplyByImage(b)
@@ -195,12 +176,14 @@ func (j job) multiply(b *ops.Builder, out ops.View, onTensorCores bool, how rout
 		x, weight := j.unfold(b)
 		return matmul.MultiplyAt(b, j.precision, j.name, x, out, j.filters(weight), j.biasLike(out))
 	}
-	channels := j.alignedChannels(onTensorCores)
-	p := j.im2col(dense(b, j.x, j.groups, channels, onTensorCores), channels)
+	aligned := onTensorCores && (how != pointwise || j.x.Type != tensor.Float64) // a plain product gathers that itself
+	channels := j.alignedChannels(aligned)
+	ofWeight := channels
 	if how == byTMA {
-		p.Channels = ops.RoundUp(channels, j.tmaChannels())
+		ofWeight = ops.RoundUp(channels, j.tmaChannels())
 	}
-	weight := j.filters(dense(b, j.weight, 1, p.Channels, onTensorCores))
+	images, weight := j.denseOperands(b, channels, ofWeight, aligned)
+	p, weight := j.im2col(images, ofWeight), j.filters(weight)
 	if how == pointwise {
 		x, _ := asMatrices(p.Images, j.groups)
 		return matmul.MultiplyAt(b, j.precision, j.name, x, out, weight, j.biasLike(out))
@@ -222,7 +205,7 @@ func planeMatrices(v ops.View, groups int64) (ops.View, bool) {
 func (j job) multiplyByImage(b *ops.Builder) error {
 	x, _ := planeMatrices(j.x, j.groups)
 	out, _ := planeMatrices(j.out, j.groups)
-	weight := j.filters(dense(b, j.weight, 1, j.weight.Shape[channelAxis], false))
+	weight := j.filters(j.denseWeight(b))
 	weight.Layout = weight.BroadcastTo(slices.Concat(x.Shape[:1], weight.Shape))
 	return matmul.MultiplyAt(b, j.precision, j.name, x, out, weight, j.biasLike(out))
 }
@@ -241,7 +224,7 @@ func (j job) paddedShape() tensor.Shape {
 func (j job) unfold(b *ops.Builder) (patches, weight ops.View) {
 	order, terms := []int(nil), []int{4, 5, 6}
 	if weight = j.weight; !rowMajor(weight) {
-		order, terms, weight = channelsLast, []int{5, 6, 4}, dense(b, weight, 1, weight.Shape[channelAxis], false)
+		order, terms, weight = channelsLast, []int{5, 6, 4}, j.denseWeight(b)
 	}
 	x := j.x
 	if padded := tensor.Dense(x.Type, j.paddedShape(), order); padded.Count() > x.Count() {
@@ -258,7 +241,14 @@ func (j job) unfold(b *ops.Builder) (patches, weight ops.View) {
 			x.Strides[channelAxis], j.dilation[0] * row, j.dilation[1] * column,
 		},
 	})
-	patches = b.Scratch(tensor.Dense(x.Type, windows.Shape, append([]int{0, 1, 2, 3}, terms...)))
-	elementwise.Copy(b, patches, windows)
-	return patches.With(tensor.Dense(x.Type, tensor.Shape{j.groups, j.pixels(), j.terms()}, nil)), weight
+	// Each patch is aligned, or the product would copy them all again.
+	pitch := ops.RoundUp(j.terms(), ops.Alignment/x.Type.Size())
+	patches = b.Scratch(tensor.Dense(x.Type, tensor.Shape{j.groups, j.pixels(), pitch}, nil))
+	patches.Shape[2] = j.terms()
+	to := tensor.Dense(x.Type, windows.Shape, append([]int{0, 1, 2, 3}, terms...))
+	for axis := range 4 {
+		to.Strides[axis] = to.Strides[axis] / j.terms() * pitch
+	}
+	elementwise.Copy(b, patches.With(to), windows)
+	return patches, weight
 }

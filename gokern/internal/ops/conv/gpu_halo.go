@@ -70,12 +70,19 @@ func (j job) chooseHaloTiling(gpu *driver.Properties) (t haloTiling, suits bool)
 	if j.haloTilesN()*8 > mostHaloOutputs || j.taps()*j.haloUnits() > 1024 {
 		return t, false
 	}
+	if t, suits = j.haloTilingWithin(gpu, min(gpu.SharedPerBlock, 110<<10)); suits {
+		return t, true
+	}
+	return j.haloTilingWithin(gpu, gpu.SharedPerBlock) // for a long filter, though an SM then has one block
+}
+
+func (j job) haloTilingWithin(gpu *driver.Properties, bytes int64) (t haloTiling, suits bool) {
 	// A block's groups should fill a cache line.
 	t.groups = min(ops.PowerOfTwo(j.groups), ops.PowerOfTwo(ops.CeilDiv(8, j.haloUnits())))
 	for t.tilesM = 8 >> ops.Bit(j.haloTilesN() > 2); ; t.tilesM /= 2 {
 		t = j.withBox(t)
 		_, _, boxes := j.boxes(t)
-		roomy := j.haloBytes(t) <= min(gpu.SharedPerBlock, 110<<10-38<<10*ops.Bit(t.tilesM > 4))
+		roomy := j.haloBytes(t) <= bytes && (t.tilesM <= 4 || j.haloBytes(t) <= 72<<10)
 		if t.tilesM == 1 || (roomy && boxes*ops.CeilDiv(j.groups, t.groups) >= 2*gpu.SMs) {
 			_, _, patch := j.patch(t)
 			return t, roomy && patch <= 2*t.pixels()*j.taps()

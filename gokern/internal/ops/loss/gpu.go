@@ -64,6 +64,9 @@ func (r rows) vectorWidth() int64 {
 	return 1
 }
 
+// mostShortClasses bounds the rows of kernels/loss/short_rows.cuh.
+const mostShortClasses = 512
+
 func (g *onGPU) rows(r rows) {
 	b, last, t := g.part("rows"), r.logits.Rank()-1, r.logits.Type
 	classes, vector, gradient := r.logits.Shape[last], r.vectorWidth(), r.gradient.Or(r.logits)
@@ -84,13 +87,23 @@ func (g *onGPU) rows(r rows) {
 
 	losses, grads := r.losses.Or(r.target), r.grad.Or(r.target)
 	loops := ops.NewLoops(-1, r.logits.With(r.logits.Without(last)), gradient.With(gradient.Without(last)), r.target, losses, grads)
-	b.Launch(ops.Kernel{
+	kernel := ops.Kernel{
 		Name: fmt.Sprintf("cross_entropy_%sx%d", t.Short(), vector), Header: "loss/rows.cuh", Design: "CrossEntropyRows",
 		Config: ops.Config{
 			"Element": t, "Target": r.target.Type, "Capped": capped, "Gradient": r.gradient.Present(), "Rank": loops.KernelRank(),
 			"Threads": most, "Resident": resident, "Unroll": unroll, "VectorWidth": vector,
 		},
-	}, geometry, new(ops.Params).Address("logits", r.logits).Address("gradient", gradient).Address("targets", r.target).
+	}
+	if classes <= mostShortClasses && b.Switch("short_rows", r.target.Count() >= 16*b.GPU.SMs) {
+		lanes := min(ops.PowerOfTwo(ops.CeilDiv(classes, unroll)), ops.WarpSize)
+		if loops.Inner(0) == t.Size() && r.target.Count() >= 256*b.GPU.SMs {
+			lanes = 1 // the logits are transposed, so neighbouring rows coalesce
+		}
+		kernel.Name, kernel.Header, kernel.Design = "cross_entropy_short_"+t.Short(), "loss/short_rows.cuh", "CrossEntropyShortRows"
+		kernel.Config["Lanes"], kernel.Config["VectorWidth"] = lanes, 1
+		geometry = ops.Grid(r.target.Count(), most/lanes, most)
+	}
+	b.Launch(kernel, geometry, new(ops.Params).Address("logits", r.logits).Address("gradient", gradient).Address("targets", r.target).
 		Address("losses", losses).Address("grads", grads).Address("count", r.count.Or(r.target)).
 		Bool("has_losses", r.losses.Present()).Bool("has_grads", r.grad.Present()).Bool("has_count", r.count.Present()).
 		Int("classes", classes).Stride("logits_step", r.logits, last).Stride("gradient_step", gradient, last).
@@ -105,10 +118,25 @@ func (g *onGPU) total(c call, out, losses ops.View) {
 		target, summed = out.With(tensor.Layout{Type: target.Type}), out
 	}
 	loops := ops.NewLoops(-1, target, summed)
-	g.Launch(ops.Kernel{
+	kernel := ops.Kernel{
 		Name: "loss_total_" + out.Type.Short(), Header: "loss/total.cuh", Design: "LossTotal",
 		Config: ops.Config{"Element": out.Type, "Target": target.Type, "Rank": loops.KernelRank()},
-	}, ops.Grid(1, 1, ops.MaxThreads), new(ops.Params).Address("out", out).Address("targets", target).Address("losses", summed).
+	}
+	params := new(ops.Params).Address("out", out).Address("targets", target).Address("losses", summed).
 		Bool("has_losses", losses.Present()).Bool("mean", c.reduction == "mean").Int("rows", c.target.Count()).
-		Int("ignore_index", c.ignoreIndex).Walk("walk", loops))
+		Int("ignore_index", c.ignoreIndex).Walk("walk", loops)
+	parts := int64(1)
+	if rows := c.target.Count(); rows > 1<<16 {
+		parts = min(rows/(4*ops.MaxThreads), 2*g.GPU.SMs, ops.MaxThreads)
+	}
+	if parts = g.Knob("total_parts", parts, 1, ops.MaxThreads); parts == 1 {
+		g.Launch(kernel, ops.Grid(1, 1, ops.MaxThreads), params)
+		return
+	}
+	kernel.Design = "LossTotalInParts"
+	totals := g.scratch(tensor.Float64, parts, 2)
+	for last, blocks := range []int64{parts, 1} {
+		g.Launch(kernel, ops.Grid(blocks, 1, ops.MaxThreads),
+			new(ops.Params).Struct("all", params).Address("totals", totals).Int("parts", parts).Int("last", int64(last)))
+	}
 }

@@ -18,6 +18,7 @@ var CrossEntropy = define(crossEntropy, &ops.Op{
 		for _, t := range tensor.Floats {
 			add(sampleOfLogits(samples.Array(t, 4096, 50257))...)
 		}
+		add(sampleOfLogits(samples.Array(tensor.BFloat16, 1<<20, 21))...)
 	},
 })
 
@@ -29,6 +30,7 @@ var CrossEntropyBackward = define(crossEntropy, &ops.Op{
 		for _, t := range []tensor.DType{tensor.Float32, tensor.Float64} {
 			add(append(sampleOfLogits(samples.Array(t, 4096, 50257)), samples.Array(t))...)
 		}
+		add(append(sampleOfLogits(samples.Array(tensor.Float32, 1<<20, 21)), samples.Array(tensor.Float32))...)
 	},
 })
 

@@ -67,12 +67,7 @@ func Convolve(b *ops.Builder, name string, p Im2col, out, weight, bias ops.View,
 	return j.planWhole(b, variant)
 }
 
-// Multiply plans the same where a is a plain batch of matrices.
-func Multiply(b *ops.Builder, name string, a, out, weight, bias ops.View) error {
-	return MultiplyAt(b, ops.Exact, name, a, out, weight, bias)
-}
-
-// MultiplyAt is [Multiply] at a precision, which is what [ops.PrecisionOf] gives.
+// MultiplyAt plans the same where a is a plain batch of matrices. The precision is what [ops.PrecisionOf] gives.
 func MultiplyAt(b *ops.Builder, precision ops.Precision, name string, a, out, weight, bias ops.View) error {
 	j := job{name: name, out: out, a: a, b: weight, bias: bias, residual: ops.View{Layout: tensor.Layout{}.BroadcastTo(out.Shape)}}
 	j.tf32, j.tf32x3 = precision == ops.TF32, precision == ops.TF32x3
