@@ -29,11 +29,10 @@ template <class Config> struct LossTotal : Config {
     }
   }
 
-  __device__ static void add_threads(f64 &sum, u32 &count) {
+  __device__ static void add_threads(u32 lane, f64 &sum, u32 &count) {
     __shared__ f64 sums[32];
     __shared__ u32 counts[32];
     auto add = [](u32 a, u32 b) { return a + b; };
-    u32 lane = threadIdx.x % 32;
     sum = LaneReduction<32>::sum(sum), count = LaneReduction<32>::reduce(count, add);
     if (lane == 0) sums[threadIdx.x / 32] = sum, counts[threadIdx.x / 32] = count;
     __syncthreads();
@@ -46,8 +45,8 @@ template <class Config> struct LossTotal : Config {
 
   __device__ static void run(const Params &p) {
     f64 sum = 0;
-    u32 count = 0;
-    add_rows(p, threadIdx.x, threads, sum, count), add_threads(sum, count), finish(p, sum, count);
+    u32 count = 0, lane = threadIdx.x % 32;
+    add_rows(p, threadIdx.x, threads, sum, count), add_threads(lane, sum, count), finish(p, sum, count);
   }
 };
 
@@ -66,7 +65,7 @@ template <class Config> struct LossTotalInParts : LossTotal<Config> {
     u32 count = 0;
     if (!p.last) Base::add_rows(p.all, blockIdx.x * Base::threads + threadIdx.x, p.parts * Base::threads, sum, count);
     else if (threadIdx.x < p.parts) sum = p.totals[threadIdx.x].at[0], count = p.totals[threadIdx.x].at[1];
-    Base::add_threads(sum, count);
+    Base::add_threads(threadIdx.x % 32, sum, count);
     if (p.last) Base::finish(p.all, sum, count);
     else if (threadIdx.x == 0) p.totals[blockIdx.x] = {sum, f64(count)};
   }
