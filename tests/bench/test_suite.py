@@ -20,12 +20,8 @@ def test_info(capsys):
 
 
 def test_the_suite(tmp_path, capsys):
-    families = set(FAMILIES) - {
-        "backward",
-        "workbench",
-        "model",
-        "sampled",
-    }  # the first is slow, and the rest need a GPU
+    tested_apart = {"backward", "drawn", "forward", "forward-eager", "stalls"}
+    families = set(FAMILIES) - tested_apart - {"workbench", "model", "sampled"}  # which need a GPU
     assert main(["bench", *families, "--quick", "--json", str(tmp_path / "all")]) == 0
     results = json.loads((tmp_path / "all").read_text())["results"]
     assert {result["family"] for result in results} == families
