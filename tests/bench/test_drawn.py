@@ -1,9 +1,10 @@
 """The benchmark's calls that are drawn afresh."""
 
 import json
+import threading
 
 from gokern.__main__ import main
-from gokern.bench._suite import draws
+from gokern.bench._suite import draws, precompile
 
 
 def titles(seed):
@@ -21,3 +22,14 @@ def test_each_call_is_checked_and_timed(tmp_path, capsys):
     results = json.loads((tmp_path / "drawn").read_text())["results"]
     assert [(result["seed"], len(result["ratios"])) for result in results] == [(3, 1)] * 12
     assert "--seed 3" in capsys.readouterr().out
+
+
+def test_kernels_are_compiled_on_other_threads_whatever_fails():
+    threads = []
+
+    def works():
+        return lambda: threads.append(threading.current_thread())
+
+    precompile.in_threads([works, lambda: 1 / 0, lambda: lambda: 1 / 0] * 20)
+    assert len(threads) == 20
+    assert threading.current_thread() not in threads

@@ -3,13 +3,14 @@
 import contextlib
 import os
 import pathlib
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import gokern as gk
 from gokern.__main__ import main
-from gokern._runtime import _ahead
+from gokern._runtime import _ahead, _library
 from support.standin import Child, isolated, on_both
 
 
@@ -39,6 +40,23 @@ def test_a_plain_call_compiles_only_its_own_kernel(driver):
     linear_of(7)
     _ahead.wait()
     assert driver.compilations <= 2
+
+
+@isolated(GOKERN_COMPILE_AHEAD=1)
+def test_nothing_is_compiled_ahead_during_a_benchmark(driver):
+    with _ahead.suspended():
+        _ahead.switch(wanted=True)
+        linear_of(7)
+        _ahead.wait()
+    assert driver.compilations <= 2
+
+
+def test_ctrl_c_does_not_end_the_wait_at_exit(monkeypatch):
+    waits = mock.Mock(side_effect=[KeyboardInterrupt, None])
+    monkeypatch.setattr(_ahead, "wait", waits)
+    _library.core()
+    _ahead._stop()
+    assert waits.call_count == 2
 
 
 def leave_at_once(driver):

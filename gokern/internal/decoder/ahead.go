@@ -1,8 +1,6 @@
 package decoder
 
 import (
-	"crypto/sha256"
-	"fmt"
 	"iter"
 
 	"gokern/gokern/internal/device"
@@ -21,7 +19,7 @@ func Kernels(gpu *device.GPU, modelText string) (iter.Seq[jit.Source], error) {
 // compileAhead uses an engine of its own, since this one is not to be shared with another thread.
 func (e *Engine) compileAhead() {
 	if e.gpu != nil && e.gpu.CompilesAhead() && len(e.knobs) == 0 {
-		e.gpu.CompileAhead(fmt.Sprintf("%x", sha256.Sum256([]byte(e.text))), (&Engine{gpu: e.gpu.Detached(), model: e.model}).kernels)
+		e.gpu.CompileAhead(e.text, (&Engine{gpu: e.gpu.Detached(), model: e.model}).kernels)
 	}
 }
 

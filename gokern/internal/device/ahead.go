@@ -1,6 +1,7 @@
 package device
 
 import (
+	"crypto/sha256"
 	"iter"
 	"sync"
 	"sync/atomic"
@@ -17,13 +18,17 @@ import (
 // mostCompilers bounds the memory that NVRTC takes.
 const mostCompilers = 16
 
+// mostLists bounds what a process spends whose calls keep changing in more than their length.
+const mostLists = 1 << 14
+
 var ahead struct {
 	on      atomic.Bool
 	pending atomic.Int64 // lists and kernels
+	lists   atomic.Int64 // ever begun
 	seen    sync.Map     // of foreseen
 }
 
-// foreseen is a list's key or a source, on one GPU.
+// foreseen is the hash of a list's key, or a source, on one GPU.
 type foreseen struct {
 	gpu  *GPU
 	what any
@@ -44,7 +49,11 @@ func (g *GPU) CompilesAhead() bool { return ahead.on.Load() && !g.Simulated && g
 // CompileAhead returns at once, and compiles a list of kernels in the background, unless it has had one with that key.
 // A failure is left for the call that needs the kernel to report.
 func (g *GPU) CompileAhead(key string, sources iter.Seq[jit.Source]) {
-	g.once(key, func() {
+	if ahead.lists.Load() >= mostLists {
+		return
+	}
+	g.once(sha256.Sum256([]byte(key)), func() {
+		ahead.lists.Add(1)
 		for source := range sources {
 			if !g.CompilesAhead() {
 				return

@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"fmt"
 	"iter"
 	"slices"
 
@@ -14,10 +15,15 @@ import (
 // mostTokens is the longest prompt that is foreseen.
 const mostTokens = 8192
 
+// fewTokens is the most for which a kernel may be compiled for their exact number.
+const fewTokens = 8
+
 // lengths yields a number of tokens from each class that may have a kernel of its own.
 func lengths(yield func(int64) bool) {
 	for n := int64(1); n <= mostTokens && yield(n); {
-		n = ops.RowClass(n + 1 + 127*ops.Bit(n >= 2048))
+		if n++; n > fewTokens {
+			n = ops.RowClass(n + 127*ops.Bit(n > 2048))
+		}
 	}
 }
 
@@ -32,21 +38,20 @@ func (p *Plan) Sources() iter.Seq[jit.Source] {
 	}
 }
 
-// WithTokens returns the request for new results, with so many tokens in each of [ops.Op.Tokens], and if alone is set, with a
-// batch of one. If the first has fewer than the rest, as the queries of a decoding step do, it keeps them.
-func (r Request) WithTokens(tokens int64, alone bool) Request {
+// withTokens returns the request for new results, with so many tokens in each of [ops.Op.Tokens], and if alone is set, with a
+// batch of one. Only those that have the most now change, so a decoding step keeps its queries, and one scale stays one.
+func (r Request) withTokens(tokens int64, alone bool) Request {
 	var arrays []*ops.Arg
+	most := int64(0)
 	r.Args, r.Out, r.Overlaps = slices.Clone(r.Args), nil, 0
 	for i, param := range r.Op.Params {
 		if arg := &r.Args[i]; slices.Contains(r.Op.Tokens, param.Name) && arg.Kind == ops.Array && arg.Rank() > 1 {
-			arrays = append(arrays, arg)
+			arrays, most = append(arrays, arg), max(most, arg.Shape[arg.Rank()-2])
 		}
 	}
-	count := func(a *ops.Arg) int64 { return a.Shape[a.Rank()-2] }
-	keepsFirst := len(arrays) > 1 && count(arrays[0]) < count(arrays[1])
-	for i, a := range arrays {
+	for _, a := range arrays {
 		shape := slices.Clone(a.Shape)
-		if i > 0 || !keepsFirst {
+		if shape[a.Rank()-2] == most {
 			shape[a.Rank()-2] = tokens
 		}
 		if alone && a.Rank() > 2 {
@@ -55,6 +60,16 @@ func (r Request) WithTokens(tokens int64, alone bool) Request {
 		a.Layout = tensor.Dense(a.Type, shape, tensor.Order(a.Layout))
 	}
 	return r
+}
+
+// AtAnyLength returns a text that the requests share which differ only in their number of tokens. It reports false if that
+// cannot change alone, since another argument, such as a mask, has it too.
+func (r Request) AtAnyLength() (key string, ok bool) {
+	general := r.withTokens(mostTokens, false)
+	if _, err := r.Op.Check(general.Args); err != nil {
+		return "", false
+	}
+	return fmt.Sprint(r.Op.Name, r.Variant, r.RowMajor, general.Args), true
 }
 
 // AtOtherLengths yields the kernels that the request would get with other numbers of tokens, many of them more than once.
@@ -66,8 +81,8 @@ func (r Request) AtOtherLengths() iter.Seq[jit.Source] {
 	return func(yield func(jit.Source) bool) {
 		for tokens := range lengths {
 			for _, alone := range batches {
-				p, err := Make(r.WithTokens(tokens, alone))
-				if err != nil { // another argument, such as a mask, has the present length
+				p, err := Make(r.withTokens(tokens, alone))
+				if err != nil {
 					continue
 				}
 				for source := range p.Sources() {

@@ -2,7 +2,6 @@ package run
 
 import (
 	"cmp"
-	"fmt"
 	"time"
 
 	"gokern/gokern/internal/cpu"
@@ -72,10 +71,11 @@ func (c *Call) load(p *Prepared) ([]driver.Function, error) {
 	if loaded := p.functions.Load(); loaded != nil {
 		return *loaded, nil
 	}
-	if c.Op.Tokens != nil && !c.Fixed && c.Device.CompilesAhead() {
+	if c.Op.Tokens != nil && !c.Fixed && c.Device.CompilesAhead() && !defaultsToCuBLAS(p.Plan) {
 		r := c.owned()
-		general := r.WithTokens(2, false) // the same for every length
-		c.Device.CompileAhead(fmt.Sprint(r.Op.Name, r.Variant, r.RowMajor, general.Args), r.AtOtherLengths())
+		if key, ok := r.AtAnyLength(); ok {
+			c.Device.CompileAhead(key, r.AtOtherLengths())
+		}
 	}
 	functions := make([]driver.Function, len(p.Steps))
 	for i, step := range p.Steps {

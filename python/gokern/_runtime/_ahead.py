@@ -1,13 +1,17 @@
 """Compiling, in the background, the kernels that a call would need for other numbers of tokens."""
 
 import atexit
+import contextlib
 import os
 import time
+from collections.abc import Iterator
 
 from . import _library
 
 _VARIABLE = "GOKERN_COMPILE_AHEAD"
 _POLL_SECONDS = 0.005
+
+_suspended = False
 
 
 def switch(*, wanted: bool) -> None:
@@ -15,7 +19,7 @@ def switch(*, wanted: bool) -> None:
     setting = os.environ.get(_VARIABLE, "")
     if setting not in ("", "0", "1"):
         raise ValueError(f"{_VARIABLE} is {setting!r}, but must be 0, 1 or empty")
-    if setting == "1" or (wanted and not setting):
+    if not _suspended and (setting == "1" or (wanted and not setting)):
         _library.ask("compile_ahead", 1)
         atexit.unregister(_stop)
         atexit.register(_stop)
@@ -27,8 +31,22 @@ def wait() -> None:
         time.sleep(_POLL_SECONDS)
 
 
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Stop compiling ahead, and let nothing within the block start it again."""
+    global _suspended
+    before, _suspended = _suspended, True
+    try:
+        _stop()
+        yield
+    finally:
+        _suspended = before
+
+
 def _stop() -> None:
-    """NVRTC's destructors run at exit, and a compilation that outlived them would crash."""
-    if _library.loaded():
-        _library.ask("compile_ahead", 0)
-        wait()
+    """NVRTC's destructors run at exit, and a compilation that outlived them would crash. So Ctrl-C waits too."""
+    while _library.loaded():
+        with contextlib.suppress(KeyboardInterrupt):
+            _library.ask("compile_ahead", 0)
+            wait()
+            return

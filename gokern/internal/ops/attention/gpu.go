@@ -6,6 +6,7 @@ import (
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
 	"gokern/gokern/internal/ops/elementwise"
+	"gokern/gokern/internal/ops/matmul"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -50,7 +51,7 @@ func (j job) planGPU(b *ops.Builder) error {
 func (j job) fastest(gpu *driver.Properties) ops.Variant {
 	workTiles := j.batch() * j.heads() * ops.CeilDiv(j.queries(), 64)
 	switch {
-	case j.refusal(gpu, mma) != "" || (j.precision == ops.TF32x3 && !splitPays(gpu)):
+	case j.refusal(gpu, mma) != "" || (j.precision == ops.TF32x3 && !matmul.SplitPays(gpu)):
 		return tiled
 	case j.ragged != nil && j.onlyDecodes(gpu):
 		return decode
@@ -60,11 +61,6 @@ func (j job) fastest(gpu *driver.Properties) ops.Variant {
 		return wgmma
 	}
 	return mma
-}
-
-// splitPays reports whether three TF32 products beat one on the CUDA cores, as they do on the data-centre GPUs.
-func splitPays(gpu *driver.Properties) bool {
-	return gpu.Arch == 80 || gpu.Arch == 90 || gpu.Arch/10 == 10
 }
 
 // refusal returns why a variant on tensor cores cannot serve the call, if it cannot.

@@ -19,6 +19,7 @@ var GroupedLinear = ops.Register(&ops.Op{
 	Name: "grouped_linear", Family: family, Params: groupedParams, Variants: variants,
 	Results:  []ops.Result{{Name: "out"}},
 	Autocast: []string{"x", "weight", "bias"},
+	Tokens:   []string{"x"},
 	Refine: func(args []ops.Arg, spec *ops.Spec) error {
 		g, err := readGrouped(args)
 		if err != nil {

@@ -24,6 +24,7 @@ var MoE = ops.Register(&ops.Op{
 	Name: "moe", Family: family, Params: moeParams, Variants: variants, InPlace: true,
 	Results:  []ops.Result{{Name: "out"}},
 	Autocast: []string{"x", "gate_up", "gate_up_bias", "down", "down_bias", "residual"},
+	Tokens:   []string{"x", "experts", "weights", "residual"},
 	Refine: func(args []ops.Arg, spec *ops.Spec) error {
 		c, err := readMixture(args)
 		if err != nil {

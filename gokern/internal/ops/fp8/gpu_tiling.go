@@ -42,7 +42,22 @@ func (j job) fits(gpu *driver.Properties, t tiling) bool {
 		(t.clusterM == 1 || (t.n%16 == 0 && t.clusterK == 1))
 }
 
+// inRowClass returns the side with the rows of its [ops.RowClass], for choosing a tiling.
+func (s side) inRowClass() side {
+	rows := ops.RowClass(s.rows)
+	if s.height == s.rows {
+		s.height = rows
+	}
+	s.rows = rows
+	return s
+}
+
 func (j job) chooseTiling(gpu *driver.Properties) tiling {
+	if j.swapped {
+		j.b = j.b.inRowClass()
+	} else {
+		j.a = j.a.inRowClass()
+	}
 	if j.b.rows <= skinnyRows {
 		return j.skinny(gpu)
 	}

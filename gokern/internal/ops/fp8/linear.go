@@ -85,6 +85,7 @@ func layerParams(weight, weightShown, bias, biasShown string, optional bool, cod
 // defineProduct puts x and its scales before an operation's parameters, and the result's type after them.
 func defineProduct(op *ops.Op) *ops.Op {
 	op.Family, op.Results, op.Variants = family, []ops.Result{{Name: "out", Types: resultTypes}}, []ops.Variant{mma, wgmma}
+	op.Tokens = []string{"x", "x_scales", "residual"}
 	op.Params = slices.Concat([]ops.Param{{Name: "x", Types: tensor.Float8s, Apart: true}, {Name: "x_scales", Types: scaleTypes, Apart: true}},
 		op.Params, []ops.Param{{Name: "dtype", Role: ops.DType, Types: resultTypes}})
 	op.Refine = func(args []ops.Arg, spec *ops.Spec) error {

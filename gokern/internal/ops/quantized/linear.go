@@ -33,7 +33,7 @@ var QuantizedLinear = ops.Register(&ops.Op{
 	},
 	Autocast: []string{"x", "bias", "residual"},
 	Variants: []ops.Variant{reference, dequantized, fewRows, mma, wgmma},
-	Tokens:   []string{"x", "residual"},
+	Tokens:   []string{"x", "x_scales", "residual"},
 	GPU: func(b *ops.Builder, args []ops.Arg, out []ops.View) error {
 		c := must(readCall(args))
 		if err := c.w.checkAligned(); err != nil {

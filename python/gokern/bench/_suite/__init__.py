@@ -100,7 +100,8 @@ def run(
 
     `only` keeps the jobs whose title contains any of its texts.
     """
-    with compiling(), contextlib.closing(Bench(quick, seed)) as bench:
+    # Kernels for other lengths would compile during the timings, and take longer than they.
+    with compiling(), _ahead.suspended(), contextlib.closing(Bench(quick, seed)) as bench:
         return _run(bench, families, only, json_file)
 
 
@@ -123,9 +124,9 @@ def _run(bench: Bench, families: Sequence[str], only: Sequence[str], json_file: 
             precompile.fill_cache([job.compiled for _, job in jobs if job.compiled], device_name(bench.device))
             if len(warmings := [job.warming for _, job in jobs if job.warming]) > 1:
                 precompile.run_apart(warmings)
+            precompile.in_threads([job.explaining for _, job in jobs if job.explaining])
             for family, job in jobs:
                 progress.show(len(done), job.title)
-                _ahead.wait()
                 began = time.perf_counter()
                 section = _attempt(job)
                 section.data["seconds"] = time.perf_counter() - began

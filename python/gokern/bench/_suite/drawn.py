@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+from collections.abc import Callable
+from typing import Any
 
 import gokern as gk
 
@@ -23,14 +25,27 @@ def jobs(bench: Bench) -> list[Job]:
     importlib.import_module("torch")
     draws = Draws(bench.seed, on_gpu=bench.setup.with_torch, quick=bench.quick)
     cases = [draws.case() for _ in range(_QUICK_COUNT if bench.quick else _COUNT)]
-    return [Job(case.title, functools.partial(_race, bench, case)) for case in cases]
+    return [_job(bench, case) for case in cases]
+
+
+def _job(bench: Bench, case: Case) -> Job:
+    def explaining() -> Callable[[], Any]:
+        shared = _arguments(bench, case)
+        return functools.partial(gk.explain, case.operation, *shared.args, **shared.keywords)
+
+    run = functools.partial(_race, bench, case)
+    return Job(case.title, run, explaining=explaining if bench.setup.with_torch else None)
+
+
+def _arguments(bench: Bench, case: Case) -> Arguments:
+    args, keywords, _ = bench.arguments(case, on_host=not bench.setup.with_torch)
+    return Arguments(tuple(as_torch(arg) if is_array(arg) else arg for arg in args), keywords, None)
 
 
 def _race(bench: Bench, case: Case) -> Section:
-    args, keywords, _ = bench.arguments(case, on_host=not bench.setup.with_torch)
-    shared = Arguments(tuple(as_torch(arg) if is_array(arg) else arg for arg in args), keywords, None)
+    shared = _arguments(bench, case)
     place = {"device": "cpu"} if bench.on_gpu and not bench.setup.with_torch else {}
-    plan, record = gk.explain(case.operation, *shared.args, **keywords, **place), RECORDS[case.operation]
+    plan, record = gk.explain(case.operation, *shared.args, **shared.keywords, **place), RECORDS[case.operation]
     peers, ours = _peers.torch_peers(case.operation, shared, compiled=False), _peers.ours(case.operation, **place)
     tolerance = record.tolerance(peers[0], shared) if record.tolerance else None
     options = Options(plan.bytes, plan.flops, brief=True)

@@ -25,7 +25,8 @@ class Draws(random.Random):
         """Each kind of operation is as likely as the others."""
         draw = self.choice(list(_KINDS))
         operation = self.choice(_KINDS[draw])
-        dtype = self.choice([each for each in self.types if each in RECORDS[operation].dtypes])
+        types = _WIDE if draw is _transform else self.types  # torch transforms few lengths in 16 bits
+        dtype = self.choice([each for each in types if each in RECORDS[operation].dtypes])
         while (drawn := draw(self, operation, dtype)) is None:
             pass
         args, keywords = drawn
@@ -91,7 +92,7 @@ def _along(dice: Draws, operation: str, dtype: str) -> _Call:
 
 def _transform(dice: Draws, operation: str, dtype: str) -> _Call | None:
     shape = dice.shape(2, 3)
-    x = dice.array(shape, "float32" if dtype in _HALVES else dtype)  # torch has few lengths in 16 bits
+    x = dice.array(shape, dtype)
     if operation == "irfft":
         return ((ResultOf("rfft", x),), {}) if shape[-1] > 1 else None
     return (x if operation == "rfft" else ResultOf("fft", x),), {}

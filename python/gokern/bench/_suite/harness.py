@@ -55,6 +55,7 @@ class Job(NamedTuple):
     run: Callable[[], Section]
     compiled: Case | None = None  # its case, if torch.compile is among the peers
     warming: Callable[[], None] | None = None  # or else what compiles its peer, in another process
+    explaining: Callable[[], Callable[[], Any]] | None = None  # makes its arguments, and returns what compiles ours
 
 
 class Bench:

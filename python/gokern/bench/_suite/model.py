@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import gokern as gk
 
-from ..._runtime import _ahead
 from ..._runtime._operand import device_name
 from .._tables import align, figure
 from .harness import Bench, Job, Ratio, Section
@@ -82,7 +81,6 @@ def _race(
 def in_turns(runs: list[Run]) -> list[list[float]]:
     for run in runs:
         run(False)
-    _ahead.wait()
     rounds = [[run(False)[0] for run in runs] for _ in range(_ROUNDS)]
     return [list(each) for each in zip(*rounds, strict=True)]
 

@@ -1,5 +1,6 @@
-"""Fills torch.compile's on-disk cache from several processes, since each case takes seconds to compile."""
+"""Fills torch.compile's on-disk cache from several processes, and gokern's from threads, since a case takes seconds."""
 
+import concurrent.futures
 import contextlib
 import functools
 import importlib
@@ -7,6 +8,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -36,6 +38,19 @@ def run_apart(tasks: Sequence[Callable[[], None]]) -> None:
     """Run each task that fills the cache in a process of its own, and return when none is left."""
     with contextlib.suppress(OSError, subprocess.TimeoutExpired), contextlib.ExitStack() as stack:
         _wait([_start(task, stack) for task in tasks], 3 * _PATIENCE_SECONDS)
+
+
+def in_threads(makers: Sequence[Callable[[], Callable[[], Any]]]) -> None:
+    """Make each task on this thread, once another is free to run it. What fails here fails again when its case runs."""
+    count = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+    free = threading.Semaphore(count)
+    with concurrent.futures.ThreadPoolExecutor(count) as pool:
+        for make in makers:
+            free.acquire()
+            try:
+                pool.submit(make()).add_done_callback(lambda _: free.release())
+            except Exception:
+                free.release()
 
 
 def _wait(workers: Sequence[subprocess.Popen[bytes]], seconds: float) -> None:
