@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._decoder import _rounding
 from .._decoder._checkpoint import Checkpoint
 from .._decoder._quantization import KEYS
+from .._decoder._safetensors import INDEX, SINGLE, shards
 from .._decoder._settings import Settings, read_json
 from .._ops.quantized import QuantizedWeight, dequantize
 from . import _checkpoint_names
@@ -23,7 +25,7 @@ from ._patching import classes, patch, quantizing
 from ._patching.formulas import Product
 from ._tensors import from_host, type_name
 
-_FILES = ["config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json"]
+_FILES = ["config.json", "generation_config.json", SINGLE, INDEX]
 _OF_THE_HUB = "revision", "cache_dir", "token", "local_files_only", "force_download"
 
 
@@ -33,6 +35,7 @@ def from_pretrained(
     device: Any = None,
     dtype: Any = None,
     quantize: str | None = None,
+    fp8_activations: str = "auto",
     skip: str | Iterable[str] = (),
     force: bool = False,
     **options: Any,
@@ -40,9 +43,11 @@ def from_pretrained(
     """Return a patched transformers model, from a folder or by its name on the Hugging Face hub.
 
     The checkpoint is plain, GPTQ, AWQ, compressed-tensors, FP8 or MXFP4, and its quantised weights stay so. `device` is
-    by default the CPU, and `dtype` the checkpoint's. `quantize`, `skip` and `force` are `patch`'s. Other options are
-    those of transformers for a download, such as `revision`, and for the configuration, such as `attn_implementation`.
+    by default the CPU, and `dtype` the checkpoint's. `quantize`, `fp8_activations`, `skip` and `force` are `patch`'s.
+    Other options are those of transformers for a download, such as `revision`, and for the configuration, such as
+    `attn_implementation`.
     """
+    _rounding.check_fp8_activations("from_pretrained", fp8_activations)
     device = _device(device, options.pop("device_map", None))
     dtype = _dtype(options.pop("torch_dtype", None) if dtype is None else dtype)
     try:
@@ -53,7 +58,8 @@ def from_pretrained(
         raise
     model.name_or_path = model.config.name_or_path = os.fspath(name)
     # Weights that are to be quantised are mapped from their files, and the device never holds them.
-    patch(model if quantize else model.to(device), quantize=quantize, skip=skip, force=force)
+    model = model if quantize else model.to(device)
+    patch(model, quantize=quantize, fp8_activations=fp8_activations, skip=skip, force=force)
     return model.to(device)
 
 
@@ -78,13 +84,25 @@ def _folder(name: str | os.PathLike[str], options: dict[str, Any]) -> pathlib.Pa
     """Return the checkpoint's folder, and take the options that concern it."""
     of_the_hub = {key: options.pop(key) for key in _OF_THE_HUB if key in options}
     folder, within = pathlib.Path(name).expanduser(), options.pop("subfolder", "")
-    if isinstance(name, str) and not (folder.exists() or name.startswith((".", "/", "~"))):
-        files = [os.path.join(within, pattern) for pattern in _FILES]
-        download = importlib.import_module("huggingface_hub").snapshot_download
-        folder = pathlib.Path(download(name, allow_patterns=files, **of_the_hub))
-    if not (folder / within / "config.json").is_file():
-        raise FileNotFoundError(f"from_pretrained: there is no {folder / within / 'config.json'}")
-    return folder.joinpath(within)
+    on_the_hub = isinstance(name, str) and not (folder.exists() or name.startswith((".", "/", "~")))
+    folder = _downloaded(str(name), within, of_the_hub) if on_the_hub else folder / within
+    if not (folder / "config.json").is_file():
+        raise FileNotFoundError(f"from_pretrained: there is no {folder / 'config.json'}")
+    return folder
+
+
+def _downloaded(name: str, within: str, options: dict[str, Any]) -> pathlib.Path:
+    """Only the index knows the shards' names, and a repository may hold other copies of the weights beside them."""
+
+    def download(files: list[str]) -> pathlib.Path:
+        patterns = [os.path.join(within, file) for file in files]
+        hub = importlib.import_module("huggingface_hub")
+        return pathlib.Path(hub.snapshot_download(name, allow_patterns=patterns, **options))
+
+    folder = download(_FILES) / within
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return folder
+    return download(_FILES + [str(path.relative_to(folder)) for path in shards(folder)]) / within
 
 
 def _load(
@@ -208,8 +226,7 @@ def _fill(model: Any, checkpoint: Checkpoint, quantized: dict[str, Sources], dev
             found = f"{path} has {' and '.join(sorted(own))} quantised"
             raise ValueError(f"from_pretrained: {found}, but must have a matrix, or both gate_up_proj and down_proj")
         elif _is_linear(module):
-            weight, module.activations = read(f"{path}.weight")
-            quantizing._become_quantized(module, weight)
+            quantizing._become_quantized(module, *read(f"{path}.weight"))
         elif f"{path}.weight" in model.all_tied_weights_keys.values():
             raise ValueError(f"from_pretrained: {path} is quantised, but must not be, since others are tied to it")
         else:  # such as a router, which computes with its weight in its own way
