@@ -7,7 +7,7 @@ bias is `(experts, outputs)`. Sums, autocast, `out`, `device` and `variant` are 
 from typing import Any
 
 from .._call._entry import caller
-from .projections import _layer
+from ._layers import layer_arguments
 
 
 def grouped_linear(
@@ -24,7 +24,7 @@ def grouped_linear(
 
     `offsets` has one integer more than there are experts, and stays on the device. Rows outside them give zeros.
     """
-    return caller()("grouped_linear", out, device, variant, x, *_layer(weight, bias), offsets)
+    return caller()("grouped_linear", out, device, variant, x, *layer_arguments(weight, bias), offsets)
 
 
 def moe(
@@ -53,6 +53,6 @@ def moe(
     The gate is `activation(gate) * up`, or for "swiglu_oai" `gate * sigmoid(alpha * gate) * (up + 1)`. A `limit` first
     clamps `gate` from above and `up` on both sides. `residual` is added to the result, and may be `out`.
     """
-    layers = *_layer(gate_up, gate_up_bias), *_layer(down, down_bias)
+    layers = *layer_arguments(gate_up, gate_up_bias), *layer_arguments(down, down_bias)
     gate = activation, interleaved, alpha, limit
     return caller()("moe", out, device, variant, x, *layers, experts, weights, *gate, residual)
