@@ -56,6 +56,7 @@ template <class Config> struct WeightGradientWgmma : WgmmaMainloop<Config, Weigh
       auto tile = p.job.tiles.locate(index);
       auto rows = p.job.rows_of(tile.matrix);
       Acc acc;
+      define_operand(acc);
       Totals<f32, TileN / 2, PromotionInterval, true> totals;
       int count = __shfl_sync(~0u, rows.count, 0), done = 0;
       u32 last = 0;

@@ -188,6 +188,7 @@ template <class Config> struct GroupedWgmma : WgmmaMainloop<Config, GroupedWgmma
       }
       if constexpr (Biased) prefetch_bias(p, tile);
       Acc acc;
+      define_operand(acc);
       Totals<f32, TileN / 2, PromotionInterval, true> totals;
       u32 last = 0;
       int k_tile = 0;

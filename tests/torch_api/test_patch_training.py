@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gokern as gk
 from gokern.torch import QuantizedLinear, patch
-from gokern.torch._patching import logits
+from gokern.torch._patching import logits, training
 from support.harness import each
 from support.models import LAYERS, VOCABULARY, make, operations, prompts, shaken, transformers, twins
 from support.tensors import on_each_device
@@ -221,6 +221,17 @@ def test_a_layer_saves_no_normalised_input_and_no_gated_value():
     # The input and the sum; q, k, v, attention's result and its log-sum-exp; gate and up. Then the norms' weights.
     a_token = 2 * 128 + (128 + 64 + 64 + 128 + 2) + 2 * 192
     assert found[1] - found[0] == a_token * inputs["labels"].numel() + 2 * 128
+
+
+@each("hooked", [False, True])
+def test_a_gate_goes_into_its_products_unless_the_down_projection_is_hooked(hooked):
+    model, reference = patched_twins(num_hidden_layers=1)
+    if hooked:
+        model.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: None)
+    with mock.patch.object(training, "run", wraps=training.run) as run:
+        assert_trains_alike(model, reference, lambda one: one(**batch()).loss)
+    gates = [call.args[0] for call in run.call_args_list if call.args[0] not in ("linear", "rms_norm")]
+    assert gates == ([] if hooked else ["gated_linear_forward", "gated_linear_backward"])
 
 
 def test_torch_adds_joins_and_copies_no_activation_or_gradient_in_a_layer():

@@ -111,8 +111,8 @@ def projections(x: Any, *parts: Any) -> Any:
     return joined.split_with_sizes([weight.shape[0] for weight in weights], -1)
 
 
-def _gate(activation: Any, gate: Any, up: Any, force: bool, consumer: Any) -> Any:
-    """`consumer` is the layer that alone takes the result, and is called next, or None."""
+def _gate(activation: Any, gate: Any, up: Any, force: bool, consumer: Any, value: Any = None) -> Any:
+    """`consumer` is the layer that alone takes the result, and is called next, or None. `value` is for that alone."""
     kind = _activation(activation)
     if kind is None or kind == "relu" or not (suits(gate, force) and suits(up, force)):
         return activation(gate) * up
@@ -121,8 +121,18 @@ def _gate(activation: Any, gate: Any, up: Any, force: bool, consumer: Any) -> An
     if consumer is not None and needs_gradient(gate, up) and training.is_eager():
         operands = _operands(consumer, gate)
         if operands is not None and type(operands[0]) in PLAIN and gate.dtype == training.product_type(gate):
-            return Gated(kind, gate, up, *operands)
+            return Gated(kind, gate, up, operands[0], operands[1], value)
     return silu_mul(gate, up) if kind == "silu" else gelu_mul(gate, up, approximate=layers.APPROXIMATIONS[kind])
+
+
+def _gate_in_training(block: Any, activation: Any, x: Any, weights: Any, biases: Any, consumer: Any) -> Any:
+    """gated_linear's backward pass would multiply again, so gate and up are kept."""
+    kind, value = _activation(activation), None
+    if consumer is not None and kind != "relu" and training.is_eager() and bypassable(consumer) is not None:
+        gate, up, value = training.products(x, weights, biases, activation=kind)
+    else:
+        gate, up = _apart(x, weights, biases)
+    return _gate(activation, gate, up, block._gokern.force, consumer, value)
 
 
 def gate(block: Any, activation: Any, left: Any, right: Any, gate_left: bool, consumer: Any = None) -> Any:
@@ -143,9 +153,8 @@ def gated(block: Any, gate: Any, activation: Any, up: Any, x: Any, consumer: Any
     if how is not None:
         arguments = *_fp8_inputs.quantized(x, how), *operands[0], *operands[1]
         return scaled_gated_linear(*arguments, activation=kind, dtype=x.dtype)
-    if _trains(x, *operands):  # gated_linear's backward pass would multiply again
-        first, second = _apart(x, *operands)
-        return _gate(activation, first, second, block._gokern.force, consumer)
+    if _trains(x, *operands):
+        return _gate_in_training(block, activation, x, operands[0], operands[1], consumer)
     return gated_linear(x, *operands[0], *operands[1], activation=kind)
 
 
@@ -157,8 +166,7 @@ def gated_halves(block: Any, both: Any, activation: Any, x: Any, gate_first: boo
     weight, bias = operands
     weights, biases = weight.chunk(2)[::order], (None, None) if bias is None else bias.chunk(2)[::order]
     if _trains(x, weights, biases):
-        gate, up = _apart(x, weights, biases)
-        return _gate(activation, gate, up, block._gokern.force, consumer)
+        return _gate_in_training(block, activation, x, weights, biases, consumer)
     return gated_linear(x, *weights, *biases, activation=kind)
 
 
