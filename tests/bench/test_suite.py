@@ -21,7 +21,7 @@ def test_info(capsys):
 
 def test_the_suite(tmp_path, capsys):
     tested_apart = {"backward", "decoder", "drawn", "forward", "forward-eager", "stalls", "training"}
-    families = set(FAMILIES) - tested_apart - {"workbench", "model", "sampled"}  # which need a GPU
+    families = set(FAMILIES) - tested_apart - {"workbench", "model", "sampled", "fp8"}  # which need a GPU
     assert main(["bench", *families, "--quick", "--json", str(tmp_path / "all")]) == 0
     results = json.loads((tmp_path / "all").read_text())["results"]
     assert {result["family"] for result in results} == families

@@ -35,7 +35,7 @@ def test_a_write_beside_the_output_fails():
 def test_an_unwritten_output_fails(op, monkeypatch):
     case = Case(NUMPY, op)
     sample = case.sample((3,))
-    size = parts(case.expected(sample).results)[-1].size
+    size = parts(case.expected(sample).results)[:2][-1].size  # the further results are checked before the first
     monkeypatch.setattr(gk, op.name, lambda *args, out, **kwargs: out)
     with pytest.raises(AssertionError, match=f"{size} of {size}"):
         case.check(sample, out="dense")

@@ -26,6 +26,7 @@ class _MallocInfo(ctypes.Structure):
 def usage(backend):
     """Return each measure of memory, with the growth that noise can explain."""
     gc.collect()
+    gk.clear_caches()  # runs Go's collector, which lets garbage grow as large as what earlier tests have left alive
     with open("/proc/self/statm") as statm:
         resident = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     found = {"resident bytes": (resident, 32 << 20), "Python's blocks": (sys.getallocatedblocks(), 1000)}
