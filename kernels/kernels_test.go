@@ -23,8 +23,8 @@ func TestAFolderIncludesOnlyWhatIsBelowIt(t *testing.T) {
 		if slices.Contains(builtOnProducts, folder) {
 			allowed = append(allowed, "matmul")
 		}
-		if folder == "projections" { // whose weights may be packed
-			allowed = append(allowed, "quantized")
+		if folder == "projections" { // whose weights may be packed, and whose gate has the activations' derivatives
+			allowed = append(allowed, "matmul", "quantized", "elementwise")
 		}
 		if folder == "experts" { // whose products are theirs, and whose gate has the activations' derivatives
 			allowed = append(allowed, "matmul", "quantized", "projections", "elementwise")

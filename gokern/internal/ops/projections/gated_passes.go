@@ -160,7 +160,7 @@ func composeBackward(c composer, args []ops.Arg, out []ops.View) {
 	c.call(backward, out[:2], append(operands, form...)...)
 }
 
-// fuseBackward plans kernels/matmul/gated_backward.cuh.
+// fuseBackward plans kernels/projections/gated_backward.cuh.
 func fuseBackward(gpu *driver.Properties, args []ops.Arg, out []ops.View) (func(*ops.Builder) error, string) {
 	weight, valued := args[1].View, args[5].Int != 0
 	p, why := call{x: args[0]}.joined(gpu, out[0])
@@ -174,7 +174,7 @@ func fuseBackward(gpu *driver.Properties, args []ops.Arg, out []ops.View) (func(
 	return func(b *ops.Builder) error {
 		const name = "gated_linear_backward"
 		return matmul.Fusion{
-			Name: name, X: b.Aligned(name, p.X), Weight: transposed(weight), Long: true, Header: "matmul/gated_backward.cuh", Design: "GatedBackward",
+			Name: name, X: b.Aligned(name, p.X), Weight: transposed(weight), Long: true, Header: "projections/gated_backward.cuh", Design: "GatedBackward",
 			Complete: func(config ops.Config, params *ops.Params, _ int64) {
 				config["Formula"], config["Valued"] = elementwise.GateBackwardFormula(args[4].Text, p.X), valued
 				config["Prefetches"], config["Streams"] = b.Switch("prefetch", false), b.Switch("evict_first", true)
