@@ -120,3 +120,8 @@ def test_the_cache_notices_a_changed_header(tmp_path, include):
         (tmp_path / "inner.h").write_text(f"#define VALUE {value}")
         kernel = gk.Kernel('#include "outer.h"\n__global__ void k(int *x) { *x = VALUE; }', "k", [f"-I{tmp_path}"])
         assert f", {value};" in kernel.ptx
+
+
+def test_fast_compiling_is_left_out_since_it_would_outlast_the_kernel():
+    source = "__global__ void total(float *x, int n) { for (int i = 1; i < n; ++i) x[0] += x[i]; }"
+    assert gk.Kernel(source, options=["--Ofast-compile=max"]).ptx == gk.Kernel(source).ptx

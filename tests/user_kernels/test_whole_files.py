@@ -185,3 +185,12 @@ def test_an_error_names_the_cause(source, words):
 def test_what_a_kernel_does_not_reach_is_left_out(before, use, skipped):
     found = extract(f"{before}\n__global__ void k() {{ {use}; }}{MAIN}", "k.cu", (), (), frozenset())
     assert {s.name for s in found.skipped} == {*skipped.split(), "main"}
+
+
+def test_a_struct_keeps_its_layout_without_its_virtual_host_method():
+    source = """#include <iostream>
+    struct Shape { float side; virtual void show() { std::cout << side; } };
+    __global__ void measure(int *bytes) { *bytes = sizeof(Shape); }"""
+    size = np.zeros(1, np.int32)
+    gk.Kernel(source + MAIN)(1, 1, (size,), device="sim")
+    assert size[0] == 16

@@ -18,7 +18,7 @@ type Unit struct {
 func (c *Compiler) Build(u Unit, expressions []string) (b Binary, err error) {
 	j := job{Source: u.Source, file: u.File(), headers: userHeaders(), expressions: expressions}
 	j.options = slices.DeleteFunc(c.baseOptions(), func(o string) bool { return o == lineInformation && u.HasLines() })
-	j.options = slices.Concat(j.options, u.Options, []string{"-I."})
+	j.options = slices.DeleteFunc(slices.Concat(j.options, u.Options, []string{"-I."}), isFastCompile)
 	if !u.sets("-arch", "--gpu-architecture") {
 		j.options = append(j.options, c.target())
 	}
@@ -46,6 +46,12 @@ func (c *Compiler) Build(u Unit, expressions []string) (b Binary, err error) {
 		err = json.Unmarshal(entry, &b)
 	}
 	return b, err
+}
+
+// isFastCompile reports whether an option trades code for compile time. NVRTC 13.0 keeps some of that for every later program
+// of the process, whose kernels would then be cached under the keys of fully optimised ones.
+func isFastCompile(option string) bool {
+	return strings.HasPrefix(option, "--Ofast-compile=") || strings.HasPrefix(option, "-Ofc=")
 }
 
 // File returns the name by which messages and line information know the unit.

@@ -192,6 +192,9 @@ class _Extractor:
         cuts, letters = [(0, len(file.text))] if hosted else self._cuts(file), list(file.text)
         for start, end in cuts:
             letters[start:end] = [letter if letter == "\n" else "" for letter in file.text[start:end]]
+        for method in (method for whole in file.declarations for method in whole.methods if "virtual" in method.head):
+            if (method.start, method.end) in cuts:  # its class must keep the pointer to its table, and so its layout
+                letters[method.start] = f"virtual void gk_left_out_{method.start}() {{}}"
         name = file.name.replace("\\", "\\\\").replace('"', '\\"')
         for directive in file.directives:
             text, start, end = directive.token
