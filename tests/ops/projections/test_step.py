@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gokern as gk
-from gokern._ops.projections import _layer
+from gokern._ops._layers import layer_arguments
 from gokern.bench._record.rounding import ulp, within
 from support.harness import assert_matches
 from support.hopper import SIMULATED, call, on_hopper, put, rms_norm
@@ -73,7 +73,7 @@ def test_it_is_the_separate_operations(device, case):
     if case.quantized:
         packed = [quantized(weight, **case.quantized) for weight in weights]
         weights, given = [gk.dequantize(each, device="cpu") for each in packed], [each.to(device) for each in packed]
-    layers = [arg for pair in zip(given, put(device, *biases), strict=True) for arg in _layer(*pair)]
+    layers = [arg for pair in zip(given, put(device, *biases), strict=True) for arg in layer_arguments(*pair)]
     layers += [None] * (12 - len(layers))
     activation = "silu" if "gate" in has else None
     args = put(device, x, *layers, activation, residual, norm, EPS, 0.0, delta, delta_norm, EPS, 1.0)
