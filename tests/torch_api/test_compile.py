@@ -41,7 +41,7 @@ def test_dynamic_shapes_compile_once():
     eager = all_of(EACH)
     function = compiled(eager, dynamic=True)
     # Dynamo takes sizes that are equal in the first call to be one, so those are not a sample's constants.
-    for turn, shape in enumerate([(43, 13, 17), (9, 2, 33), (4, 4, 4)]):
+    for turn, shape in enumerate([(19, 13, 17), (9, 2, 33), (4, 4, 4)]):
         tensors = tensors_of([usual(call.op, shape) for call in EACH], TORCH_CPU)
         with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
             assert_same(differentiate(function, tensors), differentiate(eager, tensors))

@@ -265,7 +265,7 @@ GROUPED_LINEAR = Record(
     ],
     draw=_draw_grouped,
     serves=_SERVES,
-    traced=lambda new, shape: _grouped_sample(new, shape, shape[-1] + 1),
+    traced=lambda new, shape: _grouped_sample(new, shape, shape[-1] + 4),
     edge_cases=[
         call(floats(5, 4), floats(2, 3, 4), np.array([1, 1, 4]), floats(2, 3)),
         call(floats(0, 4), floats(2, 3, 4), np.zeros(3, "int32"), floats(2, 3)),
