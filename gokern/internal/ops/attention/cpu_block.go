@@ -35,7 +35,9 @@ func (p partial[T]) accOf(row int64) []T {
 
 // raiseMax makes a row's maximum at least the given one, and rescales the row.
 func (p partial[T]) raiseMax(row int64, newMax float64) {
-	if newMax > p.rowMax[row] {
+	if p.rowMax[row] == noMax && p.rowSum[row] == 0 { // it has nothing to rescale yet
+		p.rowMax[row] = max(newMax, noMax)
+	} else if newMax > p.rowMax[row] {
 		factor := math.Exp(p.rowMax[row] - newMax)
 		vec.Affine(p.accOf(row), p.accOf(row), 0, factor, 0)
 		p.rowMax[row], p.rowSum[row] = newMax, p.rowSum[row]*factor

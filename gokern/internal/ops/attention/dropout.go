@@ -38,7 +38,7 @@ func (c call) checkDropout() error {
 	return nil
 }
 
-func (j job) drops() bool { return j.dropout.IsNumber() }
+func (j *job) drops() bool { return j.dropout.IsNumber() }
 
 // gain returns the factor of the probabilities that are kept.
 func (p *pass) gain() float64 {

@@ -68,36 +68,38 @@ func (c call) job(out []ops.View) job {
 	return j
 }
 
-func (j job) batch() int64    { return j.q.Shape[batchAxis] }
-func (j job) heads() int64    { return j.q.Shape[headAxis] }
-func (j job) kvHeads() int64  { return j.k.Shape[headAxis] }
-func (j job) queries() int64  { return j.q.Shape[lengthAxis] }
-func (j job) dim() int64      { return j.q.Shape[dimAxis] }
-func (j job) valueDim() int64 { return j.v.Shape[dimAxis] }
+// The CPU asks these for each row, so they take a pointer: a job is too large to copy.
+
+func (j *job) batch() int64    { return j.q.Shape[batchAxis] }
+func (j *job) heads() int64    { return j.q.Shape[headAxis] }
+func (j *job) kvHeads() int64  { return j.k.Shape[headAxis] }
+func (j *job) queries() int64  { return j.q.Shape[lengthAxis] }
+func (j *job) dim() int64      { return j.q.Shape[dimAxis] }
+func (j *job) valueDim() int64 { return j.v.Shape[dimAxis] }
 
 // keys returns the most that a sequence can have.
-func (j job) keys() int64 {
+func (j *job) keys() int64 {
 	if j.paged() {
 		return j.pageSize() * min(j.table.Shape[1], math.MaxInt64/4/max(j.pageSize(), 1))
 	}
 	return j.k.Shape[lengthAxis]
 }
 
-func (j job) fp8() bool { return j.k.Type.IsFloat8() }
+func (j *job) fp8() bool { return j.k.Type.IsFloat8() }
 
-func (j job) capped() bool { return j.softcap.IsNumber() }
+func (j *job) capped() bool { return j.softcap.IsNumber() }
 
 func (j job) flops() int64 {
 	return 2 * j.batch() * j.heads() * j.visiblePairs() * (j.dim() + j.valueDim())
 }
 
 // group returns how many query heads share one head of k and v.
-func (j job) group() int64 { return j.heads() / j.kvHeads() }
+func (j *job) group() int64 { return j.heads() / j.kvHeads() }
 
 func present(v ops.View) bool { return v.Type != tensor.Invalid }
 
 // position returns where a causal query stands, in a sequence with so many queries and valid keys.
-func (j job) position(query, queries, valid int64) int64 {
+func (j *job) position(query, queries, valid int64) int64 {
 	if j.causal == bottomRight {
 		return query + valid - queries
 	}

@@ -91,9 +91,9 @@ type ragged struct {
 	sameOffsets        bool       // each sequence has as many keys as queries
 }
 
-func (j job) paged() bool     { return j.ragged != nil && present(j.table) }
-func (j job) pages() int64    { return j.k.Shape[batchAxis] }
-func (j job) pageSize() int64 { return j.k.Shape[lengthAxis] }
+func (j *job) paged() bool     { return j.ragged != nil && present(j.table) }
+func (j *job) pages() int64    { return j.k.Shape[batchAxis] }
+func (j *job) pageSize() int64 { return j.k.Shape[lengthAxis] }
 
 // asDense returns ([pages,] tokens, heads, dim) as (batch, heads, length, dim).
 func asDense(v ops.View) ops.Arg {

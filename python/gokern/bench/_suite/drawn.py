@@ -39,7 +39,13 @@ def _job(bench: Bench, case: Case) -> Job:
 
 def _arguments(bench: Bench, case: Case) -> Arguments:
     args, keywords, _ = bench.arguments(case, on_host=not bench.setup.with_torch)
-    return Arguments(tuple(as_torch(arg) if is_array(arg) else arg for arg in args), keywords, None)
+    return Arguments(tuple(map(_in_tensors, args)), keywords, None)
+
+
+def _in_tensors(arg: Any) -> Any:
+    if isinstance(arg, gk.QuantizedWeight):
+        return gk.QuantizedWeight(_packed=as_torch(arg._packed), _format=arg._format)
+    return as_torch(arg) if is_array(arg) else arg
 
 
 def _race(bench: Bench, case: Case) -> Section:
