@@ -43,7 +43,8 @@ func newPlanes[T vec.Float](h *hostJob[T]) (*planes[T], bool) {
 	// A matrix product is faster once it has enough outputs to repay gathering each pixel for each tap, or if the runs
 	// would be mostly margins.
 	channels, run := h.weight.Shape[channelAxis], ops.RoundUp(p.rows*p.pitch, vec.TapBytes/vec.TypeOf[T]().Size())
-	if h.terms() > maxTerms || (channels > 1 && (h.taps() == 1 || h.outputs()*run > 24*p.rows*p.cols)) {
+	narrow := p.cols < 16 // rows that are stored a few outputs at a time then cost more than their sums
+	if h.terms() > maxTerms || ((channels > 1 || (narrow && h.outputs() > 1)) && (h.taps() == 1 || h.outputs()*run > 24*p.rows*p.cols)) {
 		return nil, false
 	}
 	p.outputBlocks = ops.CeilDiv(h.out.Shape[channelAxis], planeOutputs)
