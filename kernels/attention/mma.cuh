@@ -66,7 +66,7 @@ template <class Config> struct AttentionMma : Config {
 
   template <int Columns> __device__ static void prefetch_row(const Cache *row) {
 #pragma unroll
-    for (int j = 0; j < Columns; j += 128 / sizeof(Cache)) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + j));
+    for (int j = 0; j < Columns; j += 128 / sizeof(Cache)) prefetch_line_to_l2(row + j);
   }
 
   __device__ static u8 *stage_at(int stage) { return Products::stage_at(stage); }

@@ -20,8 +20,7 @@ template <int Threads, int Most, class T> __device__ inline void prefetch_tile(c
   constexpr int line = 128 / sizeof(T);
 #pragma unroll
   for (int i = 0; i < Most; i += Threads * line)
-    if (int at = i + threadIdx.x * line; at < Most && at < count)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(from + at));
+    if (int at = i + threadIdx.x * line; at < Most && at < count) prefetch_line_to_l2(from + at);
 }
 
 // A status word holds both its flag and its value, so relaxed accesses need no fence.

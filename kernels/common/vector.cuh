@@ -185,4 +185,8 @@ __device__ inline void store(T *to, const Vec<From, N> &values, i64 step = 1, in
   }
 }
 
+__device__ inline void prefetch_line_to_l2(const void *address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 }  // namespace gk

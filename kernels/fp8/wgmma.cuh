@@ -137,7 +137,7 @@ template <class Config> struct ScaledWgmma : Config {
       int token = (WeightIsA ? tile.n0 : tile.m0) + i / lines,
           output = (WeightIsA ? tile.m0 : tile.n0) + i % lines * width;
       if (token < int(WeightIsA ? p.job.operands.n : p.job.operands.m) && output < int(p.job.layers.outputs[0]))
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(p.job.residual.at(token, output)));
+        prefetch_line_to_l2(p.job.residual.at(token, output));
     }
   }
 

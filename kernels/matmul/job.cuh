@@ -103,7 +103,7 @@ template <class Config> struct GemmJob : Config {
     // Prefetches the bias and residual at column j.
     __device__ void prefetch(int j) const {
       if (Bias != absent && j < valid) asm volatile("prefetch.global.L1 [%0];" ::"l"(bias.at(0, j)));
-      if (Residual != absent && j < valid) asm volatile("prefetch.global.L2 [%0];" ::"l"(residual.at(0, j)));
+      if (Residual != absent && j < valid) prefetch_line_to_l2(residual.at(0, j));
     }
   };
 

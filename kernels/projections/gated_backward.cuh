@@ -86,7 +86,7 @@ template <class Config> struct GatedBackward : MatmulTiles<Config, GatedBackward
     for (int i = 0; Prefetches && i < MmaM * across; ++i) {
       int row = min(tile.m0 + i / across * 64 + int(threadIdx.x % 16), int(p.job.m) - 1),
           column = min(tile.n0 + i % across * width, int(p.job.n) - 1);
-      asm volatile("prefetch.global.L2 [%0];" ::"l"((threadIdx.x & 16 ? p.up : p.gate) + row * p.pitch + column));
+      prefetch_line_to_l2((threadIdx.x & 16 ? p.up : p.gate) + row * p.pitch + column);
     }
   }
 

@@ -183,8 +183,7 @@ template <class Config> struct StepLinear : Config {
 
   __device__ static void consume(const Params &p, Shared &s) {
     if (u32 number = blockIdx.x + threadIdx.x * gridDim.x; number < u32(p.tiles)) {
-      if (Tile tile(p, number); p.layers.biased[tile.layer])
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(p.layers.bias[tile.layer] + tile.row));
+      if (Tile tile(p, number); p.layers.biased[tile.layer]) prefetch_line_to_l2(p.layers.bias[tile.layer] + tile.row);
     }
     prepare_input(p, s);
     typename WeightPipeline::State state;
