@@ -70,9 +70,9 @@ func (b *builder) projectFloats(p product) {
 	case p.residual:
 		b.Add(p.label, matmul.Linear, x, l.Weight, l.Bias, nil, p.out, "exact", p.out)
 	case p.activation == "":
-		b.Add(p.label, projections.MultiLinear, append(p.arguments(x, mostLayers), p.out)...)
+		b.Add(p.label, projections.MultiLinear, append(p.arguments(x, mostLayers), nil, p.out)...)
 	default:
-		b.Add(p.label, projections.GatedLinear, append(args, p.activation, p.out)...)
+		b.Add(p.label, projections.GatedLinear, append(args, p.activation, nil, p.out)...)
 	}
 }
 

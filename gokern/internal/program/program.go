@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"fmt"
 	"math"
-	"slices"
 	"unsafe"
 
 	"gokern/gokern/internal/cpu"
@@ -46,17 +45,12 @@ type Call struct {
 }
 
 // Add plans one more call, unless an earlier one has failed. An argument is an [Array], a float64, an int64, a string, or nil.
-// The empty string is None too. The results follow the arguments, of which optional settings at the end may be left out.
+// The empty string is None too. The results follow the arguments.
 func (p *Program) Add(label string, op *ops.Op, values ...any) {
 	if p.Err != nil {
 		return
 	}
 	c := &Call{Label: label, Op: op}
-	for i, param := range op.Params {
-		if _, isResult := values[i].(Array); isResult && param.Optional && param.Role.IsSetting() {
-			values = slices.Insert(slices.Clip(values), i, nil)
-		}
-	}
 	for _, value := range values[:len(op.Params)] {
 		arg, data := argOf(value)
 		c.args, c.data = append(c.args, arg), append(c.data, data)
