@@ -44,8 +44,11 @@ func (e *Engine) kernels(yield func(jit.Source) bool) {
 	plain, penalized := setup{mode: generate, scoreRows: 1}, setup{mode: generate, scoreRows: 1, penalized: true}
 	for rows := int64(1); rows <= chunk; rows = padded(rows + 1) {
 		for sequences := int64(1); sequences <= min(rows, batch); sequences = padded(sequences + 1) {
+			if sequences != rows && sequences != ops.PowerOfTwo(sequences) {
+				continue
+			}
 			for _, length := range []int64{pageSize, 1 << 10, 1 << 12, 1 << 14} {
-				if (sequences == rows || sequences == ops.PowerOfTwo(sequences)) && !each(plain, rows, sequences, length) {
+				if !each(plain, rows, sequences, length) {
 					return
 				}
 			}

@@ -1,7 +1,5 @@
 package ops
 
-import "gokern/gokern/internal/tensor"
-
 // RowClass rounds a product's rows up to those for which its tiling is chosen, so that a weight needs a kernel for each of at
 // most 19 classes from 33 to 2,048 rows, where the best tilings would be up to 60. By Hopper's cost model that loses 1 to 2%
 // on average. More rows have only large tiles to choose from.
@@ -17,7 +15,7 @@ func RowClass(rows int64) int64 {
 
 // WithRows returns a batch of matrices with another number of rows, for choosing a tiling. It must not be accessed.
 func (v View) WithRows(rows int64) View {
-	if v.Type != tensor.Invalid {
+	if v.Present() {
 		v.Layout = v.Clone()
 		v.Shape[v.Rank()-2] = rows
 	}

@@ -27,8 +27,8 @@ func (w *worker[T]) combine(op func(dst, a, b []T), results []partial[T], x, y c
 	}
 }
 
-// halve returns the sum of the n lines of a run, each of the given width. It adds the later half to the earlier until one
-// line is left, so a term meets only log n roundings.
+// halve combines the n lines of a run, each of the given width. It joins the later half to the earlier until one
+// line is left, so a term of a sum meets only log n roundings.
 func halve[T vec.Number](op func(dst, a, b []T), buffer, run []T, n, width int) []T {
 	for n > 1 {
 		half, rest := n/2*width, (n-n/2)*width
