@@ -21,7 +21,8 @@ template <class Config> struct ScaledWgmma : Config {
   using Config::ScaleStages;  // one will do if scales come once a tile, and a tile has at least Stages k-tiles
   using Config::ScalingA, Config::ScalingB, Config::Packed, Config::WeightIsA;
   using Config::Stages, Config::EpilogueStages;  // with none of those, the result is stored from registers
-  using Config::Warpgroups, Config::Chunks, Config::MmaN, Config::AInRegisters;
+  using Config::Warpgroups, Config::Chunks, Config::MmaN, Config::AInRegisters, Config::TakesTurns, Config::ReadOnce;
+  using Config::BlockColumns;  // of B, that share a scale by_block
   using typename Config::A, typename Config::B;
 
   static constexpr int tile_m = 64 * Warpgroups, tile_n = Chunks * MmaN, cluster = ClusterM * ClusterK;
@@ -45,7 +46,7 @@ template <class Config> struct ScaledWgmma : Config {
   };
 
   struct StagedScales {
-    f32 a[tile_m], b[tile_n];  // by_block, b has one for each chunk
+    f32 a[tile_m], b[tile_n];  // by_block, b has one for each BlockColumns
   };
 
   struct Shared {
@@ -118,10 +119,15 @@ template <class Config> struct ScaledWgmma : Config {
         u8 *stage = s.stages[state.stage];
         u32 bytes = operands.bytes_in(k_tile);
         Mbarrier &mbar = s.pipeline.producer_acquire(state, (Packed ? slabs.count * bytes : a.bytes) + b.bytes);
-        if constexpr (Packed)
-          slabs.for_each(
-              k_tile, [&](int i, const u8 *codes) { bulk_load(stage + i * Operands::slab_bytes, codes, bytes, mbar); });
-        else a.load(stage, k_tile * Operands::tile_k, mbar);
+        auto load_a = [&](auto... policy) {
+          if constexpr (Packed)
+            slabs.for_each(k_tile, [&](int i, const u8 *codes) {
+              bulk_load(stage + i * Operands::slab_bytes, codes, bytes, mbar, policy...);
+            });
+          else a.load(stage, k_tile * Operands::tile_k, mbar, policy...);
+        };
+        if constexpr (ReadOnce) load_a(u64(evict_first));
+        else load_a();
         b.load(stage + TileA::bytes, k_tile * Operands::tile_k, mbar);
       }
     });
@@ -141,26 +147,40 @@ template <class Config> struct ScaledWgmma : Config {
     }
   }
 
+  // A lane's share of a tile's Count scales. Finding them takes the warp longer than a k-tile's wgmmas, so it does that
+  // once a tile.
+  template <int Count> struct ScaleCopies {
+    const f32 *first[(Count + 31) / 32];
+
+    template <class Find> __device__ explicit ScaleCopies(Find find) {
+#pragma unroll
+      for (int i = 0; i < Count; i += 32) first[i / 32] = find(i + threadIdx.x % 32);
+    }
+
+    __device__ void copy(f32 *to, i64 offset) const {
+      u32 lane = threadIdx.x % 32;
+#pragma unroll
+      for (int i = 0; i < Count; i += 32)
+        if (i + 32 <= Count || i + lane < Count) cp_async_element(to + i + lane, first[i / 32] + offset, true);
+    }
+  };
+
   __device__ static void produce_scales(const Params &p, Shared &s) {
     const Operands &operands = p.job.operands;
+    constexpr int sharing = ScalingB == by_block ? BlockColumns : 1;
     typename Mainloop::State state;
     for_each_tile(p, [&](u32 index, int begin, int end) {
       Tile tile = locate(p, index);
+      ScaleCopies<tile_m> a([&](int i) { return operands.a_scale(tile.m0 + i, 0); });
+      ScaleCopies<tile_n / sharing> b([&](int i) { return operands.b_scale(tile.n0 + i * sharing, 0); });
 #pragma unroll 1
       for (int k_tile = begin; k_tile < end; ++k_tile, state.advance()) {
         StagedScales &to = s.scales[ScaleStages > 1 ? state.stage : 0];
         s.pipeline.empty[state.stage].wait(state.phase ^ 1);
-        if (ScalingA != at_end || k_tile == end - 1) {
-#pragma unroll 1
-          for (int i = threadIdx.x % 32; i < tile_m; i += 32)
-            cp_async_element(to.a + i, operands.a_scale(tile.m0 + i, k_tile), true);
-        }
-        if (ScalingB != at_end || k_tile == end - 1) {
-          constexpr int sharing = ScalingB == by_block ? MmaN : 1;
-#pragma unroll 1
-          for (int i = threadIdx.x % 32; i < tile_n / sharing; i += 32)
-            cp_async_element(to.b + i, operands.b_scale(tile.n0 + i * sharing, k_tile), true);
-        }
+        if (ScalingA != at_end) a.copy(to.a, k_tile * operands.a_scales.column);
+        if (ScalingB != at_end) b.copy(to.b, k_tile * operands.b_scales.column);
+        if (ScalingA == at_end && k_tile == end - 1) a.copy(to.a, 0);
+        if (ScalingB == at_end && k_tile == end - 1) b.copy(to.b, 0);
         asm volatile(
             "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&s.pipeline.full[state.stage]))
             : "memory");
@@ -186,6 +206,14 @@ template <class Config> struct ScaledWgmma : Config {
     }
   }
 
+  // The warpgroups' chunks alternate, or else both may finish together, and then promote together.
+  __device__ static void await_turn(int warp) {
+    if constexpr (TakesTurns) named_barrier_sync(3 + warp / 4, 256);
+  }
+  __device__ static void pass_turn(int warp) {
+    if constexpr (TakesTurns) named_barrier_arrive(4 - warp / 4, 256);
+  }
+
   // Issues the wgmmas of one chunk of a k-tile.
   __device__ static void mma(const Operands &operands, f32 (&sums)[MmaN / 2], Vec<u32, 4> (&fragments)[4],
                              const u8 *stage, int warpgroup, int k_tile, int chunk) {
@@ -204,6 +232,7 @@ template <class Config> struct ScaledWgmma : Config {
       else
         Fp8Wgmma<MmaN>::template mma<A, B>(
             sums, descriptor<TileA>(stage, 64 * warpgroup) + step * descriptor_step<TileA>, b, step > 0);
+      if (step == Config::TurnStep - 1) pass_turn(4 * warpgroup);
     }
     wgmma_commit();
   }
@@ -218,14 +247,33 @@ template <class Config> struct ScaledWgmma : Config {
     return load_run<2>(scales.b + column + threadIdx.x % 4 * 2);
   }
 
-  __device__ static void promote(f32 (&totals)[MmaN / 2], const f32 (&sums)[MmaN / 2], Vec<f32, 2> rows,
+  // What a chunk's sums are multiplied by in each of a lane's rows, but for B's scales by_row.
+  struct Factors {
+    static constexpr int columns = ScalingB == by_block ? BlockColumns : MmaN;
+    Vec<f32, 2> of[MmaN / columns];
+
+    __device__ Factors(const StagedScales &scales, u32 strip, int chunk) {
+      Vec<f32, 2> rows = ScalingA == at_end ? Vec<f32, 2>{1, 1} : row_scales(scales, strip);
+#pragma unroll
+      for (int i = 0; i < MmaN / columns; ++i) {
+        f32 block = ScalingB == by_block ? scales.b[chunk * MmaN / columns + i] : 1;
+        of[i] = {rows.at[0] * block, rows.at[1] * block};
+      }
+    }
+  };
+
+  __device__ static void promote(f32 (&totals)[MmaN / 2], const f32 (&sums)[MmaN / 2], const Factors &factors,
                                  const StagedScales &scales, int chunk) {
 #pragma unroll
     for (int j = 0; j < MmaN; j += 8) {
       Vec<f32, 2> columns = ScalingB == by_row ? column_scales(scales, chunk * MmaN + j) : Vec<f32, 2>{1, 1};
+      Vec<f32, 2> rows = factors.of[j / Factors::columns];
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        totals[j / 2 + i] = fma(sums[j / 2 + i], rows.at[i / 2] * columns.at[i % 2], totals[j / 2 + i]);
+      for (int i = 0; i < 4; ++i) {
+        f32 &total = totals[j / 2 + i], sum = sums[j / 2 + i];
+        if constexpr (ScalingA == at_end && ScalingB == at_end) total += sum;
+        else total = fma(sum, rows.at[i / 2] * columns.at[i % 2], total);
+      }
     }
     fence_operand(totals);  // or the next chunk's sums would need registers of their own
   }
@@ -250,16 +298,16 @@ template <class Config> struct ScaledWgmma : Config {
 #pragma unroll
       for (int chunk = 0; chunk < Chunks; ++chunk) {
         f32 sums[MmaN / 2];
+        await_turn(warp);
         mma(operands, sums, fragments, s.stages[stage], warp / 4, k_tile, chunk);
-        Vec<f32, 2> rows = ScalingA == at_end ? Vec<f32, 2>{1, 1} : row_scales(scales, warp);
-        if constexpr (ScalingB == by_block) rows = {rows.at[0] * scales.b[chunk], rows.at[1] * scales.b[chunk]};
+        Factors factors(scales, warp, chunk);
         bool last = chunk == Chunks - 1, more = k_tile + 1 < end;
         if (last && more) state.advance();
         if (last) s.pipeline.consumer_wait(state);
         wgmma_wait<0>(), fence_operand(sums);
         if (last && ScalingB != by_row) release_if(more, s, stage);
         if (last) read_fragments();
-        promote(totals[chunk], sums, rows, scales, chunk);
+        promote(totals[chunk], sums, factors, scales, chunk);
         if (last && ScalingB == by_row) release_if(more, s, stage);
       }
     } while (++k_tile < end);
@@ -277,10 +325,12 @@ template <class Config> struct ScaledWgmma : Config {
 
   __device__ static void consume(const Params &p, Shared &s, int warp) {
     typename Mainloop::State state;
+    if (warp >= 4) pass_turn(warp);
     for_each_tile(p, [&](u32 index, int begin, int end) {
       Totals totals = {};
       sum(p.job.operands, s, state, totals, warp, begin, end);
-      apply_last_scales(totals[0], s.scales[ScaleStages > 1 ? state.stage : 0], warp);
+      if constexpr (ScalingA == at_end || ScalingB == at_end)
+        apply_last_scales(totals[0], s.scales[ScaleStages > 1 ? state.stage : 0], warp);
       release_if(true, s, state.stage), state.advance();
 
       Tile tile = locate(p, index);
@@ -304,6 +354,7 @@ template <class Config> struct ScaledWgmma : Config {
           Store::store(s.epilogue, totals[0], p.out, p.out_rest, tile.m0, tile.n0, warp);
       }
     });
+    if (warp < 4) await_turn(warp);
     if (EpilogueStages > 0) bulk_wait_read();
   }
 

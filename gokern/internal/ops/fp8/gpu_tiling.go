@@ -23,6 +23,14 @@ func (t tiling) m() int64       { return 64 * t.warpgroups }
 func (t tiling) mmaN() int64    { return t.n / t.chunks }
 func (t tiling) cluster() int64 { return t.clusterM * t.clusterK }
 
+// blockColumns returns the columns of a chunk for which the kernel takes one scale, if b has them by blocks.
+func (t tiling) blockColumns() int64 {
+	if shared := min(t.mmaN()&-t.mmaN(), blockSide); shared >= 32 {
+		return shared
+	}
+	return t.mmaN()
+}
+
 func (t tiling) movesRegisters() bool { return t.warpgroups > 1 && t.n+t.mmaN() >= 224 }
 func (t tiling) threads() int64       { return 128*t.warpgroups + 64<<ops.Bit(t.movesRegisters()) }
 
@@ -106,7 +114,7 @@ const (
 // cycles estimates a tiling's time.
 func (j job) cycles(gpu *driver.Properties, t tiling) float64 {
 	clusters, room := ops.CeilDiv(j.a.rows, t.m()*t.clusterM)*ops.CeilDiv(j.b.rows, t.n), ops.MaxActiveClusters(gpu, t.cluster())
-	operations := 1 + 2*ops.Bit(j.b.scaling(t.mmaN()) == rowwise) // to promote a sum
+	operations := 1 + 2*ops.Bit(j.b.scaling(t.blockColumns()) == rowwise) // to promote a sum
 	loaded, stage := (t.m()+t.n/t.clusterM)*blockSide, (t.m()+t.n)*blockSide
 	kTile := max(
 		t.warpgroups*2*t.n, // on the tensor cores

@@ -82,7 +82,10 @@ func (j job) planWgmma(b *ops.Builder) error {
 	// Under PDL, the next kernel's blocks must not crowd onto the SMs that are idle.
 	g.Shared, g.Cluster = max(j.sharedBytes(t, d), b.GPU.SharedForAtMost(t.blocksPerSM)), t.cluster()*ops.Bit(t.cluster() > 1)
 
-	kernel := j.kernel(wgmma, "ScaledWgmma", t.mmaN(), ops.Config{
+	kernel := j.kernel(wgmma, "ScaledWgmma", t.blockColumns(), ops.Config{
+		"BlockColumns": t.blockColumns(), "TakesTurns": t.warpgroups == 2 && b.Switch("take_turns", t.movesRegisters()),
+		"TurnStep": b.Knob("turn_step", 3, 1, 4),
+		"ReadOnce": b.Switch("evict_first", j.swapped && j.b.rows <= t.n),
 		"Warpgroups": t.warpgroups, "Chunks": t.chunks, "MmaN": t.mmaN(), "AInRegisters": j.packed() || b.Switch("a_in_registers", t.chunks > 1),
 		"ClusterM": t.clusterM, "ClusterK": t.clusterK, "BlocksPerSM": t.blocksPerSM, "ReleaseByWarp": b.Switch("release_by_warp", t.clusterM > 1),
 		"Stages": d.stages, "EpilogueStages": d.epilogue, "ScaleStages": j.scaleStages(t, d),
