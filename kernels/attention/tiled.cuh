@@ -7,19 +7,23 @@
 // With few queries it Decodes: the rows are those of all the query heads of one KV head, which so read their keys once
 // (PackGQA), and the keys may be split over blocks, for attention/tiled_merge.cuh to merge.
 //
+// float64 may be multiplied OnTensorCores. A group is then a quad of each of one to four warps, which have 16 rows by 32
+// keys or columns, laid out as common/mma.cuh describes.
+//
 // Limited by instruction issue, and by register bank conflicts among the FMAs' operands.
 #pragma once
 #include "attention/tile_list.cuh"
 #include "attention/tiled_merge.cuh"
 #include "common/copy.cuh"
 #include "common/kernel.cuh"
+#include "common/mma.cuh"
 #include "common/promotion.cuh"
 #include "common/team.cuh"
 
 namespace gk {
 
 template <class Config> struct AttentionTiled : Config {
-  using Config::Decodes, Config::Panels;
+  using Config::Decodes, Config::Panels, Config::OnTensorCores;
   using Config::Threads, Config::ThreadsPerRow, Config::RowsPerThread, Config::PromotionInterval;
   using Config::Vectorized;  // the rows of q, k and v are whole aligned vectors, of as many elements as C's
   using Job = AttentionJob<Config>;
@@ -30,20 +34,32 @@ template <class Config> struct AttentionTiled : Config {
   using Mask = typename Job::Mask;
   static constexpr int threads = Threads, resident = Config::BlocksPerSM, row_groups = threads / ThreadsPerRow,
                        tile_rows = RowsPerThread * row_groups;
-  static constexpr int width = 16 / sizeof(C), thread_n = 2 * width, tile_n = ThreadsPerRow * thread_n,
-                       tile_k = 8 * width;
-  static constexpr int thread_columns = Panels * thread_n;
+  static constexpr int width = 16 / sizeof(C), thread_n = OnTensorCores ? 8 : 2 * width,
+                       tile_n = ThreadsPerRow * thread_n, tile_k = OnTensorCores ? 32 : 8 * width;
+  static constexpr int thread_columns = Panels * thread_n, warps_across = OnTensorCores ? ThreadsPerRow / 4 : 1;
   using Acc = C[RowsPerThread][thread_n];
 
-  // Two groups are interleaved, so that neighbouring lanes read the same 16 bytes of k and v.
-  using RowLanes = LaneReduction<ThreadsPerRow, 2>;
-  __device__ static int lane() { return threadIdx.x / 2 % ThreadsPerRow; }
+  // On the CUDA cores two groups are interleaved, so that neighbouring lanes read the same 16 bytes of k and v.
+  using RowLanes = pick<OnTensorCores, LaneReduction<4>, LaneReduction<ThreadsPerRow, 2>>;
+  __device__ static int warp_across() { return threadIdx.x / 32 % warps_across; }
+  __device__ static int lane() {
+    return OnTensorCores ? warp_across() * 4 + threadIdx.x % 4 : threadIdx.x / 2 % ThreadsPerRow;
+  }
   __device__ static int row_group() { return threadIdx.x / (2 * ThreadsPerRow) * 2 + threadIdx.x % 2; }
 
   // Where a thread's rows, keys and columns are in the tile.
-  __device__ static int row(int i) { return row_group() + i * row_groups; }
-  __device__ static int key(int j) { return lane() + j * ThreadsPerRow; }
-  __device__ static int column(int j) { return (lane() + j / width * ThreadsPerRow) * width + j % width; }
+  __device__ static int row(int i) {
+    if constexpr (OnTensorCores) return threadIdx.x / (32 * warps_across) * 16 + threadIdx.x % 32 / 4 + 8 * i;
+    else return row_group() + i * row_groups;
+  }
+  __device__ static int key(int j) {
+    if constexpr (OnTensorCores) return warp_across() * 32 + j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2;
+    else return lane() + j * ThreadsPerRow;
+  }
+  __device__ static int column(int j) {
+    if constexpr (OnTensorCores) return j / thread_n * tile_n + key(j % thread_n);
+    else return (lane() + j / width * ThreadsPerRow) * width + j % width;
+  }
 
   __device__ static constexpr int row_of(int sum) { return sum / thread_columns; }
 
@@ -55,16 +71,17 @@ template <class Config> struct AttentionTiled : Config {
   };
 
   // The padding avoids bank conflicts between neighbouring rows.
+  static constexpr int qk_pitch = tile_k + (OnTensorCores ? 8 : width);
   union Stage {
     struct {
-      C q[tile_rows][tile_k + width], k[tile_n][tile_k + width];
+      C q[tile_rows][qk_pitch], k[tile_n][qk_pitch];
     } qk;  // named, since NVRTC 12.4 has no anonymous structs
-    C v[tile_k][tile_n];
+    C v[tile_k][tile_n + 2 * OnTensorCores];
   };
 
   struct Shared {
     Stage stages[2];
-    C probs[tile_rows][tile_n + ThreadsPerRow];  // a group reads only its own rows
+    C probs[tile_rows][tile_n + (OnTensorCores ? 8 : ThreadsPerRow)];  // a group reads only its own rows
   };
 
   // Starts copying `rows` by `columns` elements. The rest of the Columns of every line becomes zero. `rows_at` is
@@ -102,6 +119,38 @@ template <class Config> struct AttentionTiled : Config {
       for (int i = 0; i < Lines; i += lines_per_pass)
         if (Lines % lines_per_pass == 0 || line + i < Lines)
           store<on_chip>(&to[line + i][along], runs[i / lines_per_pass]);
+    }
+  }
+
+  // Reduces a value of each thread of a group. Its warps meet in the padding of `probs`, once between two stages.
+  template <class Combine> __device__ static C across_warps(Shared &s, int i, C value, Combine combine) {
+    if constexpr (warps_across > 1) {
+      C *of_warps = s.probs[row(i)] + tile_n;
+      if (threadIdx.x % 4 == 0) of_warps[warp_across()] = value;
+      __syncthreads();
+      value = of_warps[0];
+#pragma unroll
+      for (int warp = 1; warp < warps_across; ++warp) value = combine(value, of_warps[warp]);
+    }
+    return value;
+  }
+
+  // Adds the product of a stage's tile_k terms, from a thread's two rows of A. `b_at` gives two terms of a column.
+  // Those are neighbours, which a sum may take in place of the two that the instruction names.
+  template <int Count, class B>
+  __device__ static void add_mma(C (&sums)[2][Count], int first, const C *upper, const C *lower, B b_at) {
+#pragma unroll
+    for (int step = 0; step < tile_k; step += 8) {
+      int k = step + threadIdx.x % 4 * 2;
+      Vec<C, 2> above = load_run<2>(upper + k), below = load_run<2>(lower + k);
+#pragma unroll
+      for (int j = 0; j < thread_n / 2; ++j) {
+        Vec<C, 2> b = b_at(warp_across() * 32 + 8 * j + threadIdx.x % 32 / 4, k);
+        C *top = sums[0] + first + 2 * j, *bottom = sums[1] + first + 2 * j;
+        C acc[] = {top[0], top[1], bottom[0], bottom[1]};
+        mma<C>(acc, Vec<C, 4>{above.at[0], below.at[0], above.at[1], below.at[1]}, b.at[0], b.at[1]);
+        top[0] = acc[0], top[1] = acc[1], bottom[0] = acc[2], bottom[1] = acc[3];
+      }
     }
   }
 
@@ -241,7 +290,10 @@ template <class Config> struct AttentionTiled : Config {
         const Stage &stage = next_stage();
         if (d + tile_k < job.head_dim) load_qk(first, d + tile_k);
         else load_v(first, 0);
-        add_qk(scores, stage);
+        if constexpr (!OnTensorCores) add_qk(scores, stage);
+        else
+          add_mma(scores, 0, stage.qk.q[row(0)], stage.qk.q[row(1)],
+                  [&](int key, int k) { return load_run<2>(stage.qk.k[key] + k); });
       } while ((d += tile_k) < job.head_dim);
 
 #pragma unroll
@@ -260,7 +312,7 @@ template <class Config> struct AttentionTiled : Config {
         C new_max = row_max[i], added = 0;
 #pragma unroll
         for (C score : scores[i]) new_max = fmax(new_max, score);
-        new_max = RowLanes::max(new_max);
+        new_max = across_warps(s, i, RowLanes::max(new_max), [](C a, C b) { return fmax(a, b); });
         C rescale = rescales[i] = exp_below(new_max, row_max[i]);
 #pragma unroll
         for (int j = 0; j < thread_n; ++j)
@@ -286,7 +338,10 @@ template <class Config> struct AttentionTiled : Config {
           if (j + tile_k < keys) load_v(first + j + tile_k, panel);
           else if (panel + 1 < Panels) load_v(first, panel + 1);
           else if (first + tile_n < end) load_qk(first + tile_n, 0);
-          add_pv(acc, panel, s, stage, j);
+          if constexpr (!OnTensorCores) add_pv(acc, panel, s, stage, j);
+          else
+            add_mma(acc, panel * thread_n, s.probs[row(0)] + j, s.probs[row(1)] + j,
+                    [&](int column, int k) { return Vec<C, 2>{stage.v[k][column], stage.v[k + 1][column]}; });
         }
       }
       if (totals.due(u32(first - begin) / tile_n + 1)) totals.promote(acc[0], row_sums);
@@ -296,6 +351,7 @@ template <class Config> struct AttentionTiled : Config {
 #pragma unroll
     for (int i = 0; i < RowsPerThread; ++i) {
       C total = RowLanes::sum(invalid ? not_a_number<C>() : row_sums[i]);
+      total = across_warps(s, i, total, [](C a, C b) { return a + b; });
       i64 m = m0 + (Decodes ? min(row(i), rows - 1) : row(i));
       if constexpr (is_fp8<Cache>) {
 #pragma unroll

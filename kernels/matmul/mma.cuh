@@ -4,6 +4,9 @@
 // WarpsM by 2 warps share a tile. All threads fill a cp.async pipeline, and load fragments from it, by ldmatrix for 16
 // bits. The operands' leading dimensions must be aligned to 16 bytes, unless they are Gathered an element at a time.
 //
+// Exact float32 is Widened to float64 in the registers, and its sums are rounded at the end. An H100's float64 tensor
+// cores have the float32 rate of its CUDA cores, and leave the issue slots, of which those run short.
+//
 // Limited by the tensor cores, which on Hopper this older instruction can fill only with float64.
 #pragma once
 #include "common/copy.cuh"
@@ -16,21 +19,22 @@
 namespace gk {
 
 template <class Config> struct MatmulMma : Config {
-  using Config::KMajorA, Config::KMajorB, Config::Gathered, Config::Tf32x3;
+  using Config::KMajorA, Config::KMajorB, Config::Gathered, Config::Tf32x3, Config::Widened;
   using Config::TileM, Config::TileN, Config::WarpsM, Config::Stages, Config::PromotionInterval;
   using Job = MatmulJob<Config>;
 
   static constexpr int threads = 64 * WarpsM, warp_m = TileM / WarpsM, warp_n = TileN / 2;
+  static constexpr int resident = Config::BlocksPerSM;
   using Params = pick<Config::Ragged, RaggedParams<Job>, TiledParams<Job>>;
   using T = typename Job::Element;
-  using Sum = typename Job::Compute;
+  using Sum = pick<Widened, f64, typename Job::Compute>;
   using A = SharedTile<T, TileM, KMajorA>;
   using B = SharedTile<T, TileN, KMajorB>;
   static constexpr int width = 16 / sizeof(T), mma_k = is_half<T> ? 16 : 8;
 
   // With float64 and 3xTF32 an SM has too few warps to hide each other's loads. So fragments are double-buffered, and
   // the mainloop has no branch, which lets the compiler put its other instructions between the products.
-  static constexpr bool prefetches = same<T, f64> || Tf32x3;
+  static constexpr bool prefetches = Config::Prefetches;
 
   // Copies 16 bytes, of which `count` elements are in bounds. Without cp.async, a part goes an element at a time.
   __device__ static void copy_vector(u8 *to, const T *from, int count) {
@@ -75,7 +79,7 @@ template <class Config> struct MatmulMma : Config {
     const T *from = all.at(m0, k);
     i64 pitch = Tile::k_major ? all.row : all.column;
     if constexpr (Gathered) gather<Tile>(smem, all, m0, k, rows, valid_k);
-    else if constexpr (prefetches) copy<Tile, false>(smem, from, pitch, rows, valid_k);
+    else if constexpr (prefetches || Widened) copy<Tile, false>(smem, from, pitch, rows, valid_k);
     else if (rows == Tile::rows && valid_k == Tile::tile_k) copy<Tile, true>(smem, from, pitch, rows, valid_k);
     else if (valid_k > 0) copy<Tile, false>(smem, from, pitch, rows, valid_k);
   }
@@ -100,6 +104,16 @@ template <class Config> struct MatmulMma : Config {
         u32 permuted = t / 2 * 8 + (t ^ (k / 4 + i / 2)) * 2 + t % 2;
         f.at[i] = *reinterpret_cast<const f64 *>(smem + row * 128 + Tile::offset(lane / 4 + i % 2 * 8, permuted));
       }
+      return f;
+    } else if constexpr (Widened) {
+      // To ldmatrix, a float32 is two neighbouring elements, which gives the layout of float64's fragments.
+      u32 lane = threadIdx.x % 32;
+      auto words = Tile::k_major
+                       ? ldmatrix(shared_address(smem) + row * 128 + Tile::offset(lane % 16, k + lane / 16 * 4))
+                       : Tile::fragment(smem, row, k);
+      Vec<f64, 4> f;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) f.at[i] = __uint_as_float(words.at[i]);
       return f;
     } else if constexpr (Tf32x3) {
       return split_tf32(Tile::fragment(smem, row, k));
@@ -177,13 +191,17 @@ template <class Config> struct MatmulMma : Config {
       if (totals.due(k / A::tile_k + 1)) totals.promote(acc[0]);
       if (!prefetches) advance();
     }
-    if (prefetches) cp_async_wait();  // for the zeros beyond k
+    if (prefetches || Widened) cp_async_wait();  // for the zeros beyond k
     totals.finish(acc[0]);
 
     auto all = p.job.matrices(tile.matrix);
 #pragma unroll
-    for (int i = 0; i < down; ++i)
-      WarpEpilogue<Job>(p.job, all, m0 + row + 16 * i, n0 + column).template apply_and_store<warp_n>(acc[i]);
+    for (int i = 0; i < down; ++i) {
+      typename Job::Compute sums[warp_n / 2];
+#pragma unroll
+      for (int j = 0; j < warp_n / 2; ++j) sums[j] = acc[i][j];
+      WarpEpilogue<Job>(p.job, all, m0 + row + 16 * i, n0 + column).template apply_and_store<warp_n>(sums);
+    }
   }
 };
 

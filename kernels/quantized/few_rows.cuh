@@ -1,4 +1,4 @@
-// A quantised linear layer on the CUDA cores, for a few rows of a float32 x: out = x wᵀ + bias.
+// A quantised linear layer on the CUDA cores, for a few rows of a float32 or float64 x: out = x wᵀ + bias.
 //
 // A block has one slab of 64 outputs by Tokens, and a split of k. A lane decodes its codes in registers, where they lie
 // as for the tensor cores: two rows, and a quarter of the columns. The four lanes of those rows add their sums last.
@@ -21,18 +21,19 @@ template <class Config> struct QuantizedFewRows : Config {
   static constexpr int threads = 128;
   using Params = Job;
   using W = typename Job::W;
-  using Stage = QuantizedStage<Job, 1, 2 * Tokens, Steps, GroupSize>;  // a step of x is two lines of 128 bytes
+  using X = typename Job::X;
+  using Stage = QuantizedStage<Job, 1, sizeof(X) / 2 * Tokens, Steps, GroupSize>;  // which counts 16-bit tokens
   using Groups = typename Stage::Groups;
 
   __device__ static u8 *place_of_x(Stage &stage, int row, int column) {
-    return stage.x[column / 64] + (row * 64 + column % 64) * sizeof(f32);
+    return stage.x[column / 64] + (row * 64 + column % 64) * sizeof(X);
   }
 
   // A lane's 16 pairs of a step of the stage that starts at the weight's column `start`.
-  __device__ static void decode(const W &w, const Stage &stage, int start, int step, f32 (&values)[16][2]) {
+  __device__ static void decode(const W &w, const Stage &stage, int start, int step, X (&values)[16][2]) {
     Vec<u32, 4> words[W::bits / 4];
     stage.read_codes(0, step, threadIdx.x, words);
-    f32 scales[2];
+    typename W::Product scales[2];
     int zeros[2];
 #pragma unroll
     for (int pair = 0; pair < 16; ++pair) {
@@ -45,7 +46,7 @@ template <class Config> struct QuantizedFewRows : Config {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         auto value = W::scaled(word >> 16 * j & W::max_code, zeros[pair % 2], scales[pair % 2]);
-        values[pair][j] = convert<f32>(convert<Factor>(value));
+        values[pair][j] = convert<X>(convert<Factor>(value));
       }
     }
     if (int remaining = int(w.k) - start - 64 * step; RaggedK && remaining < 64) {
@@ -57,19 +58,19 @@ template <class Config> struct QuantizedFewRows : Config {
 
   __device__ static void run(const Job &job) {
     auto tile = job.scheduler.locate(blockIdx.x);
-    f32 acc[2 * Tokens] = {};
-    Totals<f32, 2 * Tokens, PromotionInterval, false> totals;
+    X acc[2 * Tokens] = {};
+    Totals<X, 2 * Tokens, PromotionInterval, false> totals;
     auto multiply = [&](Stage &stage, int start, u32 number) {
 #pragma unroll 1
       for (int step = 0; step < Steps && start + 64 * step < int(job.w.k); ++step) {
-        f32 values[16][2];
+        X values[16][2];
         decode(job.w, stage, start, step, values);
-        const f32 *x = reinterpret_cast<const f32 *>(stage.x[step]) + threadIdx.x % 4 * 2;
+        const X *x = reinterpret_cast<const X *>(stage.x[step]) + threadIdx.x % 4 * 2;
 #pragma unroll
         for (int pair = 0; pair < 16; pair += 2) {
 #pragma unroll
           for (int token = 0; token < Tokens; ++token) {
-            Vec<f32, 2> two = load_run<2>(x + token * 64 + 4 * pair);
+            Vec<X, 2> two = load_run<2>(x + token * 64 + 4 * pair);
 #pragma unroll
             for (int i = 0; i < 4; ++i)
               acc[2 * token + i % 2] = fma(two.at[i / 2], values[pair + i % 2][i / 2], acc[2 * token + i % 2]);
@@ -82,7 +83,7 @@ template <class Config> struct QuantizedFewRows : Config {
     totals.finish(acc);
 
     // The four lanes take turns at the results.
-    f32 own[(2 * Tokens + 3) / 4] = {};
+    X own[(2 * Tokens + 3) / 4] = {};
 #pragma unroll
     for (int i = 0; i < 2 * Tokens; ++i)
       own[i / 4] = select(threadIdx.x % 4 == i % 4, LaneReduction<4>::sum(acc[i]), own[i / 4]);

@@ -1,5 +1,5 @@
 // A quantised product in two launches, for split-K across blocks, and for an x whose scales or result's type the
-// tensor cores' epilogue lacks. The first leaves float32 sums in scratch. The second adds the splits in order, and
+// tensor cores' epilogue lacks. The first leaves unrounded sums in scratch. The second adds the splits in order, and
 // applies x's scales and the epilogue.
 //
 // The second is limited by latency, or with many tokens by memory bandwidth.
@@ -9,16 +9,17 @@
 
 namespace gk {
 
-// The first launch's Job. Its `out` is the first split's sums, which are float32 although T is the operands' type.
+// The first launch's Job. Its `out` is the first split's sums, which are wider if T, the operands' type, has 16 bits.
 template <class Config> struct QuantizedSumsJob : QuantizedJob<Config> {
+  using Sum = compute_t<typename Config::Out>;
   i64 split_stride;
 
-  __device__ f32 *sums(u32 matrix, i64 token, i64 output) const {
-    return reinterpret_cast<f32 *>(this->out.data) + this->offset(matrix, this->of_out) + blockIdx.y * split_stride +
+  __device__ Sum *sums(u32 matrix, i64 token, i64 output) const {
+    return reinterpret_cast<Sum *>(this->out.data) + this->offset(matrix, this->of_out) + blockIdx.y * split_stride +
            token * this->out.row + output;
   }
 
-  __device__ void store_one(u32 matrix, i64 token, i64 output, f32 sum) const {
+  __device__ void store_one(u32 matrix, i64 token, i64 output, Sum sum) const {
     store_if(token < this->m && output < this->w.n, sums(matrix, token, output), sum);
   }
 
@@ -41,6 +42,7 @@ template <class Config> using JobOrSums = pick<Config::Sums, QuantizedSumsJob<Co
 // A block takes 64 outputs of 16 tokens. The job's x is the first split's sums.
 template <class Config> struct QuantizedSums {
   using Job = QuantizedJob<Config>;
+  using Sum = typename Config::X;
   static constexpr int threads = 256, tokens = 16, each = tokens * 64 / threads;
 
   struct Params {
@@ -56,17 +58,17 @@ template <class Config> struct QuantizedSums {
     auto tile = job.scheduler.locate(blockIdx.x);
     u32 first = tile.row * tokens + threadIdx.x / 64 * each, output = tile.column * 64 + threadIdx.x % 64;
     if (first >= job.m || output >= job.w.n) return;
-    const f32 *from = job.x.at(first, output) + job.offset(tile.matrix, Job::of_x);
-    f32 sums[each] = {};
+    const Sum *from = job.x.at(first, output) + job.offset(tile.matrix, Job::of_x);
+    Sum sums[each] = {};
 #pragma unroll 8
     for (int split = 0; split < int(p.splits); ++split, from += p.split_stride) {
 #pragma unroll
-      for (int i = 0; i < each; ++i) sums[i] += __uint_as_float(load_if(first + i < job.m, from + i * job.x.row));
+      for (int i = 0; i < each; ++i) sums[i] += from[min(i, int(job.m - first) - 1) * job.x.row];
     }
 #pragma unroll
     for (u32 i = 0; i < each; ++i) {
       if (p.scaled && first + i < job.m)
-        sums[i] = product(sums[i], convert<f32>(p.x_scales.at(p.x_rows.quotient(first + i),
+        sums[i] = product(sums[i], convert<Sum>(p.x_scales.at(p.x_rows.quotient(first + i),
                                                               0)[job.offset(tile.matrix, Job::of_x_scales)]));
       job.store_one(tile.matrix, first + i, output, sums[i]);
     }

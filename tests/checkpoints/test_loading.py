@@ -30,7 +30,7 @@ from .published import (
 )
 
 UP = "model.layers.0.mlp.up_proj"
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu("torch"))]
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu("torch"))])
 
 
 def assert_loads(folder, reference, layers, device="cpu"):
@@ -45,7 +45,7 @@ def assert_loads(folder, reference, layers, device="cpu"):
     return model
 
 
-@each("device", DEVICES)
+@DEVICES
 @each("format", FORMATS)
 def test_each_format(format, device, tmp_path):
     reference = publish(tmp_path, format)
@@ -54,7 +54,7 @@ def test_each_format(format, device, tmp_path):
     assert_loads(tmp_path, reference, 7, device)
 
 
-@each("device", DEVICES)
+@DEVICES
 @each(
     "family, format, layers",
     [
@@ -71,7 +71,7 @@ def test_each_family(family, format, layers, device, tmp_path):
     assert_loads(tmp_path, publish(tmp_path, format, family), layers, device)
 
 
-@each("device", DEVICES)
+@DEVICES
 def test_mxfp4_as_gpt_oss_has_it(device, tmp_path):
     assert_loads(tmp_path, publish_gpt_oss(tmp_path), 2, device)
 

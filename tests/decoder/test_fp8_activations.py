@@ -199,7 +199,7 @@ def test_a_fused_model_compiles_whole():
         torch.testing.assert_close(found[0], logits_of(model, TEXT), atol=2e-4, rtol=0)
 
 
-@each("family", [on_gpu("llama"), on_gpu("gemma2"), on_gpu("qwen3_moe")])
+@pytest.mark.parametrize("family", [on_gpu("llama"), on_gpu("gemma2"), on_gpu("qwen3_moe")])
 def test_on_hopper(family, tmp_path):
     """bfloat16 moves so many values across a tie that the errors are independent of torch's, and as large."""
     if torch.cuda.get_device_capability() != (9, 0):

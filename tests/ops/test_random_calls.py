@@ -12,7 +12,7 @@ from support.harness import each
 def serving(case, sample, out):
     """Return the case, and on a GPU one for each other variant of ours that serves the call."""
     several = case.backend.on_gpu and len(gk.variants(case.op.name)) > 1
-    names = case.variants(sample, out=out if isinstance(out, np.ndarray) else None) if several else ()
+    names = case.variants(sample, out=out) if several else ()
     return [case, *(case.but(variant=name) for name in names if name not in ("default", "cublas"))]
 
 
@@ -25,7 +25,8 @@ def described(value):
 def test_random_calls(backend, op, request):
     for seed in range(request.config.getoption("--draws")):
         first, sample, expected, out = drawn(backend, op, seed)
-        for case in serving(first, sample, out):
+        views = first.out_for(expected, out) if isinstance(out, str) else out
+        for case in serving(first, sample, views):
             try:
                 case.check(sample, out=out, expected=expected)
             except Exception as error:

@@ -28,6 +28,8 @@ def test_tf32x3(case):
         (on(SM_90, "wgmma", "tf32x3", tile_n=32, cluster_m=2, stages=2, promotion_interval=64, split_k=2), "TN"),
         (on(SM_90, "mma", "float64", tile_m=128, tile_n=64, promotion_interval=32, split_k=2), "TT"),
         (on(SM_80, "mma", "float64", split_k=1), "NN"),
+        (on(SM_90, "mma", "float32", split_k=2), "NN"),
+        (on(SM_90, "mma", "float32", tile_m=32, tile_n=64, split_k=1), "TT"),
         (on(SM_75, "mma", "float16", split_k=2), "NN"),
     ],
     ids=str,

@@ -1,6 +1,7 @@
-"""Decoding on the CUDA cores, and float32 on tensor cores."""
+"""Decoding on the CUDA cores, and float32 and float64 on tensor cores."""
 
 import numpy as np
+import pytest
 import torch
 
 import gokern as gk
@@ -69,6 +70,32 @@ def test_three_products_with_every_option(case):
 @each("case", ragged.on(TORCH, [("default", "float32")]))
 def test_three_products_on_a_ragged_batch(case):
     ragged.check(case, ragged.sample_of(case, window=100, return_lse=True, **TF32X3))
+
+
+@pytest.mark.sanitize
+@each(
+    "case",
+    [
+        on_gpu("default", "float64", 70).but(backend=SM_90),
+        *(on_gpu("default", "float64", dim) for dim in (24, 256, 339)),
+    ],
+)
+def test_float64_on_tensor_cores(case):
+    args = case.operands(40, 150, kv_heads=1, guard=0)
+    assert case.explain(*args).knobs.get("tensor_cores", 2) == 2
+    check_tightly(case, *args, causal=True, softcap=2.0, sinks=np.float64([1, -1]), return_lse=True)
+
+
+@each("case", [on_gpu("default", "float64", dim) for dim in (17, 128, 200, 600)])
+def test_float64_that_fills_a_gpu(case):
+    q, k, v = case.operands(700, 700, batch=2, heads=4, kv_heads=2)
+    case.verify(q, *(x.swapaxes(2, 3).copy().swapaxes(2, 3) for x in (k, v)), mask=random_mask((700, 700), "bool"))
+    check_all_options(case, 130, 300)
+
+
+@each("case", ragged.on(TORCH, [("default", "float64")]))
+def test_float64_on_a_ragged_batch(case):
+    ragged.check(case, ragged.sample_of(case, window=100, return_lse=True))
 
 
 def test_the_setting_is_checked_and_differentiates():

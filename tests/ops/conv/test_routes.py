@@ -35,7 +35,7 @@ CALLS = [
     ("halo", gemm(), BF16, "last", (2, 24, 7, 9), 24, 3, {"groups": 3, "padding": 1}),
     ("halo", gemm(tiles_m=2), F16, "first", (1, 24, 21, 40), 34, (2, 3), {"groups": 2, "stride": 2, "dilation": 2}),
     ("mma", gemm(halo=1), BF16, "last", (2, 24, 7, 9), 24, 3, {"groups": 3, "padding": 1}),
-    ("widened", gemm(), F32, "last", (2, 24, 7, 9), 70, 3, {"groups": 2, "padding": 1}),
+    ("mma", gemm(), F32, "last", (2, 24, 7, 9), 70, 3, {"groups": 2, "padding": 1}),
     ("tf32x3", gemm(), F32, "last", (2, 20, 7, 9), 40, 3, {"padding": 1, **SPLIT}),
     ("mma", gemm(), F32, "first", (2, 6, 7, 9), 40, 2, SPLIT),
     ("mma", gemm(), F64, "last", (2, 5, 7, 9), 40, 3, {"stride": 2}),

@@ -109,7 +109,7 @@ GATES = {"clamped": ("swiglu_oai", True, 1.702, 0.75, 264), "gelu": ("gelu", Fal
 def test_the_gates_backward_pass_is_the_cpus(device, case):
     *gate, width = case
     args = [normal((11, columns), "float32", columns) for columns in (width, 2 * width, 1)]
-    want = caller()("moe_gate_backward", None, None, None, *(arg.astype("float64") for arg in args), *gate)
+    want = caller()("moe_gate_backward", None, "cpu", None, *(arg.astype("float64") for arg in args), *gate)
     for got, wide in zip(
         caller()("moe_gate_backward", None, None, None, *put(device, *args), *gate), want, strict=True
     ):

@@ -88,6 +88,7 @@ DESIGNS = [
     *VARIANTS,
     *(on_gpu(variant, "float64") for variant in ("register_tiled", "mma")),
     *(on_gpu(variant, "tf32") for variant in ("mma", "wgmma")),
+    on_gpu("mma", "float32"),
     on_gpu("wgmma", "tf32x3"),
     on_gpu("small", "float32"),
 ]

@@ -32,7 +32,7 @@ def test_tf32x3_blocks_that_stay_for_several_tiles(knobs, order):
 @on_a_gpu
 @pytest.mark.sanitize
 @knobs({"tile_m": 128, "tile_n": 128, "split_k": 1}, {"tile_m": 32, "tile_n": 64, "split_k": 3})
-@each("dtype", ["float64", "tf32x3"])
+@each("dtype", ["float64", "float32", "tf32x3"])
 def test_double_buffered_mma(knobs, dtype):
     for size, order in ((264, 136, 328), "NN"), ((264, 136, 328), "TT"), ((131, 135, 333), "NT"):
         checks.batch(on_gpu(tuned("mma", **knobs), dtype), 2, *size, order)

@@ -24,7 +24,7 @@ def tuned(case, **knobs):
     return case.but(variant=gk.variant(case.variant, **knobs))
 
 
-PIPELINED = ("float16", "mma"), ("float32", "few_rows")
+PIPELINED = ("float16", "mma"), ("float32", "few_rows"), ("float64", "few_rows")
 
 
 @each(
@@ -47,7 +47,7 @@ def test_groups_of_any_multiple_of_16(case, rows):
 
 
 @each(
-    "case", [layer(SM_75, *PIPELINED[0]), layer(SM_80, *PIPELINED[1])] + [layer(TORCH, *design) for design in PIPELINED]
+    "case", [layer(SM_75, *PIPELINED[0]), layer(SM_80, *PIPELINED[1]), layer(SM_75, *PIPELINED[2])] + [layer(TORCH, *design) for design in PIPELINED]
 )
 @pytest.mark.sanitize
 def test_k_is_split_across_blocks(case):
@@ -86,6 +86,8 @@ def test_int8_with_scales_for_whole_rows_takes_the_tensor_cores(backend, dtype, 
 @pytest.mark.sanitize
 def test_many_float32_rows_take_a_dense_product(backend):
     case = layer(backend, "float32")
+    assert route(case, case.x(300, 1000), case.weight(130, 1000))[0] == "dequantize"
+    case = layer(backend, "float32", "dequantized")
     x, w = holding(whole((2, 30, 200), "int8"), guard=0), case.weight(67, 200, shuffled=True)
     scales = holding(powers((10, 2), "float32"), guard=0)
     assert route(case, x, w, x_scales=scales)[:2] == ["gather", "dequantize"]

@@ -6,7 +6,6 @@ import (
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
 	"gokern/gokern/internal/ops/elementwise"
-	"gokern/gokern/internal/ops/matmul"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -51,7 +50,7 @@ func (j job) planGPU(b *ops.Builder) error {
 func (j job) fastest(gpu *driver.Properties) ops.Variant {
 	workTiles := j.batch() * j.heads() * ops.CeilDiv(j.queries(), 64)
 	switch {
-	case j.refusal(gpu, mma) != "" || (j.precision == ops.TF32x3 && !matmul.SplitPays(gpu)):
+	case j.refusal(gpu, mma) != "" || (j.precision == ops.TF32x3 && !ops.IsDataCentre(gpu)):
 		return tiled
 	case j.ragged != nil && j.onlyDecodes(gpu):
 		return decode

@@ -5,6 +5,7 @@ import (
 
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/ops/elementwise"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -13,19 +14,26 @@ type threadTiling struct {
 	threads                      int64
 	threadsPerRow, rowsPerThread int64
 	vector                       int64 // elements in 16 bytes
+	onTensorCores                bool
 }
 
 func (t threadTiling) queries() int64 { return t.threads / t.threadsPerRow * t.rowsPerThread }
 
 // tileN returns the keys of a tile, and the columns of a panel of the result.
-func (t threadTiling) tileN() int64 { return 2 * t.vector * t.threadsPerRow }
+func (t threadTiling) tileN() int64 {
+	return 2 * t.vector * t.threadsPerRow << ops.Bit(t.onTensorCores)
+}
 
 func (t threadTiling) sharedBytes() int64 {
+	if t.onTensorCores {
+		return 8 * (2*(t.queries()+t.tileN())*(32+8) + t.queries()*(t.tileN()+8))
+	}
 	const pitch = 9 * ops.Alignment // of a slice of q or k
 	return 2*(t.queries()+t.tileN())*pitch + t.queries()*(t.tileN()+t.threadsPerRow)*ops.Alignment/t.vector
 }
 
-// float32Chain is how many keys an accumulator takes, in slices that are summed apart. That leaves a chain of 64.
+// float32Chain is how many keys an accumulator takes, in slices that are summed apart. That leaves a chain of 64. Tensor
+// cores have no slices, and take a quarter as many.
 const float32Chain = 2048
 
 // vectorized reports whether the operands can be copied in vectors that fill 16 bytes of shared memory.
@@ -94,6 +102,20 @@ func (j job) chooseThreadTiling(gpu *driver.Properties) (threadTiling, *ops.Rank
 	})
 }
 
+// tensorCoreTiling returns the squarest tiling that holds a row of the result, with fewer rows if SMs would be idle.
+func (j job) tensorCoreTiling(gpu *driver.Properties) threadTiling {
+	t := threadTiling{threads: 256, threadsPerRow: 8, rowsPerThread: 2, vector: 2, onTensorCores: true}
+	if j.valueDim() > mostPanels*t.tileN() {
+		t.threadsPerRow = 16
+	} else if min(j.valueDim(), j.visibleKeys()) <= 32 && j.valueDim() <= mostPanels*32 {
+		t.threadsPerRow = 4
+	}
+	if 2*j.tiledBlocks(t) <= gpu.SMs || 2*j.queries() <= t.queries() {
+		t.threads = 128
+	}
+	return t
+}
+
 // hasFewQueries reports whether the queries of one head would leave most of a tile empty, or most of the GPU idle.
 func (j job) hasFewQueries(gpu *driver.Properties) bool {
 	t := j.acrossColumns()
@@ -129,6 +151,16 @@ func (j job) tiledSplits(typical job, t threadTiling, wave, rowBytes int64) int6
 
 const mostTiledSplits = 512
 
+// withDenseRows copies the operands whose rows lie scattered, which is worth it if they are read many times.
+func (j job) withDenseRows(b *ops.Builder) job {
+	for _, v := range []*ops.View{&j.q, &j.k, &j.v} {
+		if v.Count() > 0 && v.Shape[dimAxis] > 1 && v.Strides[dimAxis] > v.Type.Size() {
+			*v = b.AlignedCopy(*v, elementwise.Copy)
+		}
+	}
+	return j
+}
+
 func (j job) planTiled(b *ops.Builder) error {
 	typical, possible := j, max(j.keys(), j.rows()) <= maxLength
 	if j.ragged != nil {
@@ -138,10 +170,17 @@ func (j job) planTiled(b *ops.Builder) error {
 	decodes, heads := possible && b.Switch("decodes", typical.hasFewQueries(b.GPU)), j.heads()
 	if decodes {
 		t, ranking, heads = typical.decodingTiling(), nil, j.kvHeads()
+	} else if j.out.Type == tensor.Float64 && ops.IsDataCentre(b.GPU) &&
+		b.Switch("tensor_cores", min(typical.queries(), j.visibleKeys(), j.dim()) > 16) {
+		t, ranking = typical.tensorCoreTiling(b.GPU), nil
 	}
 	t.threads, t.threadsPerRow = b.Knob("threads", t.threads, 128, 256), ops.PowerOfTwo(b.Knob("threads_per_row", t.threadsPerRow, 4, 16))
-	if t.rowsPerThread = b.Knob("rows_per_thread", t.rowsPerThread, 1, 4); t.sharedBytes() > b.GPU.SharedPerBlock {
+	t.rowsPerThread = b.Knob("rows_per_thread", t.rowsPerThread, 1, 4)
+	if t.onTensorCores = t.onTensorCores && t.rowsPerThread == 2; t.sharedBytes() > b.GPU.SharedPerBlock {
 		return b.Refuse("cannot fit the tiling %+v", t)
+	}
+	if !decodes && j.ragged == nil && typical.rows() > 4*t.queries() && j.keys() > 2*t.tileN() {
+		j = j.withDenseRows(b)
 	}
 	compute, pitch := j.out.Type.Compute(), ops.RoundUp(j.valueDim(), t.vector)+t.vector
 	blocksPerSM, splits, partials := 256/t.threads, int64(1), j.out
@@ -161,7 +200,8 @@ func (j job) planTiled(b *ops.Builder) error {
 	g.Shared = t.sharedBytes()
 	kernel := j.kernel(tiled, "tiled", "AttentionTiled", ops.Config{
 		"Threads": t.threads, "ThreadsPerRow": t.threadsPerRow, "RowsPerThread": t.rowsPerThread, "Vectorized": j.vectorized(), "Decodes": decodes, "Panels": j.panels(t),
-		"BlocksPerSM": blocksPerSM, "PromotionInterval": b.PromotionInterval(ops.CeilDiv(j.visibleKeys(), splits), t.tileN(), float32Chain),
+		"OnTensorCores": t.onTensorCores,
+		"BlocksPerSM":   blocksPerSM, "PromotionInterval": b.PromotionInterval(ops.CeilDiv(j.visibleKeys(), splits), t.tileN(), float32Chain>>(2*ops.Bit(t.onTensorCores))),
 	})
 	kernel.Ranking = ranking
 	b.Launch(kernel, g, new(ops.Params).Struct("job", j.params()).Divisor("chunks", chunks).Struct("list", list).Struct("split", split))

@@ -1,11 +1,8 @@
 package conv
 
 import (
-	"strings"
-
 	"gokern/gokern/internal/driver"
 	"gokern/gokern/internal/ops"
-	"gokern/gokern/internal/ops/matmul"
 	"gokern/gokern/internal/tensor"
 )
 
@@ -43,11 +40,9 @@ func (j job) tensorCoresPay(gpu *driver.Properties) bool {
 	case j.x.Type.Size() == 2:
 		return true
 	case j.x.Type == tensor.Float64 || j.precision == ops.TF32x3:
-		return matmul.SplitPays(gpu)
+		return ops.IsDataCentre(gpu)
 	}
-	// Exact float32 goes as float64, which only these multiply as fast. The H800 and the H20, of the same architecture, do not.
-	fast := gpu.Arch == 90 && (strings.Contains(gpu.Name, "H100") || strings.Contains(gpu.Name, "H200"))
-	return fast && j.taps() > 1 && j.weight.Shape[channelAxis]%4 == 0
+	return ops.WideningPays(gpu) && j.taps() > 1 && j.weight.Shape[channelAxis]%4 == 0
 }
 
 func bytesOf(v ops.View) float64 { return float64(v.Count() * v.Type.Size()) }

@@ -84,8 +84,8 @@ func (j job) planWgmma(b *ops.Builder) error {
 
 	kernel := j.kernel(wgmma, "ScaledWgmma", t.blockColumns(), ops.Config{
 		"BlockColumns": t.blockColumns(), "TakesTurns": t.warpgroups == 2 && b.Switch("take_turns", t.movesRegisters()),
-		"TurnStep": b.Knob("turn_step", 3, 1, 4),
-		"ReadOnce": b.Switch("evict_first", j.swapped && j.b.rows <= t.n),
+		"TurnStep":   b.Knob("turn_step", 3, 1, 4),
+		"ReadOnce":   b.Switch("evict_first", j.swapped && j.b.rows <= t.n),
 		"Warpgroups": t.warpgroups, "Chunks": t.chunks, "MmaN": t.mmaN(), "AInRegisters": j.packed() || b.Switch("a_in_registers", t.chunks > 1),
 		"ClusterM": t.clusterM, "ClusterK": t.clusterK, "BlocksPerSM": t.blocksPerSM, "ReleaseByWarp": b.Switch("release_by_warp", t.clusterM > 1),
 		"Stages": d.stages, "EpilogueStages": d.epilogue, "ScaleStages": j.scaleStages(t, d),

@@ -16,7 +16,7 @@ const cublas ops.Variant = "cublas"
 // leftToCuBLAS reports whether the default is cuBLAS, on a GPU that allows it: for products that its tensor cores limit. Sums so
 // long that they would drift stay with gokern, and so do short ones, which a second kernel for the epilogue would slow down.
 func (j job) leftToCuBLAS(gpu *driver.Properties) bool {
-	if !gpu.CuBLAS || j.size() == 8 || j.tf32x3 || j.fastest(gpu) != mma {
+	if !gpu.CuBLAS || j.inFloat64() || j.tf32x3 || j.fastest(gpu) != mma {
 		return false
 	}
 	return j.aligned() && j.k() <= ops.MaxChain(j.a.Type) && (j.k() >= 256 || !j.hasEpilogue()) &&

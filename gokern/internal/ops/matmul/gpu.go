@@ -24,7 +24,7 @@ func (j job) plan(b *ops.Builder, variant ops.Variant) error {
 		j.a = j.packedOperand(b, j.a)
 	case variant == wgmma:
 		j = j.withKMajorOperand(b).packed(b)
-	case variant == mma && j.a.Type != tensor.Float64: // which it gathers itself
+	case variant == mma && !j.inFloat64():
 		j = j.packed(b)
 	}
 	splits := j.chooseSplitK(b.GPU, variant)
@@ -75,17 +75,14 @@ func (j job) fastest(gpu *driver.Properties) ops.Variant {
 		return wgmma
 	case few:
 		return fewRows
-	case j.refusal(gpu, mma) == "" && (j.a.Type != tensor.Float64 || isDataCentre(gpu)):
+	case j.exactFloat32() && !j.worthWidening(gpu):
+	case j.refusal(gpu, mma) == "" && (j.a.Type != tensor.Float64 || ops.IsDataCentre(gpu)):
 		return mma
 	}
 	return registerTiled
 }
 
-// isDataCentre reports whether a GPU is an A100 or one of its successors. Their tensor cores multiply float64 at least as fast
-// as their CUDA cores, and TF32 some eight times as fast as those do float32. On the others that is at most twice.
-func isDataCentre(gpu *driver.Properties) bool {
-	return gpu.Arch == 80 || gpu.Arch == 90 || gpu.Arch == 100
-}
+func (j job) worthWidening(gpu *driver.Properties) bool { return ops.WideningPays(gpu) && j.k() >= 32 }
 
 // refusal returns why a variant cannot serve the call, if it cannot.
 func (j job) refusal(gpu *driver.Properties, variant ops.Variant) string {
@@ -99,9 +96,8 @@ func (j job) refusal(gpu *driver.Properties, variant ops.Variant) string {
 		return fmt.Sprintf("needs sm_80 or later for any type but float16, but this GPU is sm_%d", gpu.Arch)
 	case variant == wgmma && gpu.Arch != 90:
 		return fmt.Sprintf("needs Hopper (sm_90), but this GPU is sm_%d", gpu.Arch)
-	case j.size() == 4 && !j.tf32 && !j.tf32x3, j.size() == 8 && variant == wgmma:
-		types := map[ops.Variant]string{mma: "a 16-bit type, float64", wgmma: "a 16-bit type"}[variant]
-		return fmt.Sprintf(`needs %s, or float32 with precision="tf32" or "tf32x3", but the type is %v`, types, j.out.Type)
+	case variant == wgmma && j.inFloat64():
+		return fmt.Sprintf(`needs a 16-bit type, or float32 with precision="tf32" or "tf32x3", but the type is %v`, j.out.Type)
 	case j.k() == 0:
 		return "needs an inner dimension of 1 or more"
 	case variant == wgmma && max(j.m(), j.n(), j.k()) > ops.MaxCoordinate>>ops.Bit(j.tf32x3):

@@ -38,6 +38,13 @@ var (
 		{registerTiling{m: 32, n: 64}, 4, 4, 256, 130},
 		{registerTiling{m: 64, n: 32}, 4, 4, 256, 130},
 	}
+	widenedBlockings = []blocking{
+		{registerTiling{m: 128, n: 128}, 8, 1, 1 << 30, 225},
+		{registerTiling{m: 64, n: 128}, 4, 2, 1 << 30, 215},
+		{registerTiling{m: 64, n: 64}, 4, 3, 1 << 30, 210},
+		{registerTiling{m: 32, n: 64}, 4, 4, 1 << 30, 150},
+		{registerTiling{m: 64, n: 32}, 4, 4, 1 << 30, 150},
+	}
 	splitMmaBlockings = []blocking{
 		{registerTiling{m: 128, n: 128}, 8, 1, 1024, 250},
 		{registerTiling{m: 64, n: 64}, 4, 3, 1024, 210},
@@ -63,6 +70,8 @@ func (j job) chooseBlocking(gpu *driver.Properties, variant ops.Variant, splits 
 		tiles = splitMmaBlockings
 	case variant == mma && j.a.Type == tensor.Float64:
 		tiles = float64Blockings
+	case variant == mma && j.exactFloat32():
+		tiles = widenedBlockings
 	default:
 		return nil, splits
 	}

@@ -54,9 +54,6 @@ func Convolve(b *ops.Builder, name string, p Im2col, out, weight, bias ops.View,
 	})
 	j := job{name: name, out: out, a: a, b: weight, bias: bias, residual: ops.View{Layout: tensor.Layout{}.BroadcastTo(out.Shape)}, im2col: &p}
 	j.tf32x3 = p.Precision == ops.TF32x3
-	if onTensorCores && x.Type == tensor.Float32 && !j.tf32x3 {
-		return j.planWidened(b)
-	}
 	variant := registerTiled
 	if byTMA {
 		variant = wgmma

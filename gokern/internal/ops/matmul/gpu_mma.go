@@ -30,12 +30,20 @@ func (j job) chooseMmaTile(gpu *driver.Properties) (mmaTile, *ops.Ranking) {
 	})
 }
 
+func (j job) exactFloat32() bool { return j.a.Type == tensor.Float32 && !j.tf32 && !j.tf32x3 }
+
+// inFloat64 reports whether the kernel would multiply float64. It then gathers unaligned operands itself.
+func (j job) inFloat64() bool { return j.a.Type == tensor.Float64 || j.exactFloat32() }
+
 func (j job) planMma(b *ops.Builder) error {
 	var tileM, tileN int64
 	var ranking *ops.Ranking
-	chain := ops.MaxChain(j.a.Type)
+	chain, blocksPerSM := ops.MaxChain(j.a.Type), int64(0)
 	if j.blocking != nil {
 		tileM, tileN, chain = b.Knob("tile_m", j.blocking.m, 32, 128), b.Knob("tile_n", j.blocking.n, 32, 128), j.blocking.chain
+		if j.inFloat64() {
+			blocksPerSM = b.Knob("blocks_per_sm", j.blocking.resident, 1, 8)
+		}
 	} else {
 		var tile mmaTile
 		tile, ranking = j.chooseMmaTile(b.GPU)
@@ -52,7 +60,8 @@ func (j job) planMma(b *ops.Builder) error {
 	kernel := j.kernel(mma, "MatmulMma", 2, ops.Config{
 		"TileM": tileM, "TileN": tileN, "WarpsM": warpsM, "Stages": stages, "Tf32x3": j.tf32x3, "Ragged": j.lastK > 0,
 		"KMajorA": packedMajor(j.a) == kMajor, "KMajorB": packedMajor(j.b) == kMajor,
-		"Gathered":          j.a.Type == tensor.Float64 && j.im2col == nil && !j.aligned(),
+		"Gathered": j.inFloat64() && j.im2col == nil && !j.aligned(),
+		"Widened":  j.exactFloat32(), "BlocksPerSM": blocksPerSM, "Prefetches": j.blocking != nil && b.Switch("prefetches", true),
 		"PromotionInterval": b.PromotionInterval(j.k(), swizzleBytes/j.size(), chain),
 	})
 	kernel.Ranking = ranking

@@ -8,16 +8,13 @@ import (
 
 // This file plans float32 from three TF32 products, and kernels/matmul/tf32x3.cuh.
 
-// SplitPays reports whether three TF32 products are faster than one on the CUDA cores.
-func SplitPays(gpu *driver.Properties) bool { return isDataCentre(gpu) }
-
 const splitTileK = swizzleBytes / 4
 
 // fastestSplit returns the variant for a product of more than a few rows that may be split.
 func (j job) fastestSplit(gpu *driver.Properties) ops.Variant {
 	few, many := min(j.m(), j.n()), max(j.m(), j.n())
 	switch {
-	case !SplitPays(gpu) || j.k() < splitTileK || (few < 128 && !j.aligned()): // the last would wait for a copy
+	case !ops.IsDataCentre(gpu) || j.k() < splitTileK || (few < 128 && !j.aligned()): // the last would wait for a copy
 		return registerTiled
 	case j.refusal(gpu, wgmma) == "" && few > 32 && many >= 512: // so many rows repay the splitting of b
 		return wgmma

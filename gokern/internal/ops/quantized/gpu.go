@@ -42,9 +42,12 @@ func (j job) fastest(gpu *driver.Properties) ops.Variant {
 	mostRows := int64(48)
 	if j.out.Type.Size() == 2 && gpu.Arch >= 80 {
 		mostRows = 16
+	} else if j.out.Type == tensor.Float64 {
+		mostRows = 32
 	}
+	const launch = 1 << 19 // the bytes of products that an SM takes as long for
 	order := []ops.Variant{wgmma, mma, fewRows, dequantized}
-	if j.out.Count() > mostRows*j.w.n {
+	if j.out.Count() > mostRows*j.w.n && j.out.Count() > launch*gpu.SMs/j.out.Type.Compute().Size()/max(j.w.k, stepColumns) {
 		order[2], order[3] = dequantized, fewRows
 	}
 	for _, variant := range order {
@@ -77,10 +80,10 @@ func (j job) refusal(gpu *driver.Properties, variant ops.Variant) string {
 		return j.dequantizedRefusal()
 	case w.groups() > 1 && w.group%16 != 0:
 		return fmt.Sprintf("needs groups of a multiple of 16 or a whole row, but they are of %d", w.group)
-	case w.product() == tensor.Float64 || j.out.Type == tensor.Float64:
-		return "does not take float64"
 	case variant == fewRows:
 		return ""
+	case w.product() == tensor.Float64 || j.out.Type == tensor.Float64:
+		return "does not take float64"
 	case j.factor().Size() != 2:
 		return fmt.Sprintf("needs x, or the weight beside an int8 x, to have a 16-bit type, but it is %v", j.factor())
 	case gpu.Arch < 80 && j.factor() != tensor.Float16:
@@ -184,7 +187,7 @@ const tensorCoresChain, cudaCoresChain = 256, 2048
 // many parts of k.
 func (j job) promotionInterval(b *ops.Builder, steps, parts int64) int64 {
 	chain := min(ops.MaxChain(j.x.Type), ops.MaxChain(cmp.Or(j.result, j.x.Type)))
-	if j.x.Type == tensor.Float32 {
+	if j.x.Type.Size() > 2 {
 		chain = cudaCoresChain
 	} else if j.result == tensor.Float32 {
 		chain = tensorCoresChain

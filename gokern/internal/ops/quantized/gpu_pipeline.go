@@ -1,9 +1,6 @@
 package quantized
 
-import (
-	"gokern/gokern/internal/ops"
-	"gokern/gokern/internal/tensor"
-)
+import "gokern/gokern/internal/ops"
 
 // This file plans the kernels of kernels/quantized/pipeline.cuh.
 
@@ -35,11 +32,11 @@ func (j job) planMma(b *ops.Builder) error {
 
 func (j job) planFewRows(b *ops.Builder) error {
 	factor := j.factor()
-	j = j.withInput(b, tensor.Float32, true)
+	j = j.withInput(b, j.out.Type.Compute(), true)
 	tokens := b.Knob("tokens", min(ops.PowerOfTwo(j.m()), 16), 1, 32)
 	return j.planPipelined(b, pipelined{
 		variant: fewRows, design: "QuantizedFewRows", config: ops.Config{"Factor": factor, "RaggedK": j.w.k%stepColumns != 0},
-		tokens: tokens, steps: 2, kSlices: 1, stages: 3 + ops.Bit(tokens <= 4), stepNs: 130 + 27*float64(tokens),
+		tokens: tokens, steps: 2, kSlices: 1, stages: 3 + ops.Bit(tokens <= 4), stepNs: float64((130 + 36*tokens) * j.x.Type.Size() / 4),
 	})
 }
 

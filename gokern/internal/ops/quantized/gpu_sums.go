@@ -41,7 +41,7 @@ func (j job) throughSums(b *ops.Builder, splits int64, wanted bool, plan func(jo
 	}
 	padded := slices.Concat(tensor.Shape{splits}, j.out.Shape)
 	padded[len(padded)-1] = ops.RoundUp(j.w.n, 2)
-	all := b.Scratch(tensor.Dense(tensor.Float32, padded, nil))
+	all := b.Scratch(tensor.Dense(j.x.Type.Compute(), padded, nil))
 	sums, splitStride := all.With(tensor.Layout{Type: all.Type, Shape: j.out.Shape, Strides: all.Strides[1:]}), all.Strides[0]/all.Type.Size()
 	if err := plan(job{w: j.w, x: j.x, out: sums, splitStride: splitStride, result: j.out.Type}); err != nil {
 		return err

@@ -16,7 +16,7 @@ class Random(NamedTuple):
     transposed: bool = False
     scale: float = 1.0  # the standard deviation of floats
     swapped: tuple[int, int] | None = None  # two axes that change places; `shape` is the buffer's
-    channels_last: bool = False  # of four axes, the second is innermost
+    channels_last: bool = False  # the second axis is innermost
     below: int = 256  # integers are from 0 up to this
     fractions: bool = False  # floats are uniform, from 0 up to 1
 
@@ -33,7 +33,7 @@ class Random(NamedTuple):
 
     def view(self, buffer: Any) -> Any:
         if self.channels_last:
-            return (buffer.permute if hasattr(buffer, "permute") else buffer.transpose)(0, 3, 1, 2)
+            return (buffer.permute if hasattr(buffer, "permute") else buffer.transpose)(0, -1, *range(1, buffer.ndim - 1))
         if self.swapped:
             return buffer.swapaxes(*self.swapped)
         return buffer.T if self.transposed else buffer[self.offset :]
