@@ -118,23 +118,23 @@ static PyObject *lender_of(PyObject *array) {
   return lender == Py_None ? NULL : lender;
 }
 
-// Whether the tensor is still in the Array's memory, and torch is recording nothing.
+// Whether the tensor is still in the Array's memory.
 static int read_lender(PyObject *lender, gk_value *value) {
   gk_value whole;
-  uintptr_t stream;
   int device = GK_ANY_DEVICE;
   if (!gk_take_tensor(PyTuple_GetItem(lender, OPERAND_OWNER), &whole, &device)) return 0;
   value->read_only = whole.read_only;
-  return whole.data == PyLong_AsVoidPtr(PyTuple_GetItem(lender, OPERAND_ADDRESS)) && gk_torch_stream(GK_CPU, &stream);
+  return whole.data == PyLong_AsVoidPtr(PyTuple_GetItem(lender, OPERAND_ADDRESS));
 }
 
 // Takes an Array that has only ever been on the default stream, which needs no bookkeeping.
-static int read_own(PyObject *array, gk_value *value, int *device) {
+static int read_own(PyObject *array, gk_value *value, int *device, int *lent) {
   PyObject *block = slot(slot(array, HOLD), BLOCK), *direct = slot(array, DIRECT);
   if (!block || block == Py_None || slot(block, SOLE) != zero || !direct || !PyBytes_CheckExact(direct)) return 0;
   int64_t facts[3];
   memcpy(facts, PyBytes_AsString(direct), sizeof facts);
   PyObject *lender = lender_of(array);
+  *lent |= lender != NULL;
   return place(value, device, facts[0], facts[1], facts[2]) && (!lender || read_lender(lender, value));
 }
 
@@ -199,6 +199,7 @@ static PyObject *cupy_stream(int device) {
 // Reads the arguments and their streams. `tensors` gets a bit for each torch tensor.
 static int read_arguments(gk_call *call, PyObject *args, uint64_t *tensors) {
   uint64_t cupys = 0, owns = 0;
+  int lent = 0;  // an Array has a tensor's memory, so torch must not be recording
   call->device = GK_ANY_DEVICE;
   for (int i = 0; i < call->args; ++i) {
     PyObject *arg = PyTuple_GetItem(args, i);
@@ -211,7 +212,7 @@ static int read_arguments(gk_call *call, PyObject *args, uint64_t *tensors) {
     int found;
     switch (kind) {
       case CUPY_ARRAY: found = read_cupy(arg, value, &call->device), cupys |= 1ull << i; break;
-      case OWN_ARRAY: found = read_own(arg, value, &call->device), owns |= 1ull << i; break;
+      case OWN_ARRAY: found = read_own(arg, value, &call->device, &lent), owns |= 1ull << i; break;
       case INTEGER: found = read_number(PyNumber_Index(arg), value); break;
       case REAL: found = read_number(PyNumber_Float(arg), value); break;
       case NUMPY_INT32: found = read_int32(arg, value); break;
@@ -222,7 +223,7 @@ static int read_arguments(gk_call *call, PyObject *args, uint64_t *tensors) {
   }
   uintptr_t of_torch = 0;
   int64_t of_cupy = 0;
-  if (call->device < 0 || (owns && !outside_streams()) || (*tensors && !gk_torch_stream(call->device, &of_torch)) ||
+  if (call->device < 0 || (owns && !outside_streams()) || ((*tensors || lent) && !gk_torch_stream(*tensors ? call->device : GK_CPU, &of_torch)) ||
       (cupys && !finish(step(cupy_stream(call->device), STREAM_PTR), &of_cupy)))
     return 0;
   call->stream = 0;

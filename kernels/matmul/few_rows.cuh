@@ -18,7 +18,7 @@ template <class Config> struct MatmulFewRows : Config {
 
   static constexpr int threads = 256, slices = threads / Groups;
   static constexpr int lanes = KMajor ? (slices < 32 ? slices : 32) : 32 / Groups;  // a group's slices in one warp
-  using Params = TiledParams<Job>;
+  using Params = pick<Config::Ragged, RaggedParams<Job>, TiledParams<Job>>;
   using Element = typename Job::Element;
   using T = typename Job::Compute;
 
@@ -32,10 +32,10 @@ template <class Config> struct MatmulFewRows : Config {
     // A row or column beyond the last repeats it, and is not stored.
     T acc[Rows][Columns] = {};
     Totals<T, Rows * Columns, PromotionInterval, (Rows * Columns > 32)> totals;
-    i64 k = slice * KVector;
+    i64 k = slice * KVector, terms = p.k_of(tile.matrix);
 #pragma unroll 1
     do {
-      i64 end = PromotionInterval ? min(k + i64(PromotionInterval) * slices * KVector, p.job.k) : p.job.k;
+      i64 end = PromotionInterval ? min(k + i64(PromotionInterval) * slices * KVector, terms) : terms;
 #pragma unroll((Rows > 2 ? 2 : 4) * (KMajor ? 1 : 4))
       for (; k < end; k += slices * KVector) {
         Vec<Element, KMajor ? KVector : Columns> bs[KMajor ? Columns : 1];
@@ -57,7 +57,7 @@ template <class Config> struct MatmulFewRows : Config {
         }
       }
       totals.promote(acc[0]);
-    } while (PromotionInterval && k < p.job.k);
+    } while (PromotionInterval && k < terms);
     totals.finish(acc[0]);
 
     __shared__ T parts[slices / lanes][Rows][Groups * Columns];

@@ -20,6 +20,7 @@ namespace gk {
 
 template <class Config> struct MatmulMma : Config {
   using Config::KMajorA, Config::KMajorB, Config::Gathered, Config::Tf32x3, Config::Widened;
+  using Config::WholeVectors;  // no 16 bytes of an operand are partly in bounds, which makes a copy much cheaper
   using Config::TileM, Config::TileN, Config::WarpsM, Config::Stages, Config::PromotionInterval;
   using Job = MatmulJob<Config>;
 
@@ -55,8 +56,9 @@ template <class Config> struct MatmulMma : Config {
       int outer = Tile::k_major ? i : i % Tile::tile_k, inner = Tile::k_major ? 0 : i / Tile::tile_k * Tile::tile_k;
       int count =
           line + outer < (Tile::k_major ? rows : valid_k) ? (Tile::k_major ? valid_k : rows) - inner - along : 0;
-      copy_vector(smem + swizzled(threadIdx.x * 16) + i * 128, from + outer * pitch + inner,
-                  Full ? width : min(max(count, 0), width));
+      u8 *to = smem + swizzled(threadIdx.x * 16) + i * 128;
+      if constexpr (WholeVectors && !Full) cp_async_16(to, from + outer * pitch + inner, count > 0 ? 16 : 0);
+      else copy_vector(to, from + outer * pitch + inner, Full ? width : min(max(count, 0), width));
     }
   }
 

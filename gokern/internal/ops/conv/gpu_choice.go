@@ -29,6 +29,7 @@ func (j job) fastest(gpu *driver.Properties) ops.Variant {
 		return direct
 	case j.refusal(gpu, strips) != "" && j.outputs()*j.weight.Shape[channelAxis] < 16:
 		return direct
+	case j.outputs() >= 64 && j.weight.Shape[channelAxis] >= 16 && j.pixels() >= 256: // which fill tiles
 	case j.refusal(gpu, strips) == "" && j.stripsTime(gpu) < clearly*j.productTime(gpu, product == implicitGemm):
 		return strips
 	}
@@ -42,7 +43,7 @@ func (j job) tensorCoresPay(gpu *driver.Properties) bool {
 	case j.x.Type == tensor.Float64 || j.precision == ops.TF32x3:
 		return ops.IsDataCentre(gpu)
 	}
-	return ops.WideningPays(gpu) && j.taps() > 1 && j.weight.Shape[channelAxis]%4 == 0
+	return ops.WideningPays(gpu) && j.weight.Shape[channelAxis]%4 == 0
 }
 
 func bytesOf(v ops.View) float64 { return float64(v.Count() * v.Type.Size()) }

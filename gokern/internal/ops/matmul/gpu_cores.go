@@ -113,7 +113,7 @@ func (j job) fewRowsTiling() (groups, columnsEach, kVector int64, isKMajor bool)
 	vector := ops.Alignment / j.size()
 	groups, columnsEach, kVector, isKMajor = ops.WarpSize, 1, 1, j.n() == 1 || j.k() == 0 || packedMajor(j.b) == kMajor
 	if isKMajor {
-		if j.k()%vector == 0 && ops.InVectors(j.a, vector) && ops.InVectors(j.b, vector) {
+		if j.k()%vector == 0 && j.lastK%vector == 0 && ops.InVectors(j.a, vector) && ops.InVectors(j.b, vector) {
 			kVector = vector
 		}
 		groups, columnsEach = threads/min(max(ops.PowerOfTwo(ops.CeilDiv(j.k()+1, 8*kVector)), 8), threads), 4
@@ -126,7 +126,7 @@ func (j job) fewRowsTiling() (groups, columnsEach, kVector int64, isKMajor bool)
 func (j job) planFewRows(b *ops.Builder) {
 	groups, columnsEach, kVector, isKMajor := j.fewRowsTiling()
 	kernel := j.kernel(fewRows, "MatmulFewRows", 1, ops.Config{
-		"Rows": ops.PowerOfTwo(j.m()), "Groups": groups, "Columns": columnsEach, "KVector": kVector, "KMajor": isKMajor,
+		"Rows": ops.PowerOfTwo(j.m()), "Groups": groups, "Columns": columnsEach, "KVector": kVector, "KMajor": isKMajor, "Ragged": j.lastK > 0,
 		"PromotionInterval": b.PromotionInterval(ops.CeilDiv(j.k()*groups, fewRowsThreads), kVector, j.cudaCoreChain(32)),
 	})
 	j.launchTiles(b, kernel, j.scheduler(maxFewRows, groups*columnsEach, 1), fewRowsThreads, 0)

@@ -35,6 +35,13 @@ func (j job) exactFloat32() bool { return j.a.Type == tensor.Float32 && !j.tf32 
 // inFloat64 reports whether the kernel would multiply float64. It then gathers unaligned operands itself.
 func (j job) inFloat64() bool { return j.a.Type == tensor.Float64 || j.exactFloat32() }
 
+func inWholeVectors(v ops.View) bool {
+	if packedMajor(v) == mnMajor {
+		v = transpose(v)
+	}
+	return columns(v)*v.Type.Size()%ops.Alignment == 0
+}
+
 func (j job) planMma(b *ops.Builder) error {
 	var tileM, tileN int64
 	var ranking *ops.Ranking
@@ -60,8 +67,9 @@ func (j job) planMma(b *ops.Builder) error {
 	kernel := j.kernel(mma, "MatmulMma", 2, ops.Config{
 		"TileM": tileM, "TileN": tileN, "WarpsM": warpsM, "Stages": stages, "Tf32x3": j.tf32x3, "Ragged": j.lastK > 0,
 		"KMajorA": packedMajor(j.a) == kMajor, "KMajorB": packedMajor(j.b) == kMajor,
-		"Gathered": j.inFloat64() && j.im2col == nil && !j.aligned(),
-		"Widened":  j.exactFloat32(), "BlocksPerSM": blocksPerSM, "Prefetches": j.blocking != nil && b.Switch("prefetches", true),
+		"Gathered":     j.inFloat64() && j.im2col == nil && !j.aligned(),
+		"WholeVectors": j.blocking != nil && inWholeVectors(j.a) && inWholeVectors(j.b) && j.lastK*j.size()%ops.Alignment == 0,
+		"Widened":      j.exactFloat32(), "BlocksPerSM": blocksPerSM, "Prefetches": j.blocking != nil && b.Switch("prefetches", true),
 		"PromotionInterval": b.PromotionInterval(j.k(), swizzleBytes/j.size(), chain),
 	})
 	kernel.Ranking = ranking

@@ -38,7 +38,10 @@ func (j job) chooseSplitK(gpu *driver.Properties, variant ops.Variant) int64 {
 	case mma:
 		minK, minSplit = 4096, 512
 	case wgmma:
-		if blocks*gpu.Cluster > gpu.SMs/2 { // a cluster's own split is enough
+		if blocks*gpu.Cluster > gpu.SMs/2 { // a cluster's own split is enough, but for a long sum in a few large tiles
+			if large := j.scheduler(128, 128, 1).Count(); large*gpu.Cluster <= gpu.SMs/2 && j.k() >= 1<<15 && !j.tf32x3 {
+				return gpu.SMs / large
+			}
 			return 1
 		}
 		minK, minSplit = 1<<15, 1024
@@ -51,7 +54,7 @@ func (j job) chooseSplitK(gpu *driver.Properties, variant ops.Variant) int64 {
 
 // takesRaggedK reports whether a variant's kernel can have a shorter last split in the same launch as the others.
 func takesRaggedK(variant ops.Variant) bool {
-	return variant == registerTiled || variant == mma || variant == small
+	return variant == registerTiled || variant == mma || variant == small || variant == fewRows
 }
 
 // splitLength returns the length of each of at most so many splits. Where what is left over takes a launch of its own, the GPU

@@ -53,7 +53,7 @@ func (j job) planTopK(b *ops.Builder) error {
 	}
 	// Ranking by counting takes the square of the list's length, which the cluster's blocks share.
 	ranked := capacity <= leastCapacity*s.cluster && capacity*s.entryBytes() <= 8<<10
-	if capacity > leastCapacity && capacity <= mostInSlice*largestCluster(b.GPU) && s.entryBytes() == 8 && b.Switch("merge", !ranked) {
+	if capacity > leastCapacity && capacity <= mostInSlice*largestCluster(b.GPU) && s.entryBytes() == 8 && b.Switch("merge", true) {
 		return j.planMerged(b, capacity)
 	}
 	if ranked {

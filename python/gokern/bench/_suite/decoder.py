@@ -201,7 +201,9 @@ def _throughput(title: str, torch: Any, plain: Any, patched: Any, row: Row, size
     decoder = gk.Decoder(_model=_described(patched, 2 * sizes.long))
     prompts = _text(torch, plain, sizes.prompts, sizes.long)
     work = functools.partial(decoder.generate, prompts.tolist(), sizes.long)
-    (first, _), (seconds, new) = (_timed(torch, plain, work) for _ in range(2))
+    first, _ = _timed(torch, plain, work)
+    torch.cuda.empty_cache()  # or the memory of the first call's cache would not count as free
+    seconds, new = _timed(torch, plain, work)
     error = _token_error(plain, torch.cat((prompts, torch.tensor(new)), 1).to(plain.device), sizes.long, 1)
     correct, rate = error <= _TOKEN_TOLERANCE, sum(map(len, new)) / seconds
     lines = [title, f"{rate:,.0f} new tokens a second, at {sizes.long} in and {sizes.long} out"]
