@@ -11,6 +11,7 @@ from ops.conv.cases import exactly, on_gpu
 from sim.simulated import SM_75, SM_80, SM_90, SM_120
 from support.backends import TORCH
 from support.harness import each
+from support.sanitizer import tma_stores
 from support.tracing import compiled
 
 F16, BF16, F32, F64 = "float16", "bfloat16", "float32", "float64"
@@ -54,7 +55,8 @@ def check(backend, name, variant, dtype, format, shape, outputs, taps, settings)
     args[0][0, -1, -1, 0], args[0][-1, 0, 0, -1] = np.nan, np.inf
     if backend in (SM_75, SM_90):
         assert any(name in launch.kernel for launch in case.explain(*args, **settings).launches)
-    case.check_exactly(args, settings, guard=0)
+    with tma_stores(backend is TORCH and name in ("wgmma", "pack", "clear")):
+        case.check_exactly(args, settings, guard=0)
 
 
 @each("number", range(len(CALLS)))

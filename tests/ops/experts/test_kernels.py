@@ -3,10 +3,12 @@
 A persistent kernel is given few blocks, so that each takes several tiles.
 """
 
+import functools
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 import gokern as gk
 from gokern._call._entry import caller
@@ -16,7 +18,8 @@ from gokern.bench._record.rounding import convert
 from gokern.bench._record.values import normal, whole
 from ops.experts.cases import LARGE_MIXTURES, MIXTURES, mixture, weight_of
 from support.harness import assert_matches
-from support.hopper import on_hopper, put
+from support.hopper import SIMULATED, on_hopper, put
+from support.sanitizer import tma_stores
 
 
 def placed(device, *values):
@@ -30,6 +33,14 @@ def placed(device, *values):
         return put(device, value)[0]
 
     return [place(value) for value in values]
+
+
+def result_of(device, function, first, *args, **options):
+    """Return it on the host. On a GPU the first array becomes a tensor, so that new memory is torch's."""
+    if device == SIMULATED:
+        return gk.asnumpy(function(first, *args, **options))
+    with tma_stores():
+        return gk.asnumpy(function(torch.from_dlpack(first), *args, **options))
 
 
 class Grouped(NamedTuple):
@@ -67,8 +78,8 @@ def test_a_grouped_product_is_exact(device, case):
     x, bias = whole((offsets[-1] + 3, case.k), case.dtype), whole(shape[:2], case.dtype, 1)
     x[1] = x[offsets[2] - 1, 5] = np.nan  # which must stay in their rows
     args = x, weight_of(shape, case.kind, case.dtype, whole, 2), offsets, bias
-    got = gk.grouped_linear(*placed(device, *args), variant=case.variant)
-    assert_matches(gk.asnumpy(got), GROUPED_LINEAR.expected(*args, exact=True))
+    got = result_of(device, gk.grouped_linear, *placed(device, *args), variant=case.variant)
+    assert_matches(got, GROUPED_LINEAR.expected(*args, exact=True))
 
 
 GRADIENTS = {
@@ -84,7 +95,7 @@ def test_the_weights_gradient_takes_only_each_experts_rows(device, case):
     grad, x = (whole((offsets[-2] + 3, width), case.dtype, width) for width in (case.n, case.k))
     grad[[1, -3]] = x[[1, -3]] = np.nan
     args = *put(device, grad, x, offsets), len(offsets) - 1
-    got = gk.asnumpy(caller()("grouped_weight_gradient", None, None, case.variant, *args))
+    got = result_of(device, functools.partial(caller(), "grouped_weight_gradient", None, None, case.variant), *args)
     spans = map(slice, offsets[:-2], offsets[1:-1])
     want = [grad[rows].astype("float32").T @ x[rows].astype("float32") for rows in spans]
     np.testing.assert_array_equal(got[:-1].astype("float32"), convert(want, case.dtype).astype("float32"))
@@ -122,8 +133,8 @@ def test_a_mixture_is_its_formula(device, case):
     residual = normal(args[0].shape, "bfloat16", 5)
     given, (out,) = placed(device, *args), put(device, residual)
     assert len(gk.explain("moe", *given, variant=case.variant, **gate).launches) == case.launches
-    gk.moe(*given, residual=out, out=out, variant=case.variant, **gate)
-    got, want = gk.asnumpy(out), MOE.expected(*args, residual=residual, **gate)
+    got = result_of(device, gk.moe, *given, residual=out, out=out, variant=case.variant, **gate)
+    want = MOE.expected(*args, residual=residual, **gate)
     assert_matches(got, want)
     # The bound lets all roundings go one way. Four independent ones, of 2^-9 at most, are far less.
     assert np.nanmean((got.astype("float64") - want.wide) ** 2) < 2**-14 * np.nanmean(want.wide**2)
