@@ -83,11 +83,11 @@ template <class Tile, int Multicast> struct TileLoader {
     bytes = Tile::k_major ? inside * 128 : boxes * Tile::atom_bytes;
   }
 
-  template <class... Policy> __device__ void load(u8 *smem, int k, Mbarrier &mbar, Policy... policy) const {
+  __device__ void load(u8 *smem, int k, Mbarrier &mbar) const {
 #pragma unroll
     for (int i = 0; i < (Tile::k_major ? 1 : Tile::atoms) && i < boxes; ++i) {
       int x = Tile::k_major ? k : row + i * Tile::tile_k, y = (Tile::k_major ? row : k) + line;
-      if constexpr (Multicast == 1) map->load(smem + i * Tile::atom_bytes, x, y, z, mbar, policy...);
+      if constexpr (Multicast == 1) map->load(smem + i * Tile::atom_bytes, x, y, z, mbar);
       else map->load_multicast(smem + i * Tile::atom_bytes + line * 128, x, y, z, mbar, block_mask);
     }
   }

@@ -4,7 +4,7 @@
 // One thread loads the codes by TMA, and one warp the scales by cp.async, whatever their strides. Scales that are the
 // same along k come with the last k-tile. Each consumer warpgroup has 64 rows of A by Chunks times MmaN of B, and holds
 // the sums of one chunk beside all the totals. It waits for them, so the other warpgroup keeps the tensor cores busy
-// meanwhile. A in registers is read once for all the chunks.
+// meanwhile. A is in registers if it is prepacked.
 //
 // A cluster either multicasts B to ClusterM tiles, or splits k over ClusterK blocks.
 //
@@ -21,7 +21,8 @@ template <class Config> struct ScaledWgmma : Config {
   using Config::ScaleStages;  // one will do if scales come once a tile, and a tile has at least Stages k-tiles
   using Config::ScalingA, Config::ScalingB, Config::Packed, Config::WeightIsA;
   using Config::Stages, Config::EpilogueStages;  // with none of those, the result is stored from registers
-  using Config::Warpgroups, Config::Chunks, Config::MmaN, Config::AInRegisters, Config::TakesTurns, Config::ReadOnce;
+  using Config::Warpgroups, Config::Chunks, Config::MmaN, Config::TakesTurns;
+  using Config::ReadOnce;  // of A, which L2 should then evict before what the next kernel prefetches
   using Config::BlockColumns;  // of B, that share a scale by_block
   using typename Config::A, typename Config::B;
 
@@ -124,7 +125,7 @@ template <class Config> struct ScaledWgmma : Config {
             slabs.for_each(k_tile, [&](int i, const u8 *codes) {
               bulk_load(stage + i * Operands::slab_bytes, codes, bytes, mbar, policy...);
             });
-          else a.load(stage, k_tile * Operands::tile_k, mbar, policy...);
+          else if (a.boxes) a.map->load(stage, k_tile * Operands::tile_k, tile.m0, 0, mbar, policy...);
         };
         if constexpr (ReadOnce) load_a(u64(evict_first));
         else load_a();
@@ -228,11 +229,10 @@ template <class Config> struct ScaledWgmma : Config {
       }
       if (step == 0 || arranges) wgmma_fence();
       u64 b = descriptor<TileB>(stage + TileA::bytes) + chunk * MmaN * 128 / 16 + step * descriptor_step<TileB>;
-      if constexpr (AInRegisters) Fp8Wgmma<MmaN>::template mma<A, B>(sums, fragments[step], b, step > 0);
+      if constexpr (Packed) Fp8Wgmma<MmaN>::template mma<A, B>(sums, fragments[step], b, step > 0);
       else
         Fp8Wgmma<MmaN>::template mma<A, B>(
             sums, descriptor<TileA>(stage, 64 * warpgroup) + step * descriptor_step<TileA>, b, step > 0);
-      if (step == Config::TurnStep - 1) pass_turn(4 * warpgroup);
     }
     wgmma_commit();
   }
@@ -287,7 +287,7 @@ template <class Config> struct ScaledWgmma : Config {
     Vec<u32, 4> fragments[4];
     auto read_fragments = [&] {
 #pragma unroll
-      for (int step = 0; step < 4 * AInRegisters; ++step)
+      for (int step = 0; step < 4 * Packed; ++step)
         fragments[step] = Operands::read_fragment(s.stages[state.stage], warp, step);
     };
     s.pipeline.consumer_wait(state), read_fragments();
@@ -300,6 +300,7 @@ template <class Config> struct ScaledWgmma : Config {
         f32 sums[MmaN / 2];
         await_turn(warp);
         mma(operands, sums, fragments, s.stages[stage], warp / 4, k_tile, chunk);
+        pass_turn(warp);
         Factors factors(scales, warp, chunk);
         bool last = chunk == Chunks - 1, more = k_tile + 1 < end;
         if (last && more) state.advance();
@@ -343,7 +344,8 @@ template <class Config> struct ScaledWgmma : Config {
         Reduction::reduce(s.stages, totals[0], store_quad, &s.exchange);
       } else {
         // Unless it comes in pairs, a whole chunk's residual would not fit the registers.
-        constexpr int width = Config::Paired || !Config::HasResidual || tile_n <= 128 ? MmaN : MmaN % 16 ? 8 : 16;
+        constexpr bool roomy = Config::Paired || !Config::HasResidual || tile_n * BlocksPerSM * BlocksPerSM <= 128;
+        constexpr int width = roomy ? MmaN : MmaN % 16 ? 8 : 16;
 #pragma unroll
         for (int j = 0; j < tile_n; j += width) {
           Epilogue epilogue(p.job, tile.m0, warp, tile.n0 + j);

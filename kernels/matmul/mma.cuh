@@ -35,7 +35,7 @@ template <class Config> struct MatmulMma : Config {
 
   // With float64 and 3xTF32 an SM has too few warps to hide each other's loads. So fragments are double-buffered, and
   // the mainloop has no branch, which lets the compiler put its other instructions between the products.
-  static constexpr bool prefetches = Config::Prefetches;
+  static constexpr bool prefetches = same<Sum, f64> || Tf32x3;
 
   // Copies 16 bytes, of which `count` elements are in bounds. Without cp.async, a part goes an element at a time.
   __device__ static void copy_vector(u8 *to, const T *from, int count) {
@@ -81,7 +81,7 @@ template <class Config> struct MatmulMma : Config {
     const T *from = all.at(m0, k);
     i64 pitch = Tile::k_major ? all.row : all.column;
     if constexpr (Gathered) gather<Tile>(smem, all, m0, k, rows, valid_k);
-    else if constexpr (prefetches || Widened) copy<Tile, false>(smem, from, pitch, rows, valid_k);
+    else if constexpr (prefetches) copy<Tile, false>(smem, from, pitch, rows, valid_k);
     else if (rows == Tile::rows && valid_k == Tile::tile_k) copy<Tile, true>(smem, from, pitch, rows, valid_k);
     else if (valid_k > 0) copy<Tile, false>(smem, from, pitch, rows, valid_k);
   }
@@ -193,7 +193,7 @@ template <class Config> struct MatmulMma : Config {
       if (totals.due(k / A::tile_k + 1)) totals.promote(acc[0]);
       if (!prefetches) advance();
     }
-    if (prefetches || Widened) cp_async_wait();  // for the zeros beyond k
+    if (prefetches) cp_async_wait();  // for the zeros beyond k
     totals.finish(acc[0]);
 
     auto all = p.job.matrices(tile.matrix);

@@ -1127,7 +1127,7 @@ DECLARATIONS: list[dict[str, Any]] = [
         'name': 'quantized_linear',
         'family': 'quantized',
         'autocast': ['x', 'bias', 'residual'],
-        'variants': ['reference', 'dequantized', 'few_rows', 'mma', 'wgmma'],
+        'variants': ['reference', 'dequantized', 'full_precision', 'mma', 'wgmma'],
         'params': [
             {'name': 'x', 'role': 'tensor', 'types': ['float16', 'bfloat16', 'float32', 'float64', 'int8']},
             {'name': 'q', 'role': 'tensor', 'types': ['uint8']},

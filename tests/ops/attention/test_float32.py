@@ -82,7 +82,8 @@ def test_three_products_on_a_ragged_batch(case):
 )
 def test_float64_on_tensor_cores(case):
     args = case.operands(40, 150, kv_heads=1, guard=0)
-    assert case.explain(*args).knobs.get("tensor_cores", 2) == 2
+    if "tensor_cores" in case.explain(*args).knobs:
+        case = case.but(variant=gk.variant("tiled", tensor_cores=2))
     check_tightly(case, *args, causal=True, softcap=2.0, sinks=np.float64([1, -1]), return_lse=True)
 
 
@@ -90,12 +91,15 @@ def test_float64_on_tensor_cores(case):
 def test_float64_that_fills_a_gpu(case):
     q, k, v = case.operands(700, 700, batch=2, heads=4, kv_heads=2)
     case.verify(q, *(x.swapaxes(2, 3).copy().swapaxes(2, 3) for x in (k, v)), mask=random_mask((700, 700), "bool"))
-    check_all_options(case, 130, 300)
+    check_all_options(case, 530, 300)
 
 
 @each("case", ragged.on(TORCH, [("default", "float64")]))
 def test_float64_on_a_ragged_batch(case):
-    ragged.check(case, ragged.sample_of(case, window=100, return_lse=True))
+    sample = ragged.sample_of(case, window=100, return_lse=True)
+    if "tensor_cores" in case.explain(sample).knobs:
+        case = case.but(variant=gk.variant("tiled", tensor_cores=2))
+    ragged.check(case, sample)
 
 
 def test_the_setting_is_checked_and_differentiates():

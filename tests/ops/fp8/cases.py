@@ -71,6 +71,7 @@ def tile(n, warpgroups=2, cluster_m=1, cluster_k=1, **more):
 #: Between them they have each scaling, store, cluster and source of A's fragments, and reuse their stages.
 TILINGS = [
     Product(130, 136, 264, GROUP, BLOCK, "bias residual", knobs=tile(256, cluster_m=2, stages=2, epilogue_stages=2)),
+    Product(70, 400, 264, GROUP, BLOCK, knobs=tile(192, stages=2, transpose_scales=2)),
     Product(200, (72,), 300, extras="residual", knobs=tile(208, cluster_m=2, stages=2, epilogue_stages=1)),
     Product(70, (72, 72), 264, GROUP, GROUP, "bias gated", knobs=tile(96, stages=2)),
     Product(65, 16 * 68, 136, knobs=tile(16, 1, stages=2)),  # on 132 SMs, some blocks stay for a second tile
@@ -79,8 +80,10 @@ TILINGS = [
 
 MORE_TILINGS = [
     Product(300, 520, 1000, TENSOR, TENSOR, knobs=tile(256, cluster_m=2)),
-    Product(300, 520, 1000, ROW, ROW, "bias", knobs=tile(256, a_in_registers=1, release_by_warp=2)),
+    Product(300, 520, 1000, ROW, ROW, "bias", knobs=tile(256, take_turns=2, release_by_warp=2)),
     Product(300, 200, 520, GROUP, GROUP, "e5m2", "float16", knobs=tile(160, cluster_m=2, release_by_warp=1)),
+    Product(300, 500, 520, GROUP, GROUP, knobs=tile(192, transpose_scales=2)),
+    Product(300, 500, 520, ROW, BLOCK, knobs=tile(160)),
     Product(300, 200, 520, BLOCK, ROW, "residual", knobs=tile(192, chunks=3)),
     Product(100, 131, 700, ROW, BLOCK, "bias residual", knobs=tile(128, cluster_k=2)),
     Product(70, 136, 300, GROUP, BLOCK, knobs=tile(48, 1, swap_ab=2)),

@@ -8,7 +8,7 @@ import pytest
 import gokern as gk
 from gokern.bench._ops.fp8 import BLOCKS, E4M3, SCALED_LINEAR, codes, prepacked
 from gokern.bench._record.values import normal, whole
-from ops.fp8.cases import ANY_DESIGN, BLOCK, GROUP, MORE_TILINGS, TENSOR, TILINGS, Product
+from ops.fp8.cases import ANY_DESIGN, BLOCK, GROUP, MORE_TILINGS, ROW, TENSOR, TILINGS, Product
 from sim.simulated import SM_80, SM_90
 from support.backends import NUMPY, PROCESSORS, TORCH
 from support.harness import Case, each
@@ -48,6 +48,8 @@ LARGE = [
     Product(1024, (4096,), 1024, extras="residual"),
     Product(1000, (4096, 4096), 1024, extras="gated"),
     *(Product(m, 14336, 1024) for m in (1, 64)),
+    Product(50, 1000, 2100, ROW, BLOCK, "bias residual"),
+    Product(40, 14336, 1024, GROUP, BLOCK),
 ]
 
 

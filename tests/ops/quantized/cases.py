@@ -74,5 +74,5 @@ def layer(backend, dtype, variant="default", **format):
 ON_CPU = layer(NUMPY, "bfloat16")
 DEFAULT = layer(TORCH, "bfloat16")
 VARIANTS = [layer(TORCH, "float32", "reference"), layer(TORCH, "float16", "mma"), layer(TORCH, "bfloat16", "wgmma")]
-DESIGNS = [ON_CPU, *VARIANTS, layer(TORCH, "float32", "few_rows"), DEFAULT]
+DESIGNS = [ON_CPU, *VARIANTS, layer(TORCH, "float32", "full_precision"), DEFAULT]
 GENERAL = [layer(NUMPY, "float32"), VARIANTS[0], layer(TORCH, "float32")]  # they serve every call

@@ -316,7 +316,7 @@ def test_refusals_name_the_argument_and_write_nothing(case):
         refuses(ValueError, f"x_scales has shape {shape}", "divides 200", x_scales=powers(shape, "float32"))
     refuses(ValueError, "out has shape (4, 66)", out=case.x(4, 66))
     refuses(TypeError, "out is float32", out=whole((4, 67), "float32"))
-    refuses(ValueError, "reference, dequantized, few_rows, mma, wgmma", variant="marlin")
+    refuses(ValueError, "reference, dequantized, full_precision, mma, wgmma", variant="marlin")
 
 
 @pytest.mark.gpu("torch")
@@ -353,4 +353,4 @@ def test_the_plan_counts_the_packed_bytes(case):
     w = case.weight(128, 256)
     plan = case.explain(case.x(ROWS, 256), w)
     assert (plan.flops, plan.bytes) == (2 * ROWS * 128 * 256, 2 * ROWS * (256 + 128) + w.on(case.backend).nbytes)
-    assert gk.variants("quantized_linear") == ["reference", "dequantized", "few_rows", "mma", "wgmma", "default"]
+    assert gk.variants("quantized_linear") == ["reference", "dequantized", "full_precision", "mma", "wgmma", "default"]

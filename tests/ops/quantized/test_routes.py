@@ -24,7 +24,7 @@ def tuned(case, **knobs):
     return case.but(variant=gk.variant(case.variant, **knobs))
 
 
-PIPELINED = ("float16", "mma"), ("float32", "few_rows"), ("float64", "few_rows")
+PIPELINED = ("float16", "mma"), ("float32", "full_precision"), ("float64", "full_precision")
 
 
 @each(
@@ -56,13 +56,30 @@ def test_k_is_split_across_blocks(case):
     assert route(case, case.x(13, 1800), case.weight(67, 1800))[-1] == "sums"
 
 
+@each(
+    "backend, dtype, tokens",
+    [
+        (SM_90, "float32", 64),
+        (SM_80, "float64", 8),
+        *((TORCH, dtype, tokens) for dtype in ("float32", "float64") for tokens in (8, 32)),
+        (TORCH, "float32", 64),
+    ],
+)
+@pytest.mark.sanitize
+def test_full_precision_on_tensor_cores(backend, dtype, tokens):
+    backend.require("mma")
+    for splits, group_size in (1, 48), (2, 128):
+        case = layer(backend, dtype, "full_precision", group_size=group_size)
+        check_epilogue(tuned(case, tensor_cores=2, tokens=tokens, split_k=splits), 70, 67, 420)
+
+
 def test_one_token_fills_a_gpu_without_clusters():
     case = layer(SM_80, "bfloat16")
     first = case.explain(case.x(1, 4096), case.weight(512, 4096)).launches[0]
     assert first.grid[0] * first.grid[1] >= 64
 
 
-@each("dtype, first", [("float16", "mma"), ("bfloat16", "few")])
+@each("dtype, first", [("float16", "mma"), ("bfloat16", "full")])
 def test_sm_75_has_more_than_the_reference(dtype, first):
     case = layer(SM_75, dtype)
     x, w = case.x(3, 603, guard=0), case.weight(67, 603)
@@ -86,7 +103,7 @@ def test_int8_with_scales_for_whole_rows_takes_the_tensor_cores(backend, dtype, 
 @pytest.mark.sanitize
 def test_many_float32_rows_take_a_dense_product(backend):
     case = layer(backend, "float32")
-    assert route(case, case.x(300, 1000), case.weight(130, 1000))[0] == "dequantize"
+    assert route(case, case.x(600, 1000), case.weight(130, 1000))[0] == "dequantize"
     case = layer(backend, "float32", "dequantized")
     x, w = holding(whole((2, 30, 200), "int8"), guard=0), case.weight(67, 200, shuffled=True)
     scales = holding(powers((10, 2), "float32"), guard=0)
@@ -103,7 +120,7 @@ def test_a_weight_is_dequantized_in_parts(backend):
 
 
 @each("case", [DEFAULT.but(dtype=dtype) for dtype in ("float32", "float64")])
-@each("rows", [1, 2, 7, 16, 48, 49, 300])
+@each("rows", [1, 2, 7, 16, 49, 300, 400])
 def test_wide_floats_at_each_number_of_rows(case, rows):
     x, w = case.x(rows, 4100, values=normal), case.weight(130, 4100, scales=uneven)
     assert "reference" not in route(case, x, w)

@@ -102,7 +102,7 @@ func (j job) chooseThreadTiling(gpu *driver.Properties) (threadTiling, *ops.Rank
 	})
 }
 
-// tensorCoreTiling returns the squarest tiling that holds a row of the result, with fewer rows if SMs would be idle.
+// tensorCoreTiling returns the squarest tiling that holds a row of the result, with fewer rows if two blocks then fit an SM, or SMs would be idle.
 func (j job) tensorCoreTiling(gpu *driver.Properties) threadTiling {
 	t := threadTiling{threads: 256, threadsPerRow: 8, rowsPerThread: 2, vector: 2, onTensorCores: true}
 	if j.valueDim() > mostPanels*t.tileN() {
@@ -110,7 +110,7 @@ func (j job) tensorCoreTiling(gpu *driver.Properties) threadTiling {
 	} else if min(j.valueDim(), j.visibleKeys()) <= 32 && j.valueDim() <= mostPanels*32 {
 		t.threadsPerRow = 4
 	}
-	if 2*j.tiledBlocks(t) <= gpu.SMs || 2*j.queries() <= t.queries() {
+	if j.panels(t) <= 2 || 2*j.tiledBlocks(t) <= gpu.SMs || 2*j.queries() <= t.queries() {
 		t.threads = 128
 	}
 	return t
@@ -171,7 +171,7 @@ func (j job) planTiled(b *ops.Builder) error {
 	if decodes {
 		t, ranking, heads = typical.decodingTiling(), nil, j.kvHeads()
 	} else if j.out.Type == tensor.Float64 && ops.IsDataCentre(b.GPU) &&
-		b.Switch("tensor_cores", min(typical.queries(), j.visibleKeys(), j.dim()) > 16) {
+		b.Switch("tensor_cores", min(typical.queries(), j.visibleKeys(), j.dim()) > 16 && typical.out.Count() >= 512*b.GPU.SMs) {
 		t, ranking = typical.tensorCoreTiling(b.GPU), nil
 	}
 	t.threads, t.threadsPerRow = b.Knob("threads", t.threads, 128, 256), ops.PowerOfTwo(b.Knob("threads_per_row", t.threadsPerRow, 4, 16))
@@ -204,6 +204,7 @@ func (j job) planTiled(b *ops.Builder) error {
 		"BlocksPerSM":   blocksPerSM, "PromotionInterval": b.PromotionInterval(ops.CeilDiv(j.visibleKeys(), splits), t.tileN(), float32Chain>>(2*ops.Bit(t.onTensorCores))),
 	})
 	kernel.Ranking = ranking
+	kernel.NoPDL = !decodes && blocksPerSM > 1 && j.visibleKeys() >= 256 // or long blocks would crowd onto some SMs
 	b.Launch(kernel, g, new(ops.Params).Struct("job", j.params()).Divisor("chunks", chunks).Struct("list", list).Struct("split", split))
 	if splits == 1 {
 		return nil

@@ -35,17 +35,17 @@ func (t tiling) movesRegisters() bool { return t.warpgroups > 1 && t.n+t.mmaN() 
 func (t tiling) threads() int64       { return 128*t.warpgroups + 64<<ops.Bit(t.movesRegisters()) }
 
 // hasRegisters reports whether a thread can have its sums, totals, fragments and addresses.
-func (t tiling) hasRegisters() bool {
+func (j job) hasRegisters(t tiling) bool {
 	if t.movesRegisters() {
 		return t.blocksPerSM == 1 && t.n+t.mmaN() <= 2*widestChunk
 	}
 	warps := ops.CeilDiv(t.threads()/ops.WarpSize*t.blocksPerSM, 4) // in a quarter of an SM
-	return (t.n+t.mmaN())/2+56 <= min(512/warps/8*8, 255)
+	return (t.n+t.mmaN())/2+32+24*ops.Bit(j.packed()) <= min(512/warps/8*8, 255)
 }
 
 // fits reports whether the kernel can be built with a tiling.
 func (j job) fits(gpu *driver.Properties, t tiling) bool {
-	return t.n%(8*t.chunks) == 0 && (t.mmaN() <= 128 || t.mmaN()%16 == 0) && t.mmaN() <= widestChunk && t.hasRegisters() &&
+	return t.n%(8*t.chunks) == 0 && (t.mmaN() <= 128 || t.mmaN()%16 == 0) && t.mmaN() <= widestChunk && j.hasRegisters(t) &&
 		(!j.gated || t.warpgroups == 2) && t.cluster() <= gpu.Cluster && t.clusterK <= j.kTiles() &&
 		(t.clusterM == 1 || (t.n%16 == 0 && t.clusterK == 1))
 }
@@ -66,7 +66,7 @@ func (j job) chooseTiling(gpu *driver.Properties) tiling {
 	} else {
 		j.a = j.a.inRowClass()
 	}
-	if j.b.rows <= skinnyRows {
+	if j.isSkinny() {
 		return j.skinny(gpu)
 	}
 	best, least := tiling{}, math.Inf(1)
@@ -86,6 +86,11 @@ func (j job) chooseTiling(gpu *driver.Properties) tiling {
 	return best
 }
 
+// isSkinny reports whether b has few rows. Without fragments of a, the registers of two blocks on an SM hold twice as many.
+func (j job) isSkinny() bool {
+	return j.b.rows <= skinnyRows<<ops.Bit(j.swapped && !j.packed())
+}
+
 // skinny aims at about a block for each SM, small enough that the next kernel's can start beside it.
 func (j job) skinny(gpu *driver.Properties) tiling {
 	t := tiling{warpgroups: 1, n: max(ops.PowerOfTwo(j.b.rows), 8), chunks: 1, clusterM: 1, clusterK: 1, blocksPerSM: 3}
@@ -100,6 +105,7 @@ func (j job) skinny(gpu *driver.Properties) tiling {
 // What an H100 takes or moves, in and by cycles of an SM.
 const (
 	promotionLatency = 150      // from a chunk's last wgmma to the next one's first, beside the arithmetic
+	chunkCycles      = 128      // what reading a from shared memory costs in power, and twice that for each further chunk
 	sharedBytes      = 128      // of one SM
 	l2Bytes, smBytes = 5000, 56 // that L2 gives to all SMs, and to one
 	memoryBytes      = 1750
@@ -121,6 +127,9 @@ func (j job) cycles(gpu *driver.Properties, t tiling) float64 {
 		2*t.n+operations*t.n/2+t.chunks*promotionLatency,
 		(stage+t.m()*blockSide+t.warpgroups*t.n*blockSide)/sharedBytes,
 		loaded/smBytes, loaded*min(clusters, room)*t.cluster()/l2Bytes)
+	if !j.packed() {
+		kTile += (2*t.chunks - 1) * chunkCycles
+	}
 	tile := ops.CeilDiv(j.kTiles(), t.clusterK)*kTile + tileLatency + storeCycles*t.warpgroups*t.n
 	if t.clusterK > 1 {
 		tile += reductionLatency + reductionCycles*t.warpgroups*t.n

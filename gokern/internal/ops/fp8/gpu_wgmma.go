@@ -4,6 +4,8 @@ import (
 	"slices"
 
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/ops/elementwise"
+	"gokern/gokern/internal/tensor"
 )
 
 const storedColumns = 64 // of b, that leave through shared memory at a time
@@ -51,12 +53,31 @@ func operandMaps(v ops.View, rows int64) *ops.Params {
 	return new(ops.Params).TensorMap("whole", whole).TensorMap("edge", edge)
 }
 
+const longProduct = 1 << 28 // multiply-adds of an SM, beside which a small launch is little
+
+// withAdjacentScales copies scales that differ by row and by k-tile, so that those of a k-tile lie together. Gathering them takes
+// a tenth of the bandwidth of shared memory from the tensor cores.
+func (s side) withAdjacentScales(b *ops.Builder) side {
+	if from := s.scales; s.scaling(1) == rowwise && from.Shape[1] > 1 && from.Strides[1] > from.Type.Size() {
+		s.scales = b.Scratch(tensor.Dense(from.Type, from.Shape, []int{0, 2, 1}))
+		elementwise.Copy(b, s.scales, from)
+		s.scales.Layout = s.scales.BroadcastTo(from.Shape) // which zeroes the strides of axes that share one
+	}
+	return s
+}
+
 func (j job) planWgmma(b *ops.Builder) error {
 	if swapped := b.Switch("swap_ab", j.swapped); swapped != j.swapped {
 		if j.packed() {
 			return b.Refuse("needs swap_ab to be on for a QuantizedWeight")
 		}
 		j = j.transposed()
+	}
+	if b.Switch("transpose_scales", j.a.rows*j.b.rows/b.GPU.SMs >= longProduct/j.k()) {
+		j.b = j.b.withAdjacentScales(b)
+		if !j.packed() {
+			j.a = j.a.withAdjacentScales(b)
+		}
 	}
 	t := j.chooseTiling(b.GPU)
 	t.warpgroups, t.n = b.Knob("warpgroups", t.warpgroups, 1, 2), b.Knob("tile_n", t.n, 8, 256)
@@ -83,15 +104,14 @@ func (j job) planWgmma(b *ops.Builder) error {
 	g.Shared, g.Cluster = max(j.sharedBytes(t, d), b.GPU.SharedForAtMost(t.blocksPerSM)), t.cluster()*ops.Bit(t.cluster() > 1)
 
 	kernel := j.kernel(wgmma, "ScaledWgmma", t.blockColumns(), ops.Config{
-		"BlockColumns": t.blockColumns(), "TakesTurns": t.warpgroups == 2 && b.Switch("take_turns", t.movesRegisters()),
-		"TurnStep":   b.Knob("turn_step", 3, 1, 4),
+		"BlockColumns": t.blockColumns(), "TakesTurns": t.warpgroups == 2 && b.Switch("take_turns", t.movesRegisters() && (j.packed() || t.chunks == 1)),
 		"ReadOnce":   b.Switch("evict_first", j.swapped && j.b.rows <= t.n),
-		"Warpgroups": t.warpgroups, "Chunks": t.chunks, "MmaN": t.mmaN(), "AInRegisters": j.packed() || b.Switch("a_in_registers", t.chunks > 1),
+		"Warpgroups": t.warpgroups, "Chunks": t.chunks, "MmaN": t.mmaN(),
 		"ClusterM": t.clusterM, "ClusterK": t.clusterK, "BlocksPerSM": t.blocksPerSM, "ReleaseByWarp": b.Switch("release_by_warp", t.clusterM > 1),
 		"Stages": d.stages, "EpilogueStages": d.epilogue, "ScaleStages": j.scaleStages(t, d),
 	})
 	kernel.NoPDL = !b.Switch("pdl", true)
-	prefetched := b.Knob("prefetch_stages", 1+ops.Bit(t.n <= skinnyRows)*(48<<10)/(t.m()*blockSide), 1, 1024) - 1
+	prefetched := b.Knob("prefetch_stages", 1+ops.Bit(j.isSkinny())*(32<<10)/(t.m()*blockSide), 1, 1024) - 1
 	stored := 16 * ops.Bit(d.epilogue > 0) // the rows of a box
 	b.Launch(kernel, g, new(ops.Params).
 		Struct("a", operandMaps(j.a.codes, t.m()*ops.Bit(!j.packed()))).Struct("b", operandMaps(j.b.codes, t.n/t.clusterM)).

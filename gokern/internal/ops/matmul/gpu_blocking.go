@@ -16,7 +16,7 @@ type blocking struct {
 	registerTiling          // on tensor cores, only m and n
 	warps, resident int64   // that multiply in a block, and the blocks that fit an SM
 	chain           int64   // on tensor cores, the terms between promotions
-	speed           float64 // multiply-adds in a nanosecond of one SM. These are estimates for an H100, and are not fitted.
+	speed           float64 // multiply-adds in a nanosecond of one SM. Those in float64 are an H200's, and the others estimates.
 }
 
 // The tiles of each kernel, best first.
@@ -33,17 +33,16 @@ var (
 		{registerTiling{16, 128, 4, 4}, 4, 4, 0, 82},
 	}
 	float64Blockings = []blocking{
+		{registerTiling{m: 64, n: 128}, 4, 2, 1 << 14, 225},
 		{registerTiling{m: 128, n: 128}, 8, 1, 1 << 14, 220},
-		{registerTiling{m: 64, n: 64}, 4, 3, 256, 175},
-		{registerTiling{m: 32, n: 64}, 4, 4, 256, 130},
-		{registerTiling{m: 64, n: 32}, 4, 4, 256, 130},
+		{registerTiling{m: 64, n: 64}, 4, 3, 256, 205},
+		{registerTiling{m: 32, n: 64}, 4, 4, 256, 185},
+		{registerTiling{m: 64, n: 32}, 4, 4, 256, 185},
 	}
 	widenedBlockings = []blocking{
-		{registerTiling{m: 128, n: 128}, 8, 1, 1 << 30, 225},
-		{registerTiling{m: 64, n: 128}, 4, 2, 1 << 30, 215},
-		{registerTiling{m: 64, n: 64}, 4, 3, 1 << 30, 210},
-		{registerTiling{m: 32, n: 64}, 4, 4, 1 << 30, 150},
-		{registerTiling{m: 64, n: 32}, 4, 4, 1 << 30, 150},
+		{registerTiling{m: 64, n: 64}, 4, 3, 1 << 30, 225},
+		{registerTiling{m: 32, n: 64}, 4, 4, 1 << 30, 220},
+		{registerTiling{m: 64, n: 32}, 4, 4, 1 << 30, 215},
 	}
 	splitMmaBlockings = []blocking{
 		{registerTiling{m: 128, n: 128}, 8, 1, 1024, 250},
@@ -76,8 +75,17 @@ func (j job) chooseBlocking(gpu *driver.Properties, variant ops.Variant, splits 
 		return nil, splits
 	}
 	best, splits, _ := j.fastestBlocking(gpu, variant, tiles)
+	if j.a.Type == tensor.Float64 && splits == 1 && j.scheduler(64, 64, 1).Count() >= gpu.SMs {
+		whole := *best // cuBLAS would not split k either
+		whole.chain = max(whole.chain, 4096)
+		return &whole, 1
+	}
 	return best, splits
 }
+
+// hasLongTiles reports whether a tile takes some microseconds. Dependent launch would then cost more than it gains, since blocks
+// crowd onto the SMs that have room first.
+func (j job) hasLongTiles(tileM, tileN int64) bool { return j.k() >= (1<<20)/(tileM*tileN) }
 
 // betterRegisterBlocking departs from the fitted choice among the square tiles only for a clear gain.
 func (j job) betterRegisterBlocking(gpu *driver.Properties, splits int64) (*blocking, int64) {
@@ -140,6 +148,9 @@ func (j job) estimate(gpu *driver.Properties, variant ops.Variant, t *blocking, 
 		perSM := ops.CeilDiv(blocks, gpu.SMs)
 		warps := float64(min(perSM, t.resident) * t.warps)
 		occupied := min(0.2*warps, 0.6+0.05*warps, 1) // an SM has four schedulers, and each needs a second warp to hide latency
+		if variant == mma {
+			occupied = min(0.17*warps, 0.8+0.017*warps, 1)
+		}
 		return ops.SmoothMax(float64(perSM)*float64(t.m*t.n)*float64(length+overhead)/t.speed/occupied,
 			float64(ops.CeilDiv(perSM, t.resident))*float64(length*j.size())/swizzleBytes*latency)
 	}

@@ -70,7 +70,7 @@ func (j job) planRegisterTiled(b *ops.Builder) error {
 		"VectorizedA": j.im2col == nil && vectorized(j.a, t.m), "VectorizedB": vectorized(j.b, t.n), "BlocksPerSM": blocksPerSM,
 		"PromotionInterval": b.PromotionInterval(j.k(), tileK, j.cudaCoreChain(j.registerTiledChain(b.GPU, t.m, t.n))),
 	})
-	kernel.Ranking = ranking
+	kernel.Ranking, kernel.NoPDL = ranking, j.hasLongTiles(t.m, t.n)
 	j.launchTiles(b, kernel, j.scheduler(t.m, t.n, 8), threads, shared)
 	return nil
 }

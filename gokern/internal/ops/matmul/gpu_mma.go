@@ -69,10 +69,10 @@ func (j job) planMma(b *ops.Builder) error {
 		"KMajorA": packedMajor(j.a) == kMajor, "KMajorB": packedMajor(j.b) == kMajor,
 		"Gathered":     j.inFloat64() && j.im2col == nil && !j.aligned(),
 		"WholeVectors": j.blocking != nil && inWholeVectors(j.a) && inWholeVectors(j.b) && j.lastK*j.size()%ops.Alignment == 0,
-		"Widened":      j.exactFloat32(), "BlocksPerSM": blocksPerSM, "Prefetches": j.blocking != nil && b.Switch("prefetches", true),
+		"Widened":      j.exactFloat32(), "BlocksPerSM": blocksPerSM,
 		"PromotionInterval": b.PromotionInterval(j.k(), swizzleBytes/j.size(), chain),
 	})
-	kernel.Ranking = ranking
+	kernel.Ranking, kernel.NoPDL = ranking, j.blocking != nil && j.hasLongTiles(tileM, tileN)
 	j.launchTiles(b, kernel, j.scheduler(tileM, tileN, 8), 64*int64(warpsM), stages*stageBytes)
 	return nil
 }

@@ -40,7 +40,7 @@ func (j job) chooseSplitK(gpu *driver.Properties, variant ops.Variant) int64 {
 	case wgmma:
 		if blocks*gpu.Cluster > gpu.SMs/2 { // a cluster's own split is enough, but for a long sum in a few large tiles
 			if large := j.scheduler(128, 128, 1).Count(); large*gpu.Cluster <= gpu.SMs/2 && j.k() >= 1<<15 && !j.tf32x3 {
-				return gpu.SMs / large
+				return gpu.SMs / large / 2
 			}
 			return 1
 		}

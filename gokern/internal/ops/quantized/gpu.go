@@ -27,8 +27,8 @@ func (j job) planGPU(b *ops.Builder) error {
 		return j.throughSums(b, 1, j.needsSums(), func(j job) error { return j.planWgmma(b) })
 	case mma:
 		return j.withInput(b, j.factor(), false).planMma(b)
-	case fewRows:
-		return j.planFewRows(b)
+	case fullPrecision:
+		return j.planFullPrecision(b)
 	case dequantized:
 		j.planDequantized(b)
 	default:
@@ -38,17 +38,20 @@ func (j job) planGPU(b *ops.Builder) error {
 }
 
 func (j job) fastest(gpu *driver.Properties) ops.Variant {
-	// Dequantising costs as much as multiplying so many rows on the CUDA cores, less what the dense product takes for them.
+	// Dequantising costs as much as the dense product gains on so many rows.
 	mostRows := int64(48)
-	if j.out.Type.Size() == 2 && gpu.Arch >= 80 {
+	switch {
+	case j.out.Type.Size() == 2 && gpu.Arch >= 80:
 		mostRows = 16
-	} else if j.out.Type == tensor.Float64 {
-		mostRows = 32
+	case j.inFloat64OnTensorCores(gpu):
+		mostRows = 384
+	case j.out.Type == tensor.Float64:
+		mostRows = 16
 	}
-	const launch = 1 << 19 // the bytes of products that an SM takes as long for
-	order := []ops.Variant{wgmma, mma, fewRows, dequantized}
-	if j.out.Count() > mostRows*j.w.n && j.out.Count() > launch*gpu.SMs/j.out.Type.Compute().Size()/max(j.w.k, stepColumns) {
-		order[2], order[3] = dequantized, fewRows
+	const launch = 1 << 19 // the multiply-adds for which an SM takes as long
+	order := []ops.Variant{wgmma, mma, fullPrecision, dequantized}
+	if j.out.Count() > mostRows*j.w.n && j.out.Count() > launch*gpu.SMs/max(j.w.k, stepColumns) {
+		order[2], order[3] = dequantized, fullPrecision
 	}
 	for _, variant := range order {
 		if j.refusal(gpu, variant) == "" {
@@ -80,7 +83,7 @@ func (j job) refusal(gpu *driver.Properties, variant ops.Variant) string {
 		return j.dequantizedRefusal()
 	case w.groups() > 1 && w.group%16 != 0:
 		return fmt.Sprintf("needs groups of a multiple of 16 or a whole row, but they are of %d", w.group)
-	case variant == fewRows:
+	case variant == fullPrecision:
 		return ""
 	case w.product() == tensor.Float64 || j.out.Type == tensor.Float64:
 		return "does not take float64"

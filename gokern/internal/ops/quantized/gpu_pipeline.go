@@ -1,6 +1,10 @@
 package quantized
 
-import "gokern/gokern/internal/ops"
+import (
+	"gokern/gokern/internal/driver"
+	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
+)
 
 // This file plans the kernels of kernels/quantized/pipeline.cuh.
 
@@ -30,14 +34,30 @@ func (j job) planMma(b *ops.Builder) error {
 	})
 }
 
-func (j job) planFewRows(b *ops.Builder) error {
+// inFloat64OnTensorCores reports whether kernels/quantized/full_precision.cuh should multiply there.
+func (j job) inFloat64OnTensorCores(gpu *driver.Properties) bool {
+	return j.m() > 4 && (ops.WideningPays(gpu) || (j.out.Type == tensor.Float64 && ops.IsDataCentre(gpu)))
+}
+
+func (j job) planFullPrecision(b *ops.Builder) error {
 	factor := j.factor()
 	j = j.withInput(b, j.out.Type.Compute(), true)
-	tokens := b.Knob("tokens", min(ops.PowerOfTwo(j.m()), 16), 1, 32)
-	return j.planPipelined(b, pipelined{
-		variant: fewRows, design: "QuantizedFewRows", config: ops.Config{"Factor": factor, "RaggedK": j.w.k%stepColumns != 0},
-		tokens: tokens, steps: 2, kSlices: 1, stages: 3 + ops.Bit(tokens <= 4), stepNs: float64((130 + 36*tokens) * j.x.Type.Size() / 4),
-	})
+	size, tokens := j.x.Type.Size(), min(ops.PowerOfTwo(j.m()), 16)
+	p := pipelined{variant: fullPrecision, design: "QuantizedFullPrecision", steps: 2, kSlices: 1}
+	onTensorCores := b.GPU.Arch >= 80 && b.Switch("tensor_cores", j.inFloat64OnTensorCores(b.GPU))
+	if onTensorCores {
+		// Tiles are small until they are enough to fill the GPU, and while they would be mostly empty.
+		for tokens = 8; tokens < j.m() && tokens*size < 256 && (tokens < 32 || j.tiles(2*tokens, 1).Count() >= b.GPU.SMs); {
+			tokens *= 2
+		}
+		p.tokens = b.Knob("tokens", tokens, 8, 64)
+		p.steps, p.stages, p.stepNs = 1+ops.Bit(p.tokens*size <= 64), 3, float64(max(200+10*p.tokens, 20*p.tokens))
+	} else {
+		p.tokens = b.Knob("tokens", tokens, 1, 32)
+		p.stages, p.stepNs = 3+ops.Bit(p.tokens <= 4), float64((130+36*p.tokens)*size/4)
+	}
+	p.config = ops.Config{"Factor": factor, "RaggedK": j.w.k%stepColumns != 0, "OnTensorCores": onTensorCores}
+	return j.planPipelined(b, p)
 }
 
 func (j job) planPipelined(b *ops.Builder, p pipelined) error {
@@ -54,10 +74,12 @@ func (j job) planPipelined(b *ops.Builder, p pipelined) error {
 	splits := j.chooseSplitK(b, tiles.Count(), p.steps, p.stepNs)
 	g.Grid[1] = splits
 	return j.throughSums(b, splits, p.sums, func(j job) error {
-		b.Launch(j.kernel(p.variant, p.design, p.config.With(ops.Config{
+		kernel := j.kernel(p.variant, p.design, p.config.With(ops.Config{
 			"GroupSize": j.w.stagedGroup(p.steps), "Tokens": p.tokens, "Steps": p.steps, "Stages": stages, "Sums": j.leavesSums(),
 			"PromotionInterval": j.promotionInterval(b, p.steps/p.kSlices, p.kSlices*splits),
-		})), g, j.params(tiles))
+		}))
+		kernel.NoPDL = p.stepNs*float64(j.w.k/stepColumns/splits) > 6000 // or such long blocks would crowd onto some SMs
+		b.Launch(kernel, g, j.params(tiles))
 		return nil
 	})
 }

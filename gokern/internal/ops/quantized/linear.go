@@ -12,11 +12,11 @@ import (
 
 // The variants.
 const (
-	reference   ops.Variant = "reference"
-	dequantized ops.Variant = "dequantized"
-	fewRows     ops.Variant = "few_rows"
-	mma         ops.Variant = "mma"
-	wgmma       ops.Variant = "wgmma"
+	reference     ops.Variant = "reference"
+	dequantized   ops.Variant = "dequantized"
+	fullPrecision ops.Variant = "full_precision"
+	mma           ops.Variant = "mma"
+	wgmma         ops.Variant = "wgmma"
 )
 
 // QuantizedLinear multiplies by a weight's values, as they are in x's type if that is a float.
@@ -32,7 +32,7 @@ var QuantizedLinear = ops.Register(&ops.Op{
 		return err
 	},
 	Autocast: []string{"x", "bias", "residual"},
-	Variants: []ops.Variant{reference, dequantized, fewRows, mma, wgmma},
+	Variants: []ops.Variant{reference, dequantized, fullPrecision, mma, wgmma},
 	Tokens:   []string{"x", "x_scales", "residual"},
 	GPU: func(b *ops.Builder, args []ops.Arg, out []ops.View) error {
 		c := must(readCall(args))
