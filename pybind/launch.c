@@ -223,7 +223,8 @@ static int read_arguments(gk_call *call, PyObject *args, uint64_t *tensors) {
   }
   uintptr_t of_torch = 0;
   int64_t of_cupy = 0;
-  if (call->device < 0 || (owns && !outside_streams()) || ((*tensors || lent) && !gk_torch_stream(*tensors ? call->device : GK_CPU, &of_torch)) ||
+  if (call->device < 0 || (owns && !outside_streams()) ||
+      ((*tensors || lent) && !gk_torch_stream(*tensors ? call->device : GK_CPU, &of_torch)) ||
       (cupys && !finish(step(cupy_stream(call->device), STREAM_PTR), &of_cupy)))
     return 0;
   call->stream = 0;

@@ -7,8 +7,8 @@
 // With few queries it Decodes: the rows are those of all the query heads of one KV head, which so read their keys once
 // (PackGQA), and the keys may be split over blocks, for attention/tiled_merge.cuh to merge.
 //
-// float64 may be multiplied OnTensorCores. A group is then a quad of each of one to four warps, which have 16 rows by 32
-// keys or columns, laid out as common/mma.cuh describes.
+// float64 may be multiplied OnTensorCores. A group is then a quad of each of one to four warps, which have 16 rows by
+// 32 keys or columns, laid out as common/mma.cuh describes.
 //
 // Limited by instruction issue, and by register bank conflicts among the FMAs' operands.
 #pragma once

@@ -17,13 +17,13 @@
 namespace gk {
 
 template <class Config> struct ScaledWgmma : Config {
+  using Config::BlockColumns;  // of B, that share a scale by_block
   using Config::ClusterM, Config::ClusterK, Config::BlocksPerSM, Config::ReleaseByWarp;
+  using Config::ReadOnce;     // of A, which L2 should then evict before what the next kernel prefetches
   using Config::ScaleStages;  // one will do if scales come once a tile, and a tile has at least Stages k-tiles
   using Config::ScalingA, Config::ScalingB, Config::Packed, Config::WeightIsA;
   using Config::Stages, Config::EpilogueStages;  // with none of those, the result is stored from registers
   using Config::Warpgroups, Config::Chunks, Config::MmaN, Config::TakesTurns;
-  using Config::ReadOnce;  // of A, which L2 should then evict before what the next kernel prefetches
-  using Config::BlockColumns;  // of B, that share a scale by_block
   using typename Config::A, typename Config::B;
 
   static constexpr int tile_m = 64 * Warpgroups, tile_n = Chunks * MmaN, cluster = ClusterM * ClusterK;

@@ -20,8 +20,8 @@ namespace gk {
 
 template <class Config> struct MatmulMma : Config {
   using Config::KMajorA, Config::KMajorB, Config::Gathered, Config::Tf32x3, Config::Widened;
-  using Config::WholeVectors;  // no 16 bytes of an operand are partly in bounds, which makes a copy much cheaper
   using Config::TileM, Config::TileN, Config::WarpsM, Config::Stages, Config::PromotionInterval;
+  using Config::WholeVectors;  // no 16 bytes of an operand are partly in bounds, which makes a copy much cheaper
   using Job = MatmulJob<Config>;
 
   static constexpr int threads = 64 * WarpsM, warp_m = TileM / WarpsM, warp_n = TileN / 2;

@@ -15,7 +15,8 @@
 namespace gk {
 
 template <class Config> struct QuantizedFullPrecision : Config {
-  using Config::GroupSize, Config::Tokens, Config::Steps, Config::Stages, Config::PromotionInterval, Config::OnTensorCores;
+  using Config::GroupSize, Config::Tokens, Config::Steps, Config::Stages, Config::PromotionInterval,
+      Config::OnTensorCores;
   using Config::RaggedK;          // k ends inside a step, beyond which x is zero, but would not cancel a NaN
   using typename Config::Factor;  // to which weights are rounded
   using Job = JobOrSums<Config>;

@@ -47,7 +47,9 @@ def test_groups_of_any_multiple_of_16(case, rows):
 
 
 @each(
-    "case", [layer(SM_75, *PIPELINED[0]), layer(SM_80, *PIPELINED[1]), layer(SM_75, *PIPELINED[2])] + [layer(TORCH, *design) for design in PIPELINED]
+    "case",
+    [layer(SM_75, *PIPELINED[0]), layer(SM_80, *PIPELINED[1]), layer(SM_75, *PIPELINED[2])]
+    + [layer(TORCH, *design) for design in PIPELINED],
 )
 @pytest.mark.sanitize
 def test_k_is_split_across_blocks(case):

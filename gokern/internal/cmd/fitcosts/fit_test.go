@@ -51,7 +51,7 @@ func attention(dtype string, decode bool) func(func(int) int) string {
 var kinds = map[string]kind{
 	"matmul.wgmmaCosts":         {&h100, product("bfloat16")},
 	"matmul.mmaCosts":           {&a100, product("bfloat16")},
-	"matmul.registerTiledCosts": {&h100, product("float32")},
+	"matmul.registerTiledCosts": {&a100, product("float32")},
 	"attention.decodeCosts":     {&h100, attention("bfloat16", true)},
 	"attention.wgmmaCosts":      {&h100, attention("bfloat16", false)},
 	"attention.tiledCosts":      {&h100, attention("float32", false)},

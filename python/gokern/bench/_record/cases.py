@@ -33,7 +33,9 @@ class Random(NamedTuple):
 
     def view(self, buffer: Any) -> Any:
         if self.channels_last:
-            return (buffer.permute if hasattr(buffer, "permute") else buffer.transpose)(0, -1, *range(1, buffer.ndim - 1))
+            return (buffer.permute if hasattr(buffer, "permute") else buffer.transpose)(
+                0, -1, *range(1, buffer.ndim - 1)
+            )
         if self.swapped:
             return buffer.swapaxes(*self.swapped)
         return buffer.T if self.transposed else buffer[self.offset :]
