@@ -49,7 +49,7 @@ def test_unknown_settings(backend):
         linear.refuses(ValueError, ["precision", "tf32"], x, x, precision=precision, out=x)
 
 
-@each("case", [on_gpu("mma", "float32"), on_gpu("wgmma", "float32"), on_gpu("wgmma", "float64")])
+@each("case", [on_gpu("wgmma", "float32"), on_gpu("wgmma", "float64")])
 def test_tensor_cores_do_not_round_unasked(case):
     case.refuses(ValueError, [case.variant], *case.operands(64, 64, 64, whole), out=empty((64, 64), case.dtype))
 

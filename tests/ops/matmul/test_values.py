@@ -166,7 +166,10 @@ def test_float16_is_summed_in_float32_and_overflows_only_at_the_end(case):
     assert (got[0, 0], got[1, 1], got[2, 0]) == (0, 32800, np.inf)
 
 
-@each("case", [case for case in RUNGS if case.dtype in ("float32", "float64") and case.precision == "exact"])
+EXACT = [case for case in RUNGS if case.dtype in ("float32", "float64") and case.precision == "exact"]
+
+
+@each("case", [*EXACT, on_gpu("mma", "float32")])
 def test_no_precision_is_lost_unless_asked(case):
     nearly_one = 1 + 2.0 ** (-12 if case.dtype == "float32" else -40)
     a = np.full((case.rows(256), 256), nearly_one, case.dtype)
