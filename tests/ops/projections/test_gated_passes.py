@@ -8,6 +8,7 @@ from gokern._call import _entry
 from support.backward import kernels, normal, placed, run
 from support.harness import each
 from support.knobs import skip_unless_present
+from support.sanitizer import tma_stores
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 GATES = {"silu": ["silu_mul"], "gelu": ["gelu_mul", "none"], "gelu_tanh": ["gelu_mul", "tanh"]}
@@ -51,10 +52,16 @@ def test_on_the_cpu(activation, dtype):
             check_backward("cpu", None, rows, n, k, dtype, activation, valued)
 
 
-def test_hoppers_kernels_at_ragged_edges():
+@pytest.mark.parametrize(
+    "device", ["sim", pytest.param("cuda", marks=[pytest.mark.gpu("torch"), pytest.mark.sanitize])]
+)
+def test_hoppers_kernels_at_ragged_edges(device):
+    if device == "cuda":
+        skip_unless_present("wgmma")
     variant = gk.variant("wgmma", tile_m=128, tile_n=192, warpgroups=2, pingpong=2, cluster_m=2, cluster_n=1)
-    check_forward("sim", variant, (3, 47), 104, 72, BF16, "silu", (True, False))
-    check_backward("sim", variant, (3, 47), 200, 72, BF16, "silu", 1)
+    with tma_stores(device == "cuda"):
+        check_forward(device, variant, (3, 47), 104, 72, BF16, "silu", (True, False))
+    check_backward(device, variant, (3, 47), 200, 72, BF16, "silu", 1)
 
 
 @pytest.mark.gpu("torch")

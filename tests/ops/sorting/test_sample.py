@@ -80,6 +80,7 @@ def mixed_batch(width, dtype, settings=SETTINGS):
     return (holding(logits, guard=0), holding(np.random.default_rng(0).random(len(logits)), guard=0)), keywords
 
 
+@pytest.mark.sanitize
 @each(
     "case",
     [

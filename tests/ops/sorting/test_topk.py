@@ -40,6 +40,7 @@ def test_a_large_k(backend):
     check_tightly(case, rows[:, :1000], 999)
 
 
+@pytest.mark.sanitize
 @each("backend", [TORCH, SM_90])
 def test_candidates_that_the_blocks_merge(backend):
     case, width = Case(backend, TOPK), max(vocabulary(backend), 16_387)
@@ -59,6 +60,7 @@ def test_along_an_outer_axis(backend):
         case.check(holding(random((2, 17_000, 3), "float32")), 1100, 1, out="transposed")
 
 
+@pytest.mark.sanitize
 @each("backend", [TORCH, SM_90])
 @knobs({"cluster": 1}, {"cluster": 4, "threads": 64, "on_chip": 1})
 def test_any_tiling(backend, knobs):

@@ -156,6 +156,9 @@ func (j job) planWgmma(b *ops.Builder) error {
 	t.blocksPerSM = b.Knob("blocks_per_sm", t.blocksPerSM, 1, 4)
 	shared := j.sharedLayout(t, j.store(t))
 	epilogueStages, stages := shared.depths(t.room(b.GPU))
+	if j.fusion != nil && j.fusion.Long && shared.total(stages+1, 1) <= t.room(b.GPU) { // its streams delay the mainloop's loads
+		epilogueStages, stages = 1, stages+1
+	}
 	epilogueStages, stages = b.Knob("epilogue_stages", epilogueStages, 1, 2), b.Knob("stages", stages, 1, 32)
 	if stages < 2 || shared.total(stages, epilogueStages) > t.room(b.GPU) || (t.blocksPerSM > 1 && t.threads()%128 == 0) ||
 		(t.clusterK > 1 && t.reductionBytes() > stages*shared.stage) {
