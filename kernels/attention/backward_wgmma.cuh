@@ -162,8 +162,7 @@ template <class Config> struct AttentionBackwardWgmma : Config {
       const WorkTile &work = s.work_tiles[iteration % 2];
       int left = work.tiles;
       if (left == 0) return;
-      __syncwarp();
-      s.kv_pipeline.consumer_release(0);
+      s.kv_pipeline.consumer_release_each_if(true, 0);
 #pragma unroll 1
       for (int m0 = work.m0, stride = work.step; left > 0; --left, m0 += stride) {
 #pragma unroll 1
@@ -235,7 +234,8 @@ template <class Config> struct AttentionBackwardWgmma : Config {
     __device__ void zero_other_queries(int first, int end) const {
       zero_rows<Queries>(s.q[state.stage], s.grad[state.stage], 0, first);
       zero_rows<Queries>(s.q[state.stage], s.grad[state.stage], end, tile_m);
-      if (int i = threadIdx.x % 128; i < tile_m && (i < first || i >= end))
+      // In ping-pong the second warpgroup waits for the first before it reads these.
+      if (int i = Pingpong ? threadIdx.x : threadIdx.x % 128; i < tile_m && (i < first || i >= end))
         s.offsets[state.stage][i] = s.deltas[state.stage][i] = 0;
       finish_zeros();
     }
@@ -373,10 +373,10 @@ template <class Config> struct AttentionBackwardWgmma : Config {
       wgmma_fence(), issue_dq(dq);
       if (EarlyDq) issue_sum(dk, ds, q), wgmma_commit();
       pingpong_arrive();
-      if (!EarlyDq) wgmma_wait<1>(), s.q_pipeline.consumer_release(state.stage);
+      if (!EarlyDq) wgmma_wait<1>(), s.q_pipeline.consumer_release_each_if(true, state.stage);
       if constexpr (StagedSums) s.sums_read[warpgroup()].wait(steps % 2 ^ 1);
       wgmma_wait<EarlyDq>(), fence_operand(dq);
-      if (last) s.kv_pipeline.consumer_release(0);
+      s.kv_pipeline.consumer_release_each_if(last, 0);
       if (shared_tile) {  // or a NaN among the keys would reach the other sequences
         int upper = Sums::first_row(warpgroup()) + warp % 4 * 16 + threadIdx.x % 32 / 4;
 #pragma unroll
@@ -384,7 +384,7 @@ template <class Config> struct AttentionBackwardWgmma : Config {
           dq[i] = select((upper + 8 * row_of(i) >= first) & (upper + 8 * row_of(i) < end), dq[i], 0.0f);
       }
       store_sums(dq, at.head, at.column);
-      if (EarlyDq) wgmma_wait<0>(), s.q_pipeline.consumer_release(state.stage);
+      if (EarlyDq) wgmma_wait<0>(), s.q_pipeline.consumer_release_each_if(true, state.stage);
       fence_operand(dk), fence_operand(dv);
       ++steps, state.advance();
     }
@@ -449,7 +449,7 @@ template <class Config> struct AttentionBackwardWgmma : Config {
     Shared &s = *reinterpret_cast<Shared *>(aligned_shared());
     if (threadIdx.x == 0) {
       s.sums_read[0].init(1), s.sums_read[1].init(1);
-      s.q_pipeline.init(8), s.kv_pipeline.init(8 + 2 * StagedSums);
+      s.q_pipeline.init(256), s.kv_pipeline.init(256 + 64 * StagedSums);
     }
     if (threadIdx.x == 32) p.q.prefetch(), p.k.prefetch();
     if (threadIdx.x == 64) p.v.prefetch(), p.grad.prefetch();

@@ -311,6 +311,12 @@ template <class Config> struct AttentionWgmma : Config {
       zero_values(values.stage, 0, hidden);
     }
 
+    // An FP8 cache's producer stores where these threads may have stored zeros.
+    __device__ void release_tile(u32 stage) {
+      if constexpr (fp8) s.kv_pipeline.consumer_release_each_if(true, stage);
+      else s.kv_pipeline.consumer_release(stage);
+    }
+
     __device__ void load_mask(Mask &mask) const {
       if constexpr (Mask::present) {
         auto row = [&](int i) { return p.job.mask.at(work().batch, work().head, min(i, int(p.job.queries) - 1)); };
@@ -321,7 +327,7 @@ template <class Config> struct AttentionWgmma : Config {
     // From a tile's scores, whose wgmmas have completed, to its probabilities.
     __device__ bool softmax_step(u32 stage, const Mask &mask, bool first, f32 (&rescales)[2]) {
       fence_operand(scores);
-      s.kv_pipeline.consumer_release(stage);
+      release_tile(stage);
       // This also releases the earlier work tiles' slots.
       s.q_pipeline.consumer_release_each_if(QInRegs ? first : key + TileN == end, q_state.stage);
       if constexpr (fp8) scale_rows(scores, {work().k_scale, work().k_scale});
@@ -355,7 +361,7 @@ template <class Config> struct AttentionWgmma : Config {
 
     __device__ void wait_for_pv(u32 stage) {
       wgmma_wait<0>(), fence_operand(acc);
-      s.kv_pipeline.consumer_release(stage);
+      release_tile(stage);
     }
 
     // How many of the warp's rows of the previous work tile are queries. It may be below 0 or above 16.
@@ -468,7 +474,8 @@ template <class Config> struct AttentionWgmma : Config {
 
   __device__ static void run(const Params &p) {
     Shared &s = *reinterpret_cast<Shared *>(aligned_shared());
-    if (threadIdx.x == 0) s.kv_pipeline.init(4 * Warpgroups, fp8 ? 128 : 1), s.q_pipeline.init(128 * Warpgroups);
+    if (threadIdx.x == 0)
+      s.kv_pipeline.init((fp8 ? 128 : 4) * Warpgroups, fp8 ? 128 : 1), s.q_pipeline.init(128 * Warpgroups);
     if (threadIdx.x == 32) p.q.prefetch(), p.k.prefetch();
     if (threadIdx.x == 64) p.v.prefetch(), p.out.prefetch();
     __syncthreads();

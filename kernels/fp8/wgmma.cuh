@@ -18,7 +18,7 @@ namespace gk {
 
 template <class Config> struct ScaledWgmma : Config {
   using Config::BlockColumns;  // of B, that share a scale by_block
-  using Config::ClusterM, Config::ClusterK, Config::BlocksPerSM, Config::ReleaseByWarp;
+  using Config::ClusterM, Config::ClusterK, Config::BlocksPerSM;
   using Config::ReadOnce;     // of A, which L2 should then evict before what the next kernel prefetches
   using Config::ScaleStages;  // one will do if scales come once a tile, and a tile has at least Stages k-tiles
   using Config::ScalingA, Config::ScalingB, Config::Packed, Config::WeightIsA;
@@ -191,20 +191,16 @@ template <class Config> struct ScaledWgmma : Config {
     cp_async_commit(), cp_async_wait();
   }
 
-  // Under multicast, an arrival of each thread would be a message to the other block.
+  // Each thread has read its own block's scales and fragments. The other block writes only B, which wgmma reads, so one
+  // message to it from each warp will do.
   __device__ static void release_if(bool wanted, Shared &s, u32 stage) {
-    if constexpr (ReleaseByWarp) {
-      __syncwarp();
-      u32 lane = threadIdx.x % 32;
-      if constexpr (ClusterM == 1) s.pipeline.empty[stage].arrive_if(wanted && lane == 0);
-      else
-        asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
-                         map_shared_rank(lane % ClusterM, &s.pipeline.empty[stage])),
-                     "r"(u32(wanted && lane < ClusterM))
-                     : "memory");
-    } else {
-      s.pipeline.consumer_release_each_if(wanted, stage);
-    }
+    __syncwarp();
+    s.pipeline.empty[stage].arrive_if(wanted);
+    if constexpr (ClusterM > 1)
+      asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
+                       map_shared_rank(blockIdx.x % 2 ^ 1, &s.pipeline.empty[stage])),
+                   "r"(u32(wanted && threadIdx.x % 32 == 0))
+                   : "memory");
   }
 
   // The warpgroups' chunks alternate, or else both may finish together, and then promote together.
@@ -364,7 +360,7 @@ template <class Config> struct ScaledWgmma : Config {
     Shared &s = *reinterpret_cast<Shared *>(aligned_shared());
     const Operands &operands = p.job.operands;
     if (threadIdx.x == 0)
-      s.pipeline.init((ReleaseByWarp ? 4 : 128) * Warpgroups, 1 + 32), Reduction::expect(s.exchange);
+      s.pipeline.init((128 + 4 * (ClusterM - 1)) * Warpgroups / ClusterM, 1 + 32), Reduction::expect(s.exchange);
     if (threadIdx.x == 32 && !Packed) (operands.m < tile_m ? p.a.edge : p.a.whole).prefetch();
     if (threadIdx.x == 64) (operands.n < tile_n / ClusterM ? p.b.edge : p.b.whole).prefetch();
     if (threadIdx.x == 96 && EpilogueStages > 0) p.out.prefetch();

@@ -43,7 +43,7 @@ template <class Config> using JobOrSums = pick<Config::Sums, QuantizedSumsJob<Co
 template <class Config> struct QuantizedSums {
   using Job = QuantizedJob<Config>;
   using Sum = typename Config::X;
-  static constexpr int threads = 256, tokens = 16, each = tokens * 64 / threads;
+  static constexpr int threads = 256, tokens = 16, each = tokens * 64 / threads, batch = 8, resident = 2;
 
   struct Params {
     Job job;
@@ -60,10 +60,16 @@ template <class Config> struct QuantizedSums {
     if (first >= job.m || output >= job.w.n) return;
     const Sum *from = job.x.at(first, output) + job.offset(tile.matrix, Job::of_x);
     Sum sums[each] = {};
-#pragma unroll 8
-    for (int split = 0; split < int(p.splits); ++split, from += p.split_stride) {
+#pragma unroll 1
+    for (int split = 0; split < int(p.splits); split += batch) {
+      Sum parts[batch][each];  // all the loads come before any use
 #pragma unroll
-      for (int i = 0; i < each; ++i) sums[i] += from[min(i, int(job.m - first) - 1) * job.x.row];
+      for (int j = 0; j < batch * each; ++j)
+        parts[j / each][j % each] = from[min(split + j / each, int(p.splits) - 1) * p.split_stride +
+                                         min(j % each, int(job.m - first) - 1) * job.x.row];
+#pragma unroll
+      for (int j = 0; j < batch * each; ++j)
+        sums[j % each] += select(split + j / each < int(p.splits), parts[j / each][j % each], Sum(0));
     }
 #pragma unroll
     for (u32 i = 0; i < each; ++i) {

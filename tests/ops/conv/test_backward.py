@@ -11,6 +11,7 @@ from gokern._runtime._operand import Layout
 from gokern.torch._tensors import type_name
 from support.backward import assert_close, normal
 from support.harness import each
+from support.sanitizer import tma_stores
 from support.tensors import assert_same
 from support.tracing import compiled
 
@@ -75,7 +76,8 @@ def test_each_gradient_against_float64(device, call):
 @pytest.mark.parametrize("device", ["sim:sm_75", GPU])
 def test_each_design_repeats_its_bits(device):
     for call in CALLS[:4] if device == "cuda" else CALLS[2:4]:
-        assert_same(check(device, call), check(device, call))
+        with tma_stores(device == "cuda" and not call[1]):
+            assert_same(check(device, call), check(device, call))
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim:sm_90"])

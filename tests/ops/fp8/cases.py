@@ -80,8 +80,8 @@ TILINGS = [
 
 MORE_TILINGS = [
     Product(300, 520, 1000, TENSOR, TENSOR, knobs=tile(256, cluster_m=2)),
-    Product(300, 520, 1000, ROW, ROW, "bias", knobs=tile(256, take_turns=2, release_by_warp=2)),
-    Product(300, 200, 520, GROUP, GROUP, "e5m2", "float16", knobs=tile(160, cluster_m=2, release_by_warp=1)),
+    Product(300, 520, 1000, ROW, ROW, "bias", knobs=tile(256, take_turns=2)),
+    Product(300, 200, 520, GROUP, GROUP, "e5m2", "float16", knobs=tile(160, cluster_m=2)),
     Product(300, 500, 520, GROUP, GROUP, knobs=tile(192, transpose_scales=2)),
     Product(300, 500, 520, ROW, BLOCK, knobs=tile(160)),
     Product(300, 200, 520, BLOCK, ROW, "residual", knobs=tile(192, chunks=3)),

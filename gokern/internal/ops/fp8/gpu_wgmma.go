@@ -107,7 +107,7 @@ func (j job) planWgmma(b *ops.Builder) error {
 		"BlockColumns": t.blockColumns(), "TakesTurns": t.warpgroups == 2 && b.Switch("take_turns", t.movesRegisters() && (j.packed() || t.chunks == 1)),
 		"ReadOnce":   b.Switch("evict_first", j.swapped && j.b.rows <= t.n),
 		"Warpgroups": t.warpgroups, "Chunks": t.chunks, "MmaN": t.mmaN(),
-		"ClusterM": t.clusterM, "ClusterK": t.clusterK, "BlocksPerSM": t.blocksPerSM, "ReleaseByWarp": b.Switch("release_by_warp", t.clusterM > 1),
+		"ClusterM": t.clusterM, "ClusterK": t.clusterK, "BlocksPerSM": t.blocksPerSM,
 		"Stages": d.stages, "EpilogueStages": d.epilogue, "ScaleStages": j.scaleStages(t, d),
 	})
 	kernel.NoPDL = !b.Switch("pdl", true)

@@ -44,11 +44,11 @@ func (j job) fastest(gpu *driver.Properties) ops.Variant {
 	case j.out.Type.Size() == 2 && gpu.Arch >= 80:
 		mostRows = 16
 	case j.inFloat64OnTensorCores(gpu):
-		mostRows = 384
+		mostRows = min(max(j.w.n*j.w.k>>13, 64), 1536/j.out.Type.Size()) // a small weight is dequantised in little more than a launch
 	case j.out.Type == tensor.Float64:
 		mostRows = 16
 	}
-	const launch = 1 << 19 // the multiply-adds for which an SM takes as long
+	const launch = 1 << 17 // the multiply-adds for which an SM takes as long
 	order := []ops.Variant{wgmma, mma, fullPrecision, dequantized}
 	if j.out.Count() > mostRows*j.w.n && j.out.Count() > launch*gpu.SMs/max(j.w.k, stepColumns) {
 		order[2], order[3] = dequantized, fullPrecision

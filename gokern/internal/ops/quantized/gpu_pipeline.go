@@ -78,7 +78,7 @@ func (j job) planPipelined(b *ops.Builder, p pipelined) error {
 			"GroupSize": j.w.stagedGroup(p.steps), "Tokens": p.tokens, "Steps": p.steps, "Stages": stages, "Sums": j.leavesSums(),
 			"PromotionInterval": j.promotionInterval(b, p.steps/p.kSlices, p.kSlices*splits),
 		}))
-		kernel.NoPDL = p.stepNs*float64(j.w.k/stepColumns/splits) > 6000 // or such long blocks would crowd onto some SMs
+		kernel.NoPDL = p.stepNs*float64(j.w.k/stepColumns/splits) > 1800 // or such long blocks would crowd onto some SMs
 		b.Launch(kernel, g, j.params(tiles))
 		return nil
 	})
