@@ -5,7 +5,8 @@ import "gokern/gokern/internal/tensor"
 // The limits of a tile of [Bands]. Results depend on them, because they decide the order of summation.
 const (
 	BandTileElements = 8192
-	BandRows         = 256
+	BandRows         = 1024
+	sideBySide       = 256 // the rows of a transposed tile, unless they are so short that more fit
 )
 
 // Bands cuts the rows that lie along an axis into bands of neighbouring rows, and each band into tiles along the axis.
@@ -28,7 +29,7 @@ func NewBands(axis int, arrays ...Array) *Bands {
 	}
 	rows, cols := &g.loops[g.rowLoop], g.inner()
 	if b.Transposed {
-		cols.cut(BandTileElements / min(rows.size, BandRows))
+		cols.cut(BandTileElements / min(rows.size, sideBySide))
 	}
 	rows.cut(min(BandTileElements/cols.extent, BandRows))
 	b.Count, b.Tiles, b.Height, b.Width = g.count()/cols.steps, cols.steps, rows.extent, cols.extent

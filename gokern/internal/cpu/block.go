@@ -59,6 +59,12 @@ func (b *Block[T]) Store(array int, fill func(dst []T)) {
 // Scratch returns a run for the kernel's own use.
 func (b *Block[T]) Scratch() []T { return vec.View[T](b.buffer(scratchBuffer), b.count()) }
 
+// Numbers returns three runs for the kernel's own use, with a number for each row.
+func (b *Block[T]) Numbers() (p, q, r []float64) {
+	all := &b.workspace.numbers
+	return all[0][:b.Rows], all[1][:b.Rows], all[2][:b.Rows]
+}
+
 // direct reports whether an array's memory can serve as its run.
 func (b *Block[T]) direct(array int) bool {
 	return b.types[array] == b.compute && b.contiguous(b.Spans[array], b.compute)
@@ -76,6 +82,7 @@ const (
 // workspace is one goroutine's buffers. Each is made at its first use, since most calls need few.
 type workspace struct {
 	buffers [bufferCount][]uint64
+	numbers [3][mostRows]float64
 	words   int64 // the least length of a buffer
 }
 

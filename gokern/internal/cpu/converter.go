@@ -37,6 +37,41 @@ func (m Matrix) Gather(table Matrix, keys []int64) {
 	}
 }
 
+// Pick names a column of a matrix, and how far its source lies from some origin.
+type Pick struct{ Col, Offset int64 }
+
+// SetColumns copies to some of m's columns, bit for bit. In the source their elements are step bytes apart.
+func (m Matrix) SetColumns(picks []Pick, origin unsafe.Pointer, step int64) {
+	switch size := m.Type.Size(); {
+	case m.Row == size && step == size && m.Rows >= vec.Square:
+		for _, p := range picks {
+			copy(bytesAt(m.At(0, p.Col), m.Rows*size), bytesAt(unsafe.Add(origin, p.Offset), m.Rows*size))
+		}
+	case size == 1:
+		pickElements[uint8](m, picks, origin, step)
+	case size == 2:
+		pickElements[uint16](m, picks, origin, step)
+	case size == 4:
+		pickElements[uint32](m, picks, origin, step)
+	default:
+		pickElements[uint64](m, picks, origin, step)
+	}
+}
+
+func pickElements[T any](m Matrix, picks []Pick, origin unsafe.Pointer, step int64) {
+	for row := range m.Rows {
+		to, along, from := m.At(row, 0), m.Col, row*step
+		for _, p := range picks {
+			*(*T)(unsafe.Add(to, p.Col*along)) = *(*T)(unsafe.Add(origin, from+p.Offset))
+		}
+	}
+}
+
+// HasRuns reports whether a matrix's rows are runs of T.
+func HasRuns[T vec.Number](m Matrix) bool {
+	return m.Type == vec.TypeOf[T]() && (m.Cols == 1 || m.Col == int64(unsafe.Sizeof(T(0))))
+}
+
 // Converter moves matrices to and from runs of T, row after row, for an operation that cuts its own tiles. It serves one
 // goroutine, and keeps a buffer as large as the largest matrix that it has converted.
 type Converter[T vec.Number] struct {

@@ -15,11 +15,13 @@ const (
 	// The others are for so few rows that packing b would cost more than it saves. They read b once, as it lies.
 	ByDot
 	ByAxpy
+	ByStrips // for rows of the result that are too short for an axpy
 )
 
 const (
-	SkinnyRows  = 4  // the most that are multiplied without packing
-	shortVector = 32 // a shorter run does not repay a call of its own
+	SkinnyRows = 4   // the most that are multiplied without packing
+	shortDot   = 8   // a shorter one fills no vector
+	shortAxpy  = 128 // a shorter run does not repay a call of its own
 
 	// Long sums stay accurate because each step of k is summed from zero, the steps of a leaf are added one after
 	// another, and the leaves as a tree.
@@ -37,10 +39,25 @@ func ChooseMethod(rows int64, b Matrix) Method {
 	switch {
 	case rows > SkinnyRows:
 		return ByMicrokernel
-	case b.Rows >= shortVector && (b.Cols < shortVector || abs(b.Row) < abs(b.Col)):
-		return ByAxpy
+	case b.Rows == 1 || (b.Cols >= shortDot && abs(b.Row) >= abs(b.Col)):
+		return ByDot
+	case b.Rows < shortAxpy:
+		return ByStrips
 	}
-	return ByDot
+	return ByAxpy
+}
+
+// ChooseForBlock is [ChooseMethod] for a product that is one block, whose packing no other shares.
+func ChooseForBlock(rows int64, b Matrix) Method {
+	const fewForDots, fewForStrips, widestStrips = 12, 24, 256
+	method, size := ChooseMethod(rows, b), b.Type.Size()
+	switch {
+	case method == ByMicrokernel && b.Col == size && b.Cols >= shortDot && min(rows, b.Rows) <= fewForDots:
+		return ByDot
+	case b.Row == size && b.Rows > 1 && b.Rows*min(b.Cols, tileK) <= widestStrips*tileK && min(rows, b.Cols) <= fewForStrips:
+		return ByStrips
+	}
+	return method
 }
 
 // TileCols returns the width of the tiles of [ByMicrokernel].
@@ -80,6 +97,8 @@ func (w *Multiplier[T]) Multiply(s *Scope, how Method, a, b Matrix) []T {
 		pitch, height, step = roundUp(b.Rows, TileCols[T]()), roundUp(a.Rows, vec.TileRows), (*Multiplier[T]).addTiles
 	case ByDot:
 		k, step = dotK, (*Multiplier[T]).addDots
+	case ByStrips:
+		step = (*Multiplier[T]).addStrips
 	}
 	acc := w.acc.Sum(height*pitch, a.Cols, leafSteps*k, func(acc []T, lo, hi int64) {
 		for start := lo; start < hi; start += k {
@@ -126,22 +145,44 @@ func (w *Multiplier[T]) pack(m Matrix) []T {
 	return panels
 }
 
+// withRuns returns a matrix whose rows are runs of T: m itself if it can.
+func (w *Multiplier[T]) withRuns(buffer *Buffer[T], m Matrix) Span {
+	if HasRuns[T](m) {
+		return m.Span
+	}
+	size := int64(unsafe.Sizeof(T(0)))
+	return Span{unsafe.Pointer(&w.Load(buffer.Take(m.Rows*m.Cols), m)[0]), m.Cols * size, size}
+}
+
 func (w *Multiplier[T]) addDots(acc []T, pitch int64, a, b Matrix) {
 	k := a.Cols
-	rows, group := w.Read(w.a.Take(a.Rows*k), a), max(groupElements/k, 1)
-	if k >= 4*shortVector && b.Col == b.Type.Size() {
-		group = 1 // a single row is read in place whatever the pitch
+	rows, group := w.withRuns(&w.a, a), max(groupElements/k, 1)
+	if group > 1 {
+		group = roundUp(group, 4)
 	}
-	buffer := w.b.Take(group * k)
 	for first := int64(0); first < b.Rows; first += group {
 		part := b.Part(first, 0, group, k)
-		run := w.Read(buffer, part)
-		for col := range part.Rows {
-			for row := range a.Rows {
-				acc[row*pitch+first+col] += vec.Dot(rows[row*k:][:k], run[col*k:])
-			}
+		runs := w.withRuns(&w.b, part)
+		for row := range a.Rows {
+			vec.AddDots(acc[row*pitch+first:][:part.Rows], vec.View[T](rows.At(row, 0), int(k)), runs.Data, int(runs.Row))
 		}
 	}
+}
+
+func (w *Multiplier[T]) addStrips(acc []T, pitch int64, a, b Matrix) {
+	size, count := int64(unsafe.Sizeof(T(0))), int64(len(acc))
+	left, right := w.withRuns(&w.a, a), w.withRuns(&w.b, b.Transposed())
+	room := w.spare.Take(2 * (count + vec.SmallStripBytes))
+	step, chain := room[:count], room[count+vec.SmallStripBytes:][:count]
+	for first, sums := int64(0), step; first < a.Cols; first, sums = first+vec.SmallDepth, chain {
+		vec.SmallProducts[T](vec.Batch{Data: unsafe.Pointer(&sums[0]), Row: pitch * size},
+			vec.Batch{Data: left.At(0, first), Row: left.Row, Col: size}, vec.Batch{Data: right.At(first, 0), Row: right.Row},
+			1, a.Rows, pitch, min(a.Cols-first, vec.SmallDepth))
+		if first > 0 {
+			vec.Add(step, step, chain)
+		}
+	}
+	vec.Add(acc, acc, step)
 }
 
 func (w *Multiplier[T]) addAxpys(acc []T, pitch int64, a, b Matrix) {

@@ -11,6 +11,7 @@ import (
 const (
 	blockCols       = 4096    // results depend on it, because it decides the order of summation
 	blockRows       = 16      // the rows of a block whose rows are long and interleaved in memory
+	mostRows        = 256     // of any block, whose statistics stay in the first-level cache
 	rowGrain        = 1 << 15 // the least number of elements worth a goroutine
 	bandsPerWorker  = 4       // with fewer, the cores share each band
 	segmentsPerBand = 64      // the most parts in which they do so
@@ -62,7 +63,7 @@ func newRowGrid(arrays []Array, axis int) *grid {
 	g.addWalk(starts[0], starts[1:])
 	cols.cut(blockCols)
 	g.loops = append(g.loops, cols)
-	height := max(tileElements/cols.extent, 1)
+	height := min(max(tileElements/cols.extent, 1), mostRows)
 	if g.rowLoop = g.transposedLoop(); g.rowLoop >= 0 {
 		height = (height + blockRows - 1) / blockRows * blockRows
 	} else {

@@ -73,6 +73,20 @@ func Dot[T Float](a, b []T) (sum T) {
 	return sum
 }
 
+// AddDots adds to each of dst the product of a with a row of b. The rows are pitch bytes apart, and the order of a sum
+// depends only on its length.
+func AddDots[T Float](dst, a []T, b unsafe.Pointer, pitch int) {
+	const vectorBytes = 32
+	bytes := len(a) * int(unsafe.Sizeof(a[0]))
+	if routine := simd.dots[TypeOf[T]()]; routine != nil && bytes <= chainTerms*vectorBytes && len(dst) > 0 {
+		routine(address(dst), address(a), b, pitch, len(dst), bytes&-vectorBytes, &smallMasks[(SmallStripBytes-bytes%vectorBytes)/4])
+		return
+	}
+	for row := range dst {
+		dst[row] += Dot(a, View[T](unsafe.Add(b, row*pitch), len(a)))
+	}
+}
+
 // ScaledRuns is the number of runs that [AddScaled] takes. Memory delivers several streams sooner than one.
 const ScaledRuns = 4
 

@@ -104,6 +104,94 @@ done: \
 	VZEROUPPER; \
 	MOVQ    CX, done+24(FP)
 
+#define MASKED_STEP(fma, row, sums) \
+	VMASKMOVPS (row)(AX*1), Y7, Y5; \
+	fma        Y5, Y4, sums
+
+// FOLD_FOUR leaves the sums of Y0 to Y3 in order, in X0 for float32 and in Y0 for float64.
+#define FOLD_FOUR_F32 \
+	VHADDPS      Y1, Y0, Y0; \
+	VHADDPS      Y3, Y2, Y2; \
+	VHADDPS      Y2, Y0, Y0; \
+	VEXTRACTF128 $1, Y0, X1; \
+	VADDPS       X1, X0, X0
+
+#define FOLD_FOUR_F64 \
+	VHADDPD    Y1, Y0, Y0; \
+	VHADDPD    Y3, Y2, Y2; \
+	VPERM2F128 $0x21, Y2, Y0, Y1; \
+	VBLENDPD   $12, Y2, Y0, Y0; \
+	VADDPD     Y1, Y0, Y0
+
+#define NEXT_SUM_F32 VPSRLDQ $4, X0, X0
+#define NEXT_SUM_F64 VPERMPD $0x39, Y0, Y0
+
+// DOTS takes four rows at a time, at R8 to R11. Those beyond the BX that are left repeat the first. After the whole
+// vectors comes a masked one, which may be empty.
+#define DOTS(fma, fold, add, four, addOne, storeOne, nextSum, size) \
+	MOVQ       dst+0(FP), DI; \
+	MOVQ       a+8(FP), SI; \
+	MOVQ       b+16(FP), R8; \
+	MOVQ       pitch+24(FP), DX; \
+	MOVQ       rows+32(FP), BX; \
+	MOVQ       bytes+40(FP), CX; \
+	MOVQ       mask+48(FP), AX; \
+	MOVL       (AX), R12; \
+	VMOVUPS    (AX), Y7; \
+	VMASKMOVPS (SI)(CX*1), Y7, Y6; \
+rows: \
+	LEAQ       (R8)(DX*1), R9; \
+	LEAQ       (R8)(DX*2), R10; \
+	LEAQ       (R9)(DX*2), R11; \
+	CMPQ       BX, $2; \
+	CMOVQLT    R8, R9; \
+	CMOVQLE    R8, R10; \
+	CMPQ       BX, $4; \
+	CMOVQLT    R8, R11; \
+	CLEAR(X0, X1, X2, X3); \
+	XORL       AX, AX; \
+	TESTQ      CX, CX; \
+	JZ         masked; \
+	PCALIGN    $32; \
+next: \
+	VMOVUPS    (SI)(AX*1), Y4; \
+	fma        (R8)(AX*1), Y4, Y0; \
+	fma        (R9)(AX*1), Y4, Y1; \
+	fma        (R10)(AX*1), Y4, Y2; \
+	fma        (R11)(AX*1), Y4, Y3; \
+	ADDQ       $32, AX; \
+	CMPQ       AX, CX; \
+	JLT        next; \
+masked: \
+	TESTL      R12, R12; \
+	JZ         summed; \
+	VMOVAPS    Y6, Y4; \
+	MASKED_STEP(fma, R8, Y0); \
+	MASKED_STEP(fma, R9, Y1); \
+	MASKED_STEP(fma, R10, Y2); \
+	MASKED_STEP(fma, R11, Y3); \
+summed: \
+	fold; \
+	CMPQ       BX, $4; \
+	JLT        single; \
+	add        (DI), four, four; \
+	VMOVUPS    four, (DI); \
+	ADDQ       $(4*size), DI; \
+	LEAQ       (R8)(DX*4), R8; \
+	SUBQ       $4, BX; \
+	JNZ        rows; \
+	JMP        done; \
+single: \
+	addOne     (DI), X0, X1; \
+	storeOne   X1, (DI); \
+	nextSum; \
+	ADDQ       $size, DI; \
+	DECQ       BX; \
+	JNZ        single; \
+done: \
+	VZEROUPPER; \
+	RET
+
 #define AS_SINGLES(double, y) \
 	VCVTSD2SS    double, X0, X0; \
 	VBROADCASTSS X0, y
@@ -161,6 +249,12 @@ TEXT ·dotF64(SB), NOSPLIT, $0-40
 	VHADDPD X0, X0, X0
 	VMOVSD  X0, sum+32(FP)
 	RET
+
+TEXT ·dotsF32(SB), NOSPLIT, $0-56
+	DOTS(VFMADD231PS, FOLD_FOUR_F32, VADDPS, X0, VADDSS, VMOVSS, NEXT_SUM_F32, 4)
+
+TEXT ·dotsF64(SB), NOSPLIT, $0-56
+	DOTS(VFMADD231PD, FOLD_FOUR_F64, VADDPD, Y0, VADDSD, VMOVSD, NEXT_SUM_F64, 8)
 
 TEXT ·addScaledF32(SB), NOSPLIT, $0-88
 	ADD_SCALED(AS_SINGLES, VMULPS, VFMADD231PS, VADDPS, 4)

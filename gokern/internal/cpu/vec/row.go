@@ -31,9 +31,13 @@ func Moments[T Float](a []T, centre float64) (sum, squares float64) {
 	if unsafe.Sizeof(T(0)) == 8 {
 		return compensatedMoments(a, centre)
 	}
+	return plainMoments(a, centre)
+}
+
+func plainMoments[T Float](a []T, centre float64) (sum, squares float64) {
 	i := 0
-	if len(a) >= shortRun && simd.moments != nil {
-		i, sum, squares = simd.moments(address(a), len(a), centre)
+	if routine := simd.moments[TypeOf[T]()]; routine != nil && len(a) >= shortRun {
+		i, sum, squares = routine(address(a), len(a), centre)
 	}
 	for _, x := range a[i:] {
 		d := float64(x) - centre

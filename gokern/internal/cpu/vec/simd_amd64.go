@@ -43,14 +43,23 @@ var avx2 = routines{
 	mix:         mixPixels,
 	affine:      [typeCount]affineRoutine{tensor.Float32: affineF32, tensor.Float64: affineF64},
 	max:         [typeCount]maxRoutine{tensor.Float32: maxF32, tensor.Float64: maxF64},
-	moments:     momentsF32,
+	moments:     [typeCount]momentsRoutine{tensor.Float32: momentsF32, tensor.Float64: momentsF64},
 	compensated: compensatedMomentsF64,
 	transpose:   [9]squaresRoutine{2: transpose16, 4: transpose32, 8: transpose64},
 	dot:         [typeCount]dotRoutine{tensor.Float32: dotF32, tensor.Float64: dotF64},
+	dots:        [typeCount]dotsRoutine{tensor.Float32: dotsF32, tensor.Float64: dotsF64},
 	addScaled:   [typeCount]scaledRoutine{tensor.Float32: addScaledF32, tensor.Float64: addScaledF64},
 	addTaps:     [typeCount]tapsRoutine{tensor.Float32: addTapsF32, tensor.Float64: addTapsF64},
+	weightedSum: [typeCount]weightedSumRoutine{tensor.Float32: weightedSumF32, tensor.Float64: weightedSumF64},
 	product:     [typeCount]productRoutine{tensor.Float32: productF32, tensor.Float64: productF64},
 	small:       [typeCount]func(smallStrip){tensor.Float32: smallF32, tensor.Float64: smallF64},
+
+	maxOfRows:     [typeCount]maxOfRowsRoutine{tensor.Float32: maxOfRowsF32, tensor.Float64: maxOfRowsF64},
+	momentsOfRows: [typeCount]momentsOfRowsRoutine{tensor.Float32: momentsOfRowsF32, tensor.Float64: momentsOfRowsF64},
+	affineRows:    [typeCount]affineRowsRoutine{tensor.Float32: affineRowsF32, tensor.Float64: affineRowsF64},
+	inverseRoots:  inverseRoots,
+	dequantize:    [typeCount]dequantizeRoutine{tensor.Float32: dequantizeF32, tensor.Float64: dequantizeF64},
+	splitNibbles:  splitNibbles,
 
 	butterflies: [6]passRoutine{0: radixOdd, 2: radix2, 3: radix3, 4: radix4, 5: radix5},
 	mulComplex:  mulComplex,
@@ -108,6 +117,7 @@ func affineF64(dst, a unsafe.Pointer, n int, shift, factor, offset float64) int
 func maxF32(a unsafe.Pointer, n int) (done int, most float64)
 func maxF64(a unsafe.Pointer, n int) (done int, most float64)
 func momentsF32(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
+func momentsF64(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
 
 // compensatedF64 sets each lane's sum, its squares, and what the two have lost.
 //
@@ -119,16 +129,32 @@ func compensatedMomentsF64(a unsafe.Pointer, n int, centre float64) (done int, l
 	return done, lanes
 }
 
+func maxOfRowsF32(a unsafe.Pointer, rows, cols int, most *float64)
+func maxOfRowsF64(a unsafe.Pointer, rows, cols int, most *float64)
+func momentsOfRowsF32(a unsafe.Pointer, rows, cols int, sums, squares *float64, centre perRow)
+func momentsOfRowsF64(a unsafe.Pointer, rows, cols int, sums, squares *float64, centre perRow)
+func affineRowsF32(a unsafe.Pointer, rows, cols int, dst unsafe.Pointer, shift, factor, offset perRow)
+func affineRowsF64(a unsafe.Pointer, rows, cols int, dst unsafe.Pointer, shift, factor, offset perRow)
+func inverseRoots(dst, a unsafe.Pointer, n int) int
+
+func dequantizeF32(dst, codes, zeros, scales unsafe.Pointer, lines int)
+func dequantizeF64(dst, codes, zeros, scales unsafe.Pointer, lines int)
+func splitNibbles(even, odd, src unsafe.Pointer, n int) int
+
 func transpose16(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
 func transpose32(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
 func transpose64(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
 
 func dotF32(a, b unsafe.Pointer, n int) (done int, sum float64)
 func dotF64(a, b unsafe.Pointer, n int) (done int, sum float64)
+func dotsF32(dst, a, b unsafe.Pointer, pitch, rows, bytes int, mask *int32)
+func dotsF64(dst, a, b unsafe.Pointer, pitch, rows, bytes int, mask *int32)
 func addScaledF32(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
 func addScaledF64(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
 func addTapsF32(dst, src, starts, factors unsafe.Pointer, taps, bytes int)
 func addTapsF64(dst, src, starts, factors unsafe.Pointer, taps, bytes int)
+func weightedSumF32(dst, base, runs, weights unsafe.Pointer, count, pitch, bytes int)
+func weightedSumF64(dst, base, runs, weights unsafe.Pointer, count, pitch, bytes int)
 func productF32(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 func productF64(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 func smallF32(strip smallStrip)

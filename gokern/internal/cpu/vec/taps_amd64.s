@@ -47,6 +47,50 @@ tap: \
 	VZEROUPPER; \
 	RET
 
+// WEIGHTED_SUM takes two vectors at a time, AX bytes in. The last two end with the run, and so may repeat some work.
+#define WEIGHTED_SUM(fma, add) \
+	MOVQ    dst+0(FP), DI; \
+	MOVQ    base+8(FP), R11; \
+	MOVQ    runs+16(FP), R8; \
+	MOVQ    count+32(FP), R10; \
+	MOVQ    pitch+40(FP), R9; \
+	MOVQ    bytes+48(FP), CX; \
+	SUBQ    $64, CX; \
+	XORL    AX, AX; \
+strip: \
+	CMPQ    AX, CX; \
+	CMOVQGT CX, AX; \
+	MOVQ    weights+24(FP), SI; \
+	ADDQ    AX, SI; \
+	VXORPS  X0, X0, X0; \
+	VXORPS  X1, X1, X1; \
+	XORL    BX, BX; \
+run: \
+	MOVQ    (R8)(BX*8), DX; \
+	VMOVUPS (DX)(AX*1), Y2; \
+	VMOVUPS 32(DX)(AX*1), Y3; \
+	fma     (SI), Y2, Y0; \
+	fma     32(SI), Y3, Y1; \
+	ADDQ    R9, SI; \
+	INCQ    BX; \
+	CMPQ    BX, R10; \
+	JLT     run; \
+	add     (R11)(AX*1), Y0, Y0; \
+	add     32(R11)(AX*1), Y1, Y1; \
+	VMOVUPS Y0, (DI)(AX*1); \
+	VMOVUPS Y1, 32(DI)(AX*1); \
+	CMPQ    AX, CX; \
+	LEAQ    64(AX), AX; \
+	JLT     strip; \
+	VZEROUPPER; \
+	RET
+
+TEXT ·weightedSumF32(SB), NOSPLIT, $0-56
+	WEIGHTED_SUM(VFMADD231PS, VADDPS)
+
+TEXT ·weightedSumF64(SB), NOSPLIT, $0-56
+	WEIGHTED_SUM(VFMADD231PD, VADDPD)
+
 TEXT ·addTapsF32(SB), NOSPLIT, $0-48
 	ADD_TAPS(4, VBROADCASTSS, VFMADD231PS, VADDPS)
 

@@ -65,6 +65,16 @@ type (
 	signalsRoutine func(block, signals unsafe.Pointer, line int64, loops *[2]loop, re, im float64)
 )
 
+// These handle all that they are given.
+type (
+	maxOfRowsRoutine     func(a unsafe.Pointer, rows, cols int, most *float64)
+	momentsOfRowsRoutine func(a unsafe.Pointer, rows, cols int, sums, squares *float64, centre perRow)
+	affineRowsRoutine    func(a unsafe.Pointer, rows, cols int, dst unsafe.Pointer, shift, factor, offset perRow)
+	dequantizeRoutine    func(dst, codes, zeros, scales unsafe.Pointer, lines int)
+	weightedSumRoutine   func(dst, base, runs, weights unsafe.Pointer, count, pitch, bytes int)
+	dotsRoutine          func(dst, a, b unsafe.Pointer, pitch, rows, bytes int, mask *int32)
+)
+
 // routines is the assembly for one instruction set, by element type. Any entry may be nil.
 type routines struct {
 	add, mul    [typeCount]binaryRoutine
@@ -75,14 +85,23 @@ type routines struct {
 	mix         func(dst, pixels unsafe.Pointer, n, step int, m *Mix) int
 	affine      [typeCount]affineRoutine
 	max         [typeCount]maxRoutine
-	moments     momentsRoutine // for float32
+	moments     [typeCount]momentsRoutine
 	compensated func(a unsafe.Pointer, n int, centre float64) (done int, lanes [4][4]float64)
 	transpose   [9]squaresRoutine // by the element's size
 	dot         [typeCount]dotRoutine
+	dots        [typeCount]dotsRoutine
 	addScaled   [typeCount]scaledRoutine
 	addTaps     [typeCount]tapsRoutine
+	weightedSum [typeCount]weightedSumRoutine
 	product     [typeCount]productRoutine
 	small       [typeCount]func(smallStrip)
+
+	maxOfRows     [typeCount]maxOfRowsRoutine
+	momentsOfRows [typeCount]momentsOfRowsRoutine
+	affineRows    [typeCount]affineRowsRoutine
+	inverseRoots  unaryRoutine
+	dequantize    [typeCount]dequantizeRoutine
+	splitNibbles  binaryRoutine
 
 	butterflies     [6]passRoutine // by radix; the first takes any odd one
 	mulComplex      func(dst, a, b unsafe.Pointer, n int, sign float64) int

@@ -179,6 +179,9 @@ func (p *pass) seenBy(s *sequence, query int64) (lo, hi int64) {
 
 // visible is [pass.seenBy] for a row.
 func (b *block) visible(row int64) (lo, hi int64) {
+	if b.causal == everyKey {
+		return 0, b.validKeys
+	}
 	return b.seenBy(&b.sequence, (b.first+row)/b.group())
 }
 
@@ -192,6 +195,15 @@ func (b *block) batchIndex() int64 { return b.number * ops.Bit(b.ragged == nil) 
 // row returns the part of q, the mask or a result that belongs to a row.
 func (b *block) row(v *ops.View, row int64) cpu.Matrix {
 	return b.matrix(v, b.batchIndex(), b.headOf(row), b.queryOf(row), 1)
+}
+
+// rowsFrom is [block.row] with as many of the later rows as are evenly spaced.
+func (b *block) rowsFrom(v *ops.View, row int64) cpu.Matrix {
+	m := b.row(v, row)
+	if m.Rows = b.count - row; b.group() > 1 {
+		m.Row, m.Rows = v.Strides[headAxis], min(m.Rows, b.group()-(b.first+row)%b.group())
+	}
+	return m
 }
 
 func (p *pass) matrix(v *ops.View, batch, head, first, rows int64) cpu.Matrix {

@@ -70,6 +70,7 @@ type worker[T vec.Float] struct {
 	q, probs, mask, gathered cpu.Buffer[T]
 	scores                   cpu.Tree[T]
 	slots                    []slot[T]
+	numbers                  [2][blockRows]float64
 }
 
 // attend takes a block through one of so many splits of its keys. It reads none that no row sees. The result lasts until
@@ -99,9 +100,12 @@ func (w *worker[T]) attendLeaf(b *block, p partial[T], lo, hi int64) {
 	for start := lo; start < hi; start += stepKeys {
 		keys := min(stepKeys, hi-start)
 		scores := w.score(b, q, w.rowsOf(b, &b.k, start, keys))
-		probs := w.probs.Zeros(b.count * keys)
-		for row := range b.count {
-			w.softmaxStep(b, p, row, start, probs[row*keys:][:keys], scores[row*keys:])
+		probs, height := w.probs.Take(b.count*keys), int64(1)
+		if keys <= vec.ShortRow {
+			height = b.count
+		}
+		for row := int64(0); row < b.count; row += height {
+			w.softmaxStep(b, p, row, height, start, probs[row*keys:][:height*keys], scores[row*keys:])
 		}
 		vec.Add(p.acc, p.acc, w.product(b, probs, w.rowsOf(b, &b.v, start, keys).Transposed()))
 	}
@@ -111,8 +115,10 @@ func (w *worker[T]) attendLeaf(b *block, p partial[T], lo, hi int64) {
 func (w *worker[T]) queries(b *block, first int64) []T {
 	width := min(widestHead, b.dim()-first)
 	q := w.q.Take(b.count * width)
-	for row := int64(0); row < b.count && width > 0; row++ {
-		w.Load(q[row*width:], b.row(&b.q, row).Part(0, first, 1, width))
+	for row := int64(0); row < b.count && width > 0; {
+		rows := b.rowsFrom(&b.q, row)
+		w.Load(q[row*width:], rows.Part(0, first, rows.Rows, width))
+		row += rows.Rows
 	}
 	return q
 }
@@ -129,7 +135,7 @@ func (w *worker[T]) score(b *block, q []T, keys cpu.Matrix) []T {
 
 // product returns a mᵀ, where a is a run with a row for each of the block's.
 func (w *worker[T]) product(b *block, a []T, m cpu.Matrix) []T {
-	method := cpu.ChooseMethod(b.count, m)
+	method := cpu.ChooseForBlock(b.count, m)
 	if b.oneMethod {
 		method = cpu.ByMicrokernel
 	}
@@ -142,20 +148,53 @@ func matrixOf[T vec.Float](run []T, rows, cols int64) cpu.Matrix {
 	return cpu.Matrix{Span: span, Type: t, Rows: rows, Cols: cols}
 }
 
-// softmaxStep sets the probabilities of those keys from start on that a row sees, from their products with its query.
-func (w *worker[T]) softmaxStep(b *block, p partial[T], row, start int64, probs, products []T) {
-	lo, hi := b.visible(row)
-	if lo, hi = max(lo, start), min(hi, start+int64(len(probs))); lo >= hi {
-		return
+// softmaxStep sets some rows' probabilities for the keys from start on, from their products with the queries. Those of
+// the keys that a row does not see are zero.
+func (w *worker[T]) softmaxStep(b *block, p partial[T], first, rows, start int64, probs, products []T) {
+	keys := int64(len(probs)) / rows
+	seen := func(row int64) (lo, hi int64) {
+		lo, hi = b.visible(row)
+		return min(max(lo-start, 0), keys), min(max(hi-start, 0), keys)
 	}
-	scores := probs[lo-start : hi-start]
-	scale(b, scores, products[lo-start:])
-	w.applyMask(b, row, lo, scores)
-	p.raiseMax(row, float64(vec.Max(scores)))
-	exponentials(scores, p.rowMax[row])
-	total, _ := vec.Moments(scores, 0)
-	p.rowSum[row] += total
-	drop(b, row, lo, scores)
+	if rows == 1 { // it need take only its own keys
+		lo, hi := seen(first)
+		clear(probs[:lo])
+		if clear(probs[hi:]); lo >= hi {
+			return
+		}
+		start, keys, probs, products = start+lo, hi-lo, probs[lo:hi], products[lo:]
+	}
+	scale(b, probs, products)
+	for row := int64(0); row < rows && (present(b.mask) || b.causal != everyKey); row++ {
+		scores := probs[row*keys:][:keys]
+		lo, hi := seen(first + row)
+		if lo < hi {
+			w.applyMask(b, first+row, start+lo, scores[lo:hi])
+		}
+		hide(scores[:lo])
+		hide(scores[hi:])
+	}
+	numbers, unused := w.numbers[0][:rows], w.numbers[1][:]
+	vec.MaxOfRows(numbers, probs, int(keys))
+	for row, most := range numbers {
+		p.raiseMax(first+int64(row), most)
+	}
+	vec.AffineRows(probs, probs, int(keys), p.rowMax[first:], nil, nil)
+	exponentiate(probs)
+	vec.MomentsOfRows(numbers, unused, probs, int(keys), nil)
+	for row, total := range numbers {
+		p.rowSum[first+int64(row)] += total
+	}
+	for row := int64(0); row < rows && b.drops(); row++ {
+		lo, hi := seen(first + row)
+		drop(b, first+row, start+lo, probs[row*keys:][lo:hi])
+	}
+}
+
+func hide[T vec.Float](scores []T) {
+	for i := range scores {
+		scores[i] = T(math.Inf(-1))
+	}
 }
 
 // scale applies the scale and any softcap.
@@ -172,6 +211,10 @@ func scale[T vec.Float](b *block, scores, products []T) {
 // exponentials turns each score into exp(score - base).
 func exponentials[T vec.Float](scores []T, base float64) {
 	vec.Affine(scores, scores, base, 1, 0)
+	exponentiate(scores)
+}
+
+func exponentiate[T vec.Float](scores []T) {
 	vec.Exp(scores, scores)
 	if vec.TypeOf[T]() == tensor.Float32 {
 		vec.Affine(scores, scores, -flush, 1, -flush)
@@ -214,17 +257,28 @@ func sinkWeight(sink, top float64) float64 {
 
 // finish writes a block's rows of the results.
 func (w *worker[T]) finish(b *block, p partial[T]) {
+	factors, gain := w.numbers[0][:], b.gain()*b.cacheScale(1)
 	for row, total := range p.rowSum {
-		acc, sink := p.accOf(int64(row)), w.sinkOf(b, int64(row))
+		sink := w.sinkOf(b, int64(row))
 		if present(b.lse) {
 			top := max(p.rowMax[row], sink)
 			*(*float32)(b.row(&b.lse, int64(row)).Data) = float32(top + math.Log(total*math.Exp(p.rowMax[row]-top)+sinkWeight(sink, top)))
 		}
-		if total == 0 {
-			clear(acc)
-		} else {
-			vec.Affine(acc, acc, 0, b.gain()*b.cacheScale(1)/(total+math.Exp(sink-p.rowMax[row])), 0)
+		switch {
+		case total == 0:
+			clear(p.accOf(int64(row)))
+			factors[row] = 0
+		case present(b.sinks):
+			factors[row] = gain / (total + math.Exp(sink-p.rowMax[row]))
+		default:
+			factors[row] = gain / total
 		}
-		w.Store(b.row(&b.out, int64(row)), acc)
+	}
+	width := b.valueDim()
+	vec.AffineRows(p.acc, p.acc, int(width), nil, factors, nil)
+	for row := int64(0); row < b.count; {
+		rows := b.rowsFrom(&b.out, row)
+		w.Store(rows, p.acc[row*width:])
+		row += rows.Rows
 	}
 }

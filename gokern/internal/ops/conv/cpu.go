@@ -30,28 +30,41 @@ func (j job) onCPU(m ops.Memory) error {
 type hostJob[T vec.Float] struct {
 	job
 	memory  ops.Memory
-	filters []T // row-major for planes, and with channels last for im2col
+	filters []T // row-major for planes, with channels last for im2col, and tap by tap for channels
 	biases  []T // zeros if there are none
 }
 
 func runOnHost[T vec.Float](j job, m ops.Memory, workers *sync.Pool) error {
-	h := &hostJob[T]{job: j, memory: m, filters: cpu.Make[T](m.Scope, j.weight.Count()), biases: cpu.Make[T](m.Scope, j.out.Shape[channelAxis])}
-	planes, fits := newPlanes(h)
-	order := channelsLast
-	if fits {
-		order = nil
+	h := &hostJob[T]{job: j, memory: m, biases: cpu.Make[T](m.Scope, j.out.Shape[channelAxis])}
+	order, run := channelsLast, newIm2col(h).run
+	if h.suitsChannels() {
+		order, run = []int{channelAxis, heightAxis, widthAxis, batchAxis}, h.runChannels
+	} else if planes, fits := newPlanes(h); fits {
+		order, run = nil, planes.run
 	}
-	err := convertTo(h.filters, m.Array(j.weight), order...)
+	err := h.layFilters(order)
 	if err == nil && j.bias.Type != tensor.Invalid {
 		err = convertTo(h.biases, m.Array(j.bias), 0)
 	}
 	if err != nil {
 		return err
 	}
-	if fits {
-		return planes.run(workers)
+	return run(workers)
+}
+
+// layFilters gives the filters that order of axes, in the weight's own memory if they lie so.
+func (h *hostJob[T]) layFilters(order []int) error {
+	weight := h.memory.Array(h.weight)
+	dense, same := tensor.Dense(vec.TypeOf[T](), weight.Shape, order), weight.Type == vec.TypeOf[T]()
+	for axis, size := range weight.Shape {
+		same = same && (size == 1 || weight.Strides[axis] == dense.Strides[axis])
 	}
-	return newIm2col(h).run(workers)
+	if same {
+		h.filters = vec.View[T](weight.Data, int(weight.Count()))
+		return nil
+	}
+	h.filters = cpu.Make[T](h.memory.Scope, weight.Count())
+	return convertTo(h.filters, weight, order...)
 }
 
 // convertTo lays an array's elements in a run, with its axes in the given order.
@@ -61,6 +74,41 @@ func convertTo[T vec.Float](run []T, a cpu.Array, order ...int) error {
 
 // pixel is a place in a batch of images.
 type pixel struct{ image, row, col int64 }
+
+// resultPixel returns the one with that number in the batch.
+func (h *hostJob[T]) resultPixel(number int64) pixel {
+	height, width := h.out.Shape[heightAxis], h.out.Shape[widthAxis]
+	return pixel{number / width / height, number / width % height, number % width}
+}
+
+// advance steps to the result's next pixel.
+func (h *hostJob[T]) advance(at *pixel) {
+	if at.col++; at.col == h.out.Shape[widthAxis] {
+		if at.row, at.col = at.row+1, 0; at.row == h.out.Shape[heightAxis] {
+			at.image, at.row = at.image+1, 0
+		}
+	}
+}
+
+// window is where a result's first tap lies: a pixel of x or of the padding, and its distance in bytes from x's first.
+type window struct{ row, col, offset int64 }
+
+func (h *hostJob[T]) windowOf(at pixel) window {
+	row, col, s := at.row*h.stride[0]-h.padding[0], at.col*h.stride[1]-h.padding[1], h.x.Strides
+	return window{row, col, at.image*s[batchAxis] + row*s[heightAxis] + col*s[widthAxis]}
+}
+
+// tapAt returns how far a tap lies from the first.
+func (h *hostJob[T]) tapAt(number int64) window {
+	width := h.weight.Shape[widthAxis]
+	row, col := number/width*h.dilation[0], number%width*h.dilation[1]
+	return window{row, col, row*h.x.Strides[heightAxis] + col*h.x.Strides[widthAxis]}
+}
+
+// reaches reports whether a tap of the window is inside an image of that size.
+func (w window) reaches(tap window, height, width int64) bool {
+	return uint64(w.row+tap.row) < uint64(height) && uint64(w.col+tap.col) < uint64(width)
+}
 
 // pixelsOf returns count pixels of a row, step apart, as a matrix of channels by pixels.
 func (h *hostJob[T]) pixelsOf(v *ops.View, channel, channels int64, at pixel, step, count int64) cpu.Matrix {
@@ -91,6 +139,8 @@ type hostWorker[T vec.Float] struct {
 	cpu.Multiplier[T]
 	stored, converted, totals, ones cpu.Buffer[T]
 	panels                          cpu.Tree[T]
+	windows                         [panelPixels]window
+	picks                           [panelPixels]cpu.Pick
 }
 
 // blank returns a row-major matrix of zeros, of a type no wider than T. It lasts until the next call.

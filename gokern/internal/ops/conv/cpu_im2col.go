@@ -23,6 +23,7 @@ type im2col[T vec.Float] struct {
 	outputs, terms, pixels int64 // of one group's product
 	height                 int64 // of a block
 	down, across           int64 // the blocks in that product
+	evenPixels, evenStep   int64 // so many of the result's pixels lie so many bytes apart: a row, an image or all
 }
 
 func newIm2col[T vec.Float](h *hostJob[T]) *im2col[T] {
@@ -30,7 +31,16 @@ func newIm2col[T vec.Float](h *hostJob[T]) *im2col[T] {
 	p := &im2col[T]{hostJob: h, outputs: all / h.groups, terms: h.weight.Count() / all, pixels: h.out.Count() / all}
 	p.down, p.across = ops.CeilDiv(p.outputs, panelOutputs), ops.CeilDiv(p.pixels, panelPixels)
 	p.height = ops.CeilDiv(p.outputs, p.down)
-	p.down = ops.CeilDiv(p.outputs, p.height)
+	p.down, p.evenPixels = ops.CeilDiv(p.outputs, p.height), 1
+	for _, axis := range []int{widthAxis, heightAxis, batchAxis} {
+		size, stride := h.out.Shape[axis], h.out.Strides[axis]
+		if p.evenPixels == 1 {
+			p.evenStep = stride
+		} else if size > 1 && stride != p.evenPixels*p.evenStep {
+			break
+		}
+		p.evenPixels *= size
+	}
 	return p
 }
 
@@ -44,50 +54,63 @@ func (p *im2col[T]) block(w *hostWorker[T], number int64) {
 	first, group, top := number/p.down/p.groups*panelPixels, number/p.down%p.groups, number%p.down*p.height
 	output, rows, cols := group*p.outputs+top, min(p.height, p.outputs-top), min(panelPixels, p.pixels-first)
 	filters := matrixOf(p.filters[output*p.terms:], vec.TypeOf[T](), rows, p.terms)
+	for i, at := int64(0), p.resultPixel(first); i < cols && p.narrow(); i++ {
+		w.windows[i] = p.windowOf(at)
+		p.advance(&at)
+	}
 	totals := w.panels.Sum(rows*cols, p.terms, panelTerms, func(sums []T, term, _ int64) {
 		part := filters.Part(0, term, rows, panelTerms)
 		panel := w.blank(p.x.Type, part.Cols, cols)
 		if magnitude(p.x.Strides[channelAxis]) < magnitude(p.x.Strides[widthAxis]) && p.weight.Shape[channelAxis] >= vec.Square {
 			panel.Row, panel.Col = p.x.Type.Size(), part.Cols*p.x.Type.Size() // it lies as x does
 		}
-		p.fill(panel, group, term, first)
+		p.fill(w, panel, group, term, first)
 		patches := panel.Transposed()
-		copy(sums, w.Multiply(p.memory.Scope, cpu.ChooseMethod(rows, patches), part, patches))
+		copy(sums, w.Multiply(p.memory.Scope, cpu.ChooseForBlock(rows, patches), part, patches))
 	})
-	for row, bias := range p.biases[output:][:rows] {
-		run := totals[int64(row)*cols:][:cols]
-		vec.Affine(run, run, 0, 1, float64(bias))
+	for row := int64(0); row < rows && p.bias.Present(); row++ {
+		run := totals[row*cols:][:cols]
+		vec.Affine(run, run, 0, 1, float64(p.biases[output+row]))
 	}
 	result := w.rounded(totals, p.out.Type, rows, cols)
-	for at, part := range p.byRows(result, first) {
-		p.scatter(part, output, at)
+	for at, part := range p.byRuns(result, first, p.evenPixels) {
+		to := p.pixelsOf(&p.out, output, rows, at, 1, part.Cols)
+		to.Col = p.evenStep
+		to.Set(part)
 	}
 }
+
+// narrow reports whether the result's rows are too short to gather one by one.
+func (p *im2col[T]) narrow() bool { return p.out.Shape[widthAxis] < 32 }
 
 // fill gathers a matrix of terms by pixels, which starts at the given term and pixel.
-func (p *im2col[T]) fill(panel cpu.Matrix, group, term, first int64) {
-	channels, width := p.weight.Shape[channelAxis], p.weight.Shape[widthAxis]
+func (p *im2col[T]) fill(w *hostWorker[T], panel cpu.Matrix, group, term, first int64) {
+	channels, height, width := p.weight.Shape[channelAxis], p.x.Shape[heightAxis], p.x.Shape[widthAxis]
 	for done := int64(0); done < panel.Rows; {
-		tap, channel := (term+done)/channels, (term+done)%channels
-		down, along := tap/width*p.dilation[0]-p.padding[0], tap%width*p.dilation[1]-p.padding[1]
+		tap, channel := p.tapAt((term+done)/channels), (term+done)%channels
 		ofTap := panel.Part(done, 0, channels-channel, panel.Cols)
-		for at, part := range p.byRows(ofTap, first) {
-			p.gather(part, group*channels+channel, pixel{at.image, at.row*p.stride[0] + down, at.col*p.stride[1] + along})
+		if done, channel = done+ofTap.Rows, group*channels+channel; !p.narrow() {
+			for at, part := range p.byRuns(ofTap, first, p.out.Shape[widthAxis]) {
+				from := p.windowOf(at)
+				p.gather(part, channel, pixel{at.image, from.row + tap.row, from.col + tap.col})
+			}
+			continue
 		}
-		done += ofTap.Rows
+		picks, step := w.picks[:0], p.x.Strides[channelAxis]
+		for col, own := range w.windows[:panel.Cols] {
+			if own.reaches(tap, height, width) {
+				picks = append(picks, cpu.Pick{Col: int64(col), Offset: own.offset + tap.offset + channel*step})
+			}
+		}
+		ofTap.SetColumns(picks, p.memory.Address(p.x), step)
 	}
 }
 
-// byRows cuts a matrix, whose columns are the pixels from first on, where the result's rows end.
-func (p *im2col[T]) byRows(m cpu.Matrix, first int64) iter.Seq2[pixel, cpu.Matrix] {
-	height, width := p.out.Shape[heightAxis], p.out.Shape[widthAxis]
+// byRuns cuts a matrix, whose columns are the pixels from first on, at the multiples of a length.
+func (p *im2col[T]) byRuns(m cpu.Matrix, first, length int64) iter.Seq2[pixel, cpu.Matrix] {
 	return func(yield func(pixel, cpu.Matrix) bool) {
-		at := pixel{first / width / height, first / width % height, first % width}
-		for done := int64(0); done < m.Cols && yield(at, m.Part(0, done, m.Rows, width-at.col)); {
-			done += width - at.col
-			if at.row, at.col = at.row+1, 0; at.row == height {
-				at.image, at.row = at.image+1, 0
-			}
+		for done, run := int64(0), length-first%length; done < m.Cols && yield(p.resultPixel(first+done), m.Part(0, done, m.Rows, run)); {
+			done, run = done+run, length
 		}
 	}
 }

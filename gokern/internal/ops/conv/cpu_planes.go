@@ -27,6 +27,7 @@ type planes[T vec.Float] struct {
 	height, pitch              int64   // of a plane
 	outputBlocks, down, across int64   // the blocks in an image
 	starts                     []int64 // of each tap's run, in the planes of a group's channels that are gathered at once
+	phases                     []pixel // the remainders that the taps have, whose planes alone are filled
 	lastStart                  int64   // the largest of the first channel's
 }
 
@@ -49,8 +50,13 @@ func newPlanes[T vec.Float](h *hostJob[T]) (*planes[T], bool) {
 	}
 	p.outputBlocks = ops.CeilDiv(h.out.Shape[channelAxis], planeOutputs)
 	p.down, p.across = ops.CeilDiv(result[0], p.rows), ops.CeilDiv(result[1], p.cols)
+	seen := map[pixel]bool{}
 	for tap := range filter.Count() {
-		p.starts = append(p.starts, p.place(tap/filter[1]*h.dilation[0], tap%filter[1]*h.dilation[1]))
+		at := h.tapAt(tap)
+		p.starts = append(p.starts, p.place(at.row, at.col))
+		if phase := (pixel{row: at.row % h.stride[0], col: at.col % h.stride[1]}); !seen[phase] {
+			p.phases, seen[phase] = append(p.phases, phase), true
+		}
 	}
 	p.lastStart = slices.Max(p.starts)
 	for i := range (min(channels, planeChannels) - 1) * h.taps() {
@@ -85,10 +91,12 @@ func (p *planes[T]) locate(tile int64) (at pixel, rows, cols int64) {
 // gatherPlanes returns a block's planes, in a row for each of some channels.
 func (p *planes[T]) gatherPlanes(w *hostWorker[T], channel, channels int64, at pixel, rows int64) cpu.Matrix {
 	gathered := w.blank(p.x.Type, channels, p.channelPitch())
-	for row := range (p.height - p.rows + rows) * p.stride[0] {
-		for col := range p.stride[1] {
-			from := pixel{at.image, at.row*p.stride[0] - p.padding[0] + row, at.col*p.stride[1] - p.padding[1] + col}
-			p.gather(gathered.Part(0, p.place(row, col), gathered.Rows, p.pitch), channel, from)
+	corner := p.windowOf(at)
+	for _, phase := range p.phases {
+		start := p.place(phase.row, phase.col)
+		for row := range p.height - p.rows + rows {
+			from := pixel{at.image, corner.row + phase.row + row*p.stride[0], corner.col + phase.col}
+			p.gather(gathered.Part(0, start+row*p.pitch, gathered.Rows, p.pitch), channel, from)
 		}
 	}
 	return gathered
@@ -97,13 +105,14 @@ func (p *planes[T]) gatherPlanes(w *hostWorker[T], channel, channels int64, at p
 func (p *planes[T]) block(w *hostWorker[T], number int64) {
 	at, rows, cols := p.locate(number / p.outputBlocks)
 	output, each, taps := number%p.outputBlocks*planeOutputs, p.weight.Shape[channelAxis], p.taps()
+	perGroup := p.outputs()
 	outputs, length := min(planeOutputs, p.out.Shape[channelAxis]-output), ops.RoundUp((rows-1)*p.pitch+cols, vec.TapBytes/vec.TypeOf[T]().Size())
-	totals, end := w.totals.Zeros(outputs*length), ((output+outputs-1)/p.outputs()+1)*each
-	for first := output / p.outputs() * each; first < end; first += planeChannels {
+	totals, end := w.totals.Zeros(outputs*length), ((output+outputs-1)/perGroup+1)*each
+	for first := output / perGroup * each; first < end; first += planeChannels {
 		gathered := p.gatherPlanes(w, first, min(planeChannels, end-first), at, rows)
 		x := w.Read(w.converted.Take(gathered.Rows*gathered.Cols), gathered)
 		for i := range outputs {
-			own := (output + i) / p.outputs() * each
+			own := (output + i) / perGroup * each
 			if lo, hi := max(own, first), min(own+each, first+gathered.Rows); lo < hi {
 				p.memory.Scope.Check()
 				filter, last := p.filters[((output+i)*each+lo-own)*taps:], (hi-lo-1)*gathered.Cols+p.lastStart

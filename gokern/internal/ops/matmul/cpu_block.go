@@ -14,6 +14,7 @@ var blockShapes = [...]struct{ rows, cols, least, perCore int64 }{
 	cpu.ByMicrokernel: {768, 384, 48, 2},
 	cpu.ByDot:         {cpu.SkinnyRows, 256, 32, 2},
 	cpu.ByAxpy:        {cpu.SkinnyRows, 4096, 256, 1},
+	cpu.ByStrips:      {cpu.SkinnyRows, 256, 256, 1},
 }
 
 // worker is one goroutine's memory.

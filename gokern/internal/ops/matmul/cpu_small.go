@@ -89,11 +89,6 @@ func (s stack) batch() vec.Batch {
 	return vec.Batch{Data: s.first.Data, Next: s.next, Row: s.first.Row, Col: s.first.Col}
 }
 
-// contiguous reports whether the matrices' rows are runs of T.
-func contiguous[T vec.Float](s stack) bool {
-	return s.first.Type == vec.TypeOf[T]() && (s.first.Cols == 1 || s.first.Col == s.first.Type.Size())
-}
-
 // packed returns a copy of the matrices whose rows are runs of T, by one conversion if it can.
 func (w *worker[T]) packed(buffer *cpu.Buffer[T], s stack) vec.Batch {
 	if s.next == 0 {
@@ -132,12 +127,12 @@ func (p *smallProduct[T]) multiply(w *worker[T], number int64) {
 	if ofA.first.Type != vec.TypeOf[T]() {
 		a = w.packed(&w.smallA, ofA)
 	}
-	if !contiguous[T](ofB) {
+	if !cpu.HasRuns[T](ofB.first) {
 		b = w.packed(&w.smallB, ofB)
 	}
 
 	size, height, width := vec.TypeOf[T]().Size(), out.first.Rows, out.first.Cols
-	if contiguous[T](out) && width*size%vec.SmallStripBytes == 0 && p.k() <= vec.SmallDepth && !p.hasEpilogue() {
+	if cpu.HasRuns[T](out.first) && width*size%vec.SmallStripBytes == 0 && p.k() <= vec.SmallDepth && !p.hasEpilogue() {
 		vec.SmallProducts[T](out.batch(), a, b, count, height, width, p.k())
 		return
 	}

@@ -12,7 +12,7 @@ import (
 )
 
 // runColumns is how many columns go through each pass of decoding together, in the first-level cache.
-const runColumns = 16
+const runColumns = 32
 
 const runSize = runColumns * slabRows
 
@@ -50,10 +50,10 @@ type decoderIn[T vec.Float] struct {
 
 	cached         *byte // the record whose numbers follow
 	zeros          [slabRows]int32
-	scales, shifts [runSize]T // for each column of a run: the scales, and minus the zero points
+	points, scales [slabRows]T
 
-	values        [runSize]T
-	intermediates [2][runSize]float64
+	values        cpu.Buffer[T]
+	intermediates [2]cpu.Buffer[float64]
 }
 
 func (d *decoderIn[T]) decode(panel unsafe.Pointer, s slab, start int64) {
@@ -76,29 +76,24 @@ func (d *decoderIn[T]) loadRecord(r record) {
 	if d.cached == &r.scaleBytes[0] {
 		return
 	}
-	d.cached = &r.scaleBytes[0]
-	r.readZeros(&d.zeros)
-	if r.isMXFP4() {
+	if d.cached == nil || r.zeros != noZeros {
+		r.readZeros(&d.zeros)
+		vec.Convert(d.types[0], unsafe.Pointer(&d.points), tensor.Int32, unsafe.Pointer(&d.zeros), slabRows)
+	}
+	if d.cached = &r.scaleBytes[0]; r.isMXFP4() {
 		for row, exponent := range r.scaleBytes {
 			d.scales[row] = T(e8m0[exponent])
 		}
 	} else {
 		vec.Convert(d.types[0], unsafe.Pointer(&d.scales), r.scales, unsafe.Pointer(d.cached), slabRows)
 	}
-	for row, zero := range &d.zeros {
-		d.shifts[row] = -T(zero)
-	}
-	for filled := int64(slabRows); filled < min(r.group, runColumns)*slabRows; filled *= 2 {
-		copy(d.scales[filled:], d.scales[:filled])
-		copy(d.shifts[filled:], d.shifts[:filled])
-	}
 }
 
 func (d *decoderIn[T]) run(to unsafe.Pointer, codes []uint8, f *format) {
 	n, last := len(codes), len(d.types)-1
-	values := d.values[:n]
-	if last == 0 {
-		values = vec.View[T](to, n)
+	values := vec.View[T](to, n)
+	if last > 0 {
+		values = d.values.Take(runSize)[:n]
 	}
 	from := unsafe.Pointer(&values[0])
 	switch {
@@ -108,21 +103,19 @@ func (d *decoderIn[T]) run(to unsafe.Pointer, codes []uint8, f *format) {
 			table = &vec.E4M3.Values
 		}
 		for i, code := range codes {
-			values[i] = T(table[code])
+			values[i] = T(table[code]) * d.scales[i&(slabRows-1)]
 		}
 	case f.zeros == wideZeros: // T may not hold the zero point
 		for i, code := range codes {
-			values[i] = T(int64(code) - int64(d.zeros[i%slabRows]))
+			values[i] = T(int64(code)-int64(d.zeros[i%slabRows])) * d.scales[i%slabRows]
 		}
 	default:
-		vec.Convert(d.types[0], from, tensor.Uint8, unsafe.Pointer(&codes[0]), n)
-		vec.Add(values, values, d.shifts[:])
+		vec.Dequantize(values, codes, &d.points, &d.scales)
 	}
-	vec.Mul(values, values, d.scales[:])
 	for i := 1; i <= last; i++ {
 		next := to
 		if i < last {
-			next = unsafe.Pointer(&d.intermediates[i%2])
+			next = unsafe.Pointer(&d.intermediates[i%2].Take(runSize)[0])
 		}
 		vec.Convert(d.types[i], next, d.types[i-1], from, n)
 		from = next

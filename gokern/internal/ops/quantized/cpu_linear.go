@@ -19,6 +19,7 @@ const (
 	maxBlockRows  = 32 * vec.TileRows // enough to hide the decoding
 	blockElements = 1 << 22           // of x, unless one tile's rows have more
 	leafColumns   = 32 * stepColumns
+	looseRows     = 3 // after the last whole tile are multiplied singly, with the same bits
 
 	rowsPerDecode = 32 // that can be multiplied by a weight in the time that it takes to decode
 )
@@ -142,14 +143,26 @@ func (w *worker[T]) loadRow(j *job, m ops.Memory, matrix, number int64) []T {
 	return row
 }
 
+// columnStarts are those of a panel.
+var columnStarts = func() (starts [stepColumns]int64) {
+	for column := range starts {
+		starts[column] = int64(column) * slabRows
+	}
+	return starts
+}()
+
 // multiply returns the block times the slab's transpose, row after row. It lasts until the next call.
 func (w *worker[T]) multiply(d decoder, s slab, height int64) []T {
 	padded, tileColumns, panel := wholeTiles(height), cpu.TileCols[T](), w.panel.Take(panelSize)
+	tiled := wholeTiles(max(height-looseRows, 0))
 	acc := w.acc.Sum(padded*slabRows, s.k, leafColumns, func(acc []T, lo, hi int64) {
 		for start := lo; start < hi; start += stepColumns {
 			d.decode(unsafe.Pointer(&panel[0]), s, start)
 			depth := min(stepColumns, s.k-start)
-			for row := int64(0); row < height; row += vec.TileRows {
+			for row := tiled; row < height; row++ {
+				vec.AddTaps(acc[row*slabRows:][:slabRows], panel, columnStarts[:depth], columnStarts[depth-1], w.block[start*padded+row*depth:])
+			}
+			for row := int64(0); row < tiled; row += vec.TileRows {
 				for column := int64(0); column < s.height; column += tileColumns {
 					vec.Product(acc[row*slabRows+column:], slabRows, w.block[start*padded+row*depth:], panel[column:], slabRows, int(depth))
 				}

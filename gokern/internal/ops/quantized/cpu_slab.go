@@ -88,8 +88,8 @@ func (w *weight) columnsOf(m ops.Memory) []int64 {
 
 // packer moves codes between slabs and panels. It serves one goroutine.
 type packer struct {
-	codes codePanel
-	units [pieceBytes]byte
+	codes      codePanel
+	units, far [pieceBytes]byte
 }
 
 func transposeUnits(to, from []byte) {
@@ -102,29 +102,38 @@ func transposeUnits(to, from []byte) {
 }
 
 // unitColumn returns the first column of the piece that a unit holds. The unit's bits are lane%4, word and half.
-func (f *format) unitColumn(unit int64) int64 { return (unit&6)<<(4-f.bits/4) + unit/8*2 + unit&1 }
+func unitColumn(bits, unit int64) int64 { return (unit&6)<<(4-bits/4) + unit/8*2 + unit&1 }
 
 const firstNibbles, thirdNibbles = 0x000f_000f_000f_000f, 0x0f00_0f00_0f00_0f00
 
-// read fills the panel with the step that starts at a column.
+// read fills the panel with the step that starts at a column, or with as much of it as the weight has.
 func (h *packer) read(s slab, start int64) {
 	s.scope.Check()
-	for first := int64(0); first < stepColumns; first += 256 / s.bits {
+	places := &unitPlaces[s.bits/8]
+	for first := int64(0); first < min(stepColumns, s.k-start); first += 256 / s.bits {
 		transposeUnits(h.units[:], s.bytes[(start+first)*slabRows*s.bits/8:][:pieceBytes])
-		for unit := range int64(pieceSide) {
-			from, column := (*[slabRows]byte)(h.units[unit*slabRows:]), first+s.unitColumn(unit)
-			near := h.codes.column(column)
-			if s.bits == 8 {
-				*near = *from
-				continue
-			}
-			far := h.codes.column(column + 8)
-			for i := 0; i <= slabRows-8; i += 8 {
-				v := binary.LittleEndian.Uint64(from[i : i+8])
-				binary.LittleEndian.PutUint64(near[i:i+8], v&firstNibbles|v<<4&thirdNibbles)
-				binary.LittleEndian.PutUint64(far[i:i+8], v>>8&firstNibbles|v>>4&thirdNibbles)
-			}
+		if s.bits == 8 {
+			spread(h.codes[first*slabRows:], &h.units, places)
+			continue
 		}
+		vec.SplitNibbles(h.units[:], h.far[:], h.units[:])
+		spread(h.codes[:], &h.units, places)
+		spread(h.codes[8*slabRows:], &h.far, places)
+	}
+}
+
+// unitPlaces has where in a panel each unit's column starts, at 4 bits and at 8.
+var unitPlaces = func() (places [2][pieceSide]int64) {
+	for unit := range int64(pieceSide) {
+		places[0][unit], places[1][unit] = unitColumn(4, unit)*slabRows, unitColumn(8, unit)*slabRows
+	}
+	return places
+}()
+
+func spread(panel []uint8, units *[pieceBytes]byte, places *[pieceSide]int64) {
+	for unit, place := range places {
+		column := *(*[slabRows]byte)(units[unit*slabRows:]) // a copy that might overlap would be a call
+		*(*[slabRows]byte)(panel[place:]) = column
 	}
 }
 
@@ -133,7 +142,7 @@ func (h *packer) write(s slab, start int64) {
 	s.scope.Check()
 	for first := int64(0); first < stepColumns; first += 256 / s.bits {
 		for unit := range int64(pieceSide) {
-			to, column := (*[slabRows]byte)(h.units[unit*slabRows:]), first+s.unitColumn(unit)
+			to, column := (*[slabRows]byte)(h.units[unit*slabRows:]), first+unitColumn(s.bits, unit)
 			near := h.codes.column(column)
 			if s.bits == 8 {
 				*to = *near

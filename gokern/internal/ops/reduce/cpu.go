@@ -42,6 +42,12 @@ type partial[T vec.Number] struct {
 	index int64
 }
 
+// partials has one for each row of a band. Sums have no indices.
+type partials[T vec.Number] struct {
+	values  []T
+	indices []int64
+}
+
 // pass is one call, computed in T. One of the loops over the reduced axes makes the rows of the bands. A band's tiles
 // are then numbered through the other loops too, and merged pairwise, in an order that depends on the layouts alone.
 type pass[T vec.Number] struct {
@@ -84,15 +90,15 @@ type worker[T vec.Number] struct {
 	converter cpu.Converter[T]
 	x, y      [cpu.BandTileElements]T
 	indexer   cpu.Converter[int64]
-	indices   [cpu.BandRows]int64
-	levels    [][]partial[T] // for each depth of the merges
+	numbers   [2][cpu.BandRows]float64
+	levels    []partials[T] // for each depth of the merges
 }
 
 var workers sync.Pool
 
-func (w *worker[T]) level(depth int) []partial[T] {
+func (w *worker[T]) level(depth int) partials[T] {
 	for len(w.levels) <= depth {
-		w.levels = append(w.levels, make([]partial[T], cpu.BandRows))
+		w.levels = append(w.levels, partials[T]{make([]T, cpu.BandRows), make([]int64, cpu.BandRows)})
 	}
 	return w.levels[depth]
 }
@@ -101,46 +107,49 @@ func (p *pass[T]) run() error {
 	b := p.bands
 	length := ops.CeilDiv(p.tiles, ops.CeilDiv(leastTasks, b.Count))
 	segments := ops.CeilDiv(p.tiles, length)
-	segment := func(w *worker[T], band, number int64) []partial[T] {
+	segment := func(w *worker[T], band, number int64) partials[T] {
 		return p.fold(w, 0, number*length, min(length, p.tiles-number*length),
-			func(buffer []partial[T], tile int64) []partial[T] { return p.reduceTile(w, buffer, band, tile) })
+			func(buffer partials[T], tile int64) partials[T] { return p.reduceTile(w, buffer, band, tile) })
 	}
 	if segments == 1 {
 		return cpu.Each(b.Scope(), &workers, b.Count, b.Grain(length), func(w *worker[T], band int64) {
 			p.store(w, band, segment(w, band, 0))
 		})
 	}
-	parts := make([][]partial[T], b.Count*segments)
+	parts := make([]partials[T], b.Count*segments)
 	err := cpu.Each(b.Scope(), &workers, b.Count*segments, b.Grain(length), func(w *worker[T], task int64) {
-		parts[task] = slices.Clone(segment(w, task/segments, task%segments))
+		own := segment(w, task/segments, task%segments)
+		parts[task] = partials[T]{slices.Clone(own.values), slices.Clone(own.indices)}
 	})
 	if err != nil {
 		return err
 	}
 	return cpu.Each(b.Scope(), &workers, b.Count, b.Count, func(w *worker[T], band int64) {
-		p.store(w, band, p.fold(w, 0, band*segments, segments, func(_ []partial[T], task int64) []partial[T] { return parts[task] }))
+		p.store(w, band, p.fold(w, 0, band*segments, segments, func(_ partials[T], task int64) partials[T] { return parts[task] }))
 	})
 }
 
 // fold merges the n parts from first on pairwise. It may change what part returns.
-func (p *pass[T]) fold(w *worker[T], depth int, first, n int64, part func(buffer []partial[T], number int64) []partial[T]) []partial[T] {
+func (p *pass[T]) fold(w *worker[T], depth int, first, n int64, part func(buffer partials[T], number int64) partials[T]) partials[T] {
 	if n == 1 {
 		return part(w.level(depth), first)
 	}
 	left, right := p.fold(w, depth, first, n/2, part), p.fold(w, depth+1, first+n/2, n-n/2, part)
-	adds, least := p.adds(), p.name == "amin"
-	for row, other := range right {
-		if adds {
-			left[row].value += other.value
-		} else if other.beats(left[row], least) {
-			left[row] = other
+	if p.adds() {
+		vec.Add(left.values, left.values, right.values)
+		return left
+	}
+	least := p.name == "amin"
+	for row, value := range right.values {
+		if other := (partial[T]{value, right.indices[row]}); other.beats(partial[T]{left.values[row], left.indices[row]}, least) {
+			left.values[row], left.indices[row] = value, other.index
 		}
 	}
 	return left
 }
 
 // reduceTile returns the partial result of each row of a tile.
-func (p *pass[T]) reduceTile(w *worker[T], buffer []partial[T], band, tile int64) []partial[T] {
+func (p *pass[T]) reduceTile(w *worker[T], buffer partials[T], band, tile int64) partials[T] {
 	parts := p.bands.Tile(band, tile%p.bands.Tiles)
 	x, first := parts[0], tile%p.bands.Tiles*p.bands.Width*p.step
 	tile /= p.bands.Tiles
@@ -149,43 +158,36 @@ func (p *pass[T]) reduceTile(w *worker[T], buffer []partial[T], band, tile int64
 		first += tile % size * p.outer.Strides[1][axis]
 		tile /= size
 	}
-	buffer = buffer[:x.Rows]
+	values, indices := buffer.values[:x.Rows], buffer.indices[:x.Rows]
 	if p.adds() {
-		w.combine(vec.Add[T], buffer, x, parts[1], p.bands.Transposed)
-		return buffer
+		w.combine(p.name, values, x, parts[1], p.bands.Transposed)
+		return partials[T]{values: values}
 	}
 	if p.name != "argmax" {
-		op := vec.Maximum[T]
-		if p.name == "amin" {
-			op = vec.Minimum[T]
-		}
 		// Only among zeros and NaNs does it show which of several equals was the first.
-		w.combine(op, buffer, x, parts[1], p.bands.Transposed)
-		if !slices.ContainsFunc(buffer, func(a partial[T]) bool { return x.Type.IsFloat() && (a.value == 0 || isNaN(a.value)) }) {
-			return buffer
+		w.combine(p.name, values, x, parts[1], p.bands.Transposed)
+		if !x.Type.IsFloat() || !slices.ContainsFunc(values, func(value T) bool { return value == 0 || isNaN(value) }) {
+			return partials[T]{values, indices}
 		}
 	}
 	run := w.converter.Read(w.x[:], x)
-	for row := range buffer {
-		values := run[int64(row)*x.Cols:][:x.Cols]
-		at := extreme(values, p.name == "amin")
-		buffer[row] = partial[T]{values[at], first + int64(at)*p.step}
+	for row := range values {
+		own := run[int64(row)*x.Cols:][:x.Cols]
+		at := extreme(own, p.name == "amin")
+		values[row], indices[row] = own[at], first+int64(at)*p.step
 	}
-	return buffer
+	return partials[T]{values, indices}
 }
 
-func (p *pass[T]) store(w *worker[T], band int64, results []partial[T]) {
+func (p *pass[T]) store(w *worker[T], band int64, results partials[T]) {
 	out := p.bands.Tile(band, 0)[2]
-	out.Cols = 1
-	for row, result := range results {
-		w.x[row], w.indices[row] = result.value, result.index
-		if p.adds() && result.value == 0 {
-			w.x[row] = 0 // a sum starts from +0, so it is never -0
-		}
+	if out.Cols = 1; p.name == "argmax" {
+		w.indexer.Store(out, results.indices)
+		return
 	}
-	if p.name == "argmax" {
-		w.indexer.Store(out, w.indices[:])
-	} else {
-		w.converter.Store(out, w.x[:])
+	if p.adds() { // a sum starts from +0, so it is never -0
+		clear(w.x[:len(results.values)])
+		vec.Add(results.values, results.values, w.x[:])
 	}
+	w.converter.Store(out, results.values)
 }

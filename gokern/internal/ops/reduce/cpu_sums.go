@@ -1,30 +1,87 @@
 package reduce
 
 import (
+	"math"
+	"unsafe"
+
 	"gokern/gokern/internal/cpu"
 	"gokern/gokern/internal/cpu/vec"
 	"gokern/gokern/internal/tensor"
 )
 
-// shortRow is the length below which rows are summed side by side, since one alone would fill few vectors.
+// shortRow is the length below which rows of integers are summed side by side, since one alone would fill few vectors.
 const shortRow = 128
 
-// combine sets each result to the sum, or another combination, of a row of x, or of its products with y if there is one.
-func (w *worker[T]) combine(op func(dst, a, b []T), results []partial[T], x, y cpu.Matrix, transposed bool) {
-	length, sideBySide := int(x.Cols), 1
-	if transposed || length < shortRow {
+// combine sets each result to the sum or an extreme of a row of x, or of its products with y if there is one.
+func (w *worker[T]) combine(name string, results []T, x, y cpu.Matrix, transposed bool) {
+	op := vec.Add[T]
+	switch name {
+	case "amax":
+		op = vec.Maximum[T]
+	case "amin":
+		op = vec.Minimum[T]
+	}
+	length, sideBySide, floats := int(x.Cols), 1, x.Type.IsFloat()
+	if transposed || (length < shortRow && !floats) {
 		x, y, sideBySide = x.Transposed(), y.Transposed(), len(results)
+	}
+	if y.Type == tensor.Invalid && sideBySide > 1 && cpu.HasRuns[T](x) && x.Row != x.Cols*x.Type.Size() {
+		copy(results, halve(op, w.x[:], w.halveLines(op, x), length-length/2, sideBySide))
+		return
 	}
 	run := w.converter.Read(w.x[:], x)
 	if y.Type != tensor.Invalid {
 		vec.Mul(w.x[:len(run)], run, w.converter.Read(w.y[:], y))
 		run = w.x[:len(run)]
 	}
+	if floats && !transposed {
+		if vec.TypeOf[T]() == tensor.Float32 {
+			combineRows(name, viewAs[float32](results), viewAs[float32](run), viewAs[float32](w.y[:]), &w.numbers)
+		} else {
+			combineRows(name, viewAs[float64](results), viewAs[float64](run), viewAs[float64](w.y[:]), &w.numbers)
+		}
+		return
+	}
 	for first := 0; first < len(results); first += sideBySide {
-		for i, sum := range halve(op, w.y[:], run[first*length:], length, sideBySide) {
-			results[first+i].value = sum
+		copy(results[first:], halve(op, w.y[:], run[first*length:], length, sideBySide))
+	}
+}
+
+func viewAs[F vec.Float, T vec.Number](run []T) []F {
+	return vec.View[F](unsafe.Pointer(&run[0]), len(run))
+}
+
+// combineRows is combine for rows of floats that follow one another.
+func combineRows[T vec.Float](name string, results, run, spare []T, numbers *[2][cpu.BandRows]float64) {
+	length, found, squares := len(run)/len(results), numbers[0][:len(results)], numbers[1][:len(results)]
+	if vec.MomentsOfRows(found, squares, run, length, nil); name == "amax" || name == "amin" {
+		sign := 1.0
+		if name == "amin" {
+			sign = -1
+			vec.Affine(spare[:len(run)], run, 0, sign, 0)
+			run = spare
+		}
+		vec.MaxOfRows(found, run, length)
+		for row, square := range squares {
+			if found[row] *= sign; math.IsNaN(square) { // which the maximum passes over
+				found[row] = square
+			}
 		}
 	}
+	vec.Convert(vec.TypeOf[T](), unsafe.Pointer(&results[0]), tensor.Float64, unsafe.Pointer(&found[0]), len(found))
+}
+
+// halveLines takes the first step of [halve] from a matrix's rows, where they lie.
+func (w *worker[T]) halveLines(op func(dst, a, b []T), m cpu.Matrix) []T {
+	line := func(i int64) []T { return vec.View[T](m.At(i, 0), int(m.Cols)) }
+	half, rest := m.Rows/2, m.Rows-m.Rows/2
+	for i := range half {
+		op(w.x[i*m.Cols:][:m.Cols], line(i), line(i+rest))
+	}
+	if half < rest {
+		copy(w.x[half*m.Cols:], line(half))
+	}
+	return w.x[:]
 }
 
 // halve combines the n lines of a run, each of the given width. It joins the later half to the earlier until one

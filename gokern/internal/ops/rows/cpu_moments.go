@@ -19,6 +19,11 @@ func momentsOf[T vec.Float](values []T, centre bool) rowMoments {
 	}
 	origin := sum / count
 	sum, squares = vec.Moments(values, origin)
+	return centred(count, origin, sum, squares)
+}
+
+// centred takes the sums of the distances from origin, and of their squares.
+func centred(count, origin, sum, squares float64) rowMoments {
 	offset := sum / count
 	return rowMoments{count, origin, offset, max(squares-sum*offset, 0)}
 }

@@ -61,9 +61,20 @@ func (k *cpuNorm[T]) Reduce(b *cpu.Block[T], stats []rowMoments) {
 	if k.residual.Data != nil {
 		b.Store(cpuSum, func(sum []T) { vec.Add(sum, b.Load(cpuX), b.Load(cpuResidual)) })
 	}
-	x := k.input(b)
+	x, count := k.input(b), float64(b.Cols)
+	origins, sums, squares := b.Numbers()
+	if vec.MomentsOfRows(origins, squares, x, int(b.Cols), nil); !k.centre {
+		for row := range stats {
+			stats[row] = rowMoments{count: count, squares: squares[row]}
+		}
+		return
+	}
+	for row := range origins {
+		origins[row] /= count
+	}
+	vec.MomentsOfRows(sums, squares, x, int(b.Cols), origins)
 	for row := range stats {
-		stats[row] = momentsOf(b.Row(x, row), k.centre)
+		stats[row] = centred(count, origins[row], sums[row], squares[row])
 	}
 }
 
@@ -71,11 +82,19 @@ func (*cpuNorm[T]) Merge(left, right rowMoments) rowMoments { return left.merged
 
 func (k *cpuNorm[T]) Finish(b *cpu.Block[T], stats []rowMoments) {
 	x := k.input(b)
-	b.Store(cpuOut, func(out []T) {
-		for row, s := range stats {
-			n := s.normaliser(k.eps, k.centre)
-			vec.Affine(b.Row(out, row), b.Row(x, row), n.origin, n.factor, n.offset)
+	origins, factors, offsets := b.Numbers()
+	for row := range stats {
+		factors[row] = stats[row].squares/stats[row].count + k.eps
+	}
+	if vec.InverseRoots(factors); k.centre {
+		for row := range stats {
+			origins[row], offsets[row] = stats[row].origin, -stats[row].offset*factors[row]
 		}
+	} else {
+		origins, offsets = nil, nil
+	}
+	b.Store(cpuOut, func(out []T) {
+		vec.AffineRows(out, x, int(b.Cols), origins, factors, offsets)
 		switch weighted, biased := k.weight.Data != nil, k.bias.Data != nil; {
 		case weighted && biased:
 			vec.FMA(out, out, b.Load(cpuWeight), b.Load(cpuBias))

@@ -40,13 +40,17 @@ type expSum struct{ rowMax, sum float64 }
 
 func (k *cpuSoftmax[T]) Reduce(b *cpu.Block[T], stats []expSum) {
 	x, terms := k.scaled(b), b.Scratch()
-	for row := range stats {
-		// A finite rowMax lets a part that is all -Inf sum to zero, and not to NaN.
-		stats[row].rowMax = max(float64(vec.Max(b.Row(x, row))), -math.MaxFloat64)
+	maxima, sums, spare := b.Numbers()
+	vec.MaxOfRows(maxima, x, int(b.Cols))
+	for row, rowMax := range maxima {
+		if rowMax < -math.MaxFloat64 { // a finite one lets a part that is all -Inf sum to zero, and not to NaN
+			maxima[row] = -math.MaxFloat64
+		}
 	}
-	exponentiate(b, terms, x, stats)
+	exponentiate(b, terms, x, maxima)
+	vec.MomentsOfRows(sums, spare, terms, int(b.Cols), nil)
 	for row := range stats {
-		stats[row].sum, _ = vec.Moments(b.Row(terms, row), 0)
+		stats[row] = expSum{maxima[row], sums[row]}
 	}
 }
 
@@ -56,21 +60,24 @@ func (*cpuSoftmax[T]) Merge(left, right expSum) expSum {
 }
 
 func (k *cpuSoftmax[T]) Finish(b *cpu.Block[T], stats []expSum) {
+	maxima, byRow, _ := b.Numbers()
+	for row, s := range stats {
+		if maxima[row] = s.rowMax; k.log {
+			byRow[row] = -math.Log(s.sum)
+		} else {
+			byRow[row] = 1 / s.sum
+		}
+	}
 	b.Store(cpuOut, func(out []T) {
 		if k.log {
-			x := k.scaled(b)
-			for row, s := range stats {
-				vec.Affine(b.Row(out, row), b.Row(x, row), s.rowMax, 1, -math.Log(s.sum))
-			}
+			vec.AffineRows(out, k.scaled(b), int(b.Cols), maxima, nil, byRow)
 			return
 		}
 		terms := b.Scratch()
 		if !b.Whole {
-			exponentiate(b, terms, k.scaled(b), stats)
+			exponentiate(b, terms, k.scaled(b), maxima)
 		}
-		for row, s := range stats {
-			vec.Affine(b.Row(out, row), b.Row(terms, row), 0, 1/s.sum, 0)
-		}
+		vec.AffineRows(out, terms, int(b.Cols), nil, byRow, nil)
 	})
 }
 
@@ -85,11 +92,8 @@ func (k *cpuSoftmax[T]) scaled(b *cpu.Block[T]) []T {
 	return product
 }
 
-// exponentiate sets terms to exp(x - rowMax). One call of Exp serves all rows, so that short ones too
-// fill its vectors.
-func exponentiate[T vec.Float](b *cpu.Block[T], terms, x []T, stats []expSum) {
-	for row, s := range stats {
-		vec.Affine(b.Row(terms, row), b.Row(x, row), s.rowMax, 1, 0)
-	}
+// exponentiate sets terms to exp(x - rowMax).
+func exponentiate[T vec.Float](b *cpu.Block[T], terms, x []T, maxima []float64) {
+	vec.AffineRows(terms, x, int(b.Cols), maxima, nil, nil)
 	vec.Exp(terms, terms)
 }

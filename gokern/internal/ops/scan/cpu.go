@@ -4,11 +4,15 @@ import (
 	"sync"
 
 	"gokern/gokern/internal/cpu"
+	"gokern/gokern/internal/cpu/vec"
 	"gokern/gokern/internal/ops"
 )
 
 // coresPerBand is how many it takes for a band to be done sooner by summing each tile twice, side by side.
 const coresPerBand = 3
+
+// leastSideBySide rows fill enough of a vector to be summed together.
+const leastSideBySide = 16
 
 func (j job) onCPU(m ops.Memory) error {
 	return cumsumCPU(m.Array(j.out), m.Array(j.x), j.axis, j.exclusive)
@@ -32,9 +36,9 @@ type pass[T wide] struct {
 
 // worker is one goroutine's memory.
 type worker[T wide] struct {
-	converter cpu.Converter[T]
-	run       [cpu.BandTileElements]T
-	carries   [cpu.BandRows]T
+	converter     cpu.Converter[T]
+	run           [cpu.BandTileElements + cpu.BandRows]T
+	carries, sums [cpu.BandRows]T
 }
 
 var workers sync.Pool
@@ -79,6 +83,12 @@ func (p pass[T]) reduceThenScan() error {
 func (p pass[T]) scan(w *worker[T], carries []T, band, tile int64, write bool) {
 	parts := p.Tile(band, tile)
 	x := parts[0]
+	if p.Transposed && x.Rows >= leastSideBySide {
+		if results := p.scanSideBySide(w, carries[:x.Rows], x.Transposed()); write {
+			w.converter.Store(parts[1].Transposed(), results)
+		}
+		return
+	}
 	run := w.converter.Read(w.run[:], x)
 	for row, carry := range carries[:x.Rows] {
 		terms := run[int64(row)*x.Cols:][:x.Cols]
@@ -100,4 +110,19 @@ func (p pass[T]) scan(w *worker[T], carries []T, band, tile int64, write bool) {
 	if write {
 		w.converter.Store(parts[1], w.run[:])
 	}
+}
+
+// scanSideBySide does the same sums for all rows at once. It takes and returns their transpose.
+func (p pass[T]) scanSideBySide(w *worker[T], carries []T, x cpu.Matrix) []T {
+	run, sums := w.converter.Read(w.run[len(carries):], x), w.sums[:len(carries)]
+	clear(sums)
+	copy(w.run[:], carries) // an exclusive sum's results are the same, one line later
+	for at := 0; at < len(run); at += len(sums) {
+		vec.Add(sums, sums, run[at:])
+		vec.Add(w.run[len(sums)+at:][:len(sums)], carries, sums)
+	}
+	if copy(carries, w.run[len(run):]); p.exclusive {
+		return w.run[:]
+	}
+	return w.run[len(sums):]
 }

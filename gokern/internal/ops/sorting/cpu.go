@@ -87,36 +87,6 @@ func (s *sorter[K, I]) sortRow() {
 // room returns how many items a sorter holds.
 func (p pass) room() int64 { return min(p.length, 2*p.kept+insertedPerByte) }
 
-// selectRow keeps the elements that beat the last of the best so far. Whenever they fill its room, it sorts them and drops
-// the rest.
-func (s *sorter[K, I]) selectRow(p pass) {
-	room, x, row, keys := p.room(), s.x.Span, s.row, s.keys
-	keepBest := func(count int64) {
-		s.items, s.spare = s.items[:count], s.spare[:count]
-		s.sortItems()
-		s.items = s.items[:room]
-	}
-	var count int64
-	var last K
-	for lo, hi := range cpu.Steps(s.scope, p.length) {
-		for i := lo; i < hi; i++ {
-			if key := keys.of(*(*K)(x.At(row, i))); key < last || i < room {
-				s.items[count] = item[K, I]{key, I(i)}
-				if count++; count == room {
-					keepBest(count)
-					count, last = p.kept, s.items[p.kept-1].key
-				}
-			}
-		}
-	}
-	if count > p.kept {
-		keepBest(count)
-	}
-	for lo, hi := range cpu.Steps(s.scope, p.kept) {
-		s.store(0, lo, hi)
-	}
-}
-
 func (s *sorter[K, I]) load(_, lo, hi int64) {
 	x, row, keys, items := s.x.Span, s.row, s.keys, s.items
 	for i := lo; i < hi; i++ {

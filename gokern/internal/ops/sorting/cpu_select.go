@@ -1,0 +1,87 @@
+package sorting
+
+import (
+	"math/bits"
+
+	"gokern/gokern/internal/cpu"
+)
+
+// selectRow keeps the elements that beat the last of the best so far. Whenever they fill its room, it drops the rest.
+func (s *sorter[K, I]) selectRow(p pass) {
+	room, x, row, keys := p.room(), s.x.Span, s.row, s.keys
+	s.items = s.items[:room]
+	var count int64
+	var last K
+	for lo, hi := range cpu.Steps(s.scope, p.length) {
+		for i := lo; i < hi; i++ {
+			if key := keys.of(*(*K)(x.At(row, i))); key < last || i < room {
+				s.items[count] = item[K, I]{key, I(i)}
+				if count++; count == room {
+					count, last = p.kept, s.keepBest(count, p.kept)
+				}
+			}
+		}
+	}
+	s.keepBest(count, p.kept)
+	s.items, s.spare = s.items[:p.kept], s.spare[:p.kept]
+	s.sortItems()
+	for lo, hi := range cpu.Steps(s.scope, p.kept) {
+		s.store(0, lo, hi)
+	}
+}
+
+// keepBest moves the best of the first items to the front, with equal keys in their order, and returns the last one's key.
+func (s *sorter[K, I]) keepBest(count, kept int64) K {
+	items := s.items[:count]
+	if count <= 4*insertedPerByte {
+		insert(items)
+		return items[kept-1].key
+	}
+	last, ties := s.rank(items, kept)
+	at := 0
+	for lo, hi := range cpu.Steps(s.scope, count) {
+		for _, it := range items[lo:hi] {
+			if items[at] = it; it.key < last {
+				at++
+			} else if it.key == last && ties > 0 {
+				at, ties = at+1, ties-1
+			}
+		}
+	}
+	return last
+}
+
+// rank finds the greatest key of the best few items, and how many of those have it. It narrows them down by the first eight
+// bits in which they differ.
+func (s *sorter[K, I]) rank(items []item[K, I], few int64) (last K, ties int64) {
+	counts, spare := &s.counts[0], s.spare
+	for ; ; items = spare {
+		var differing K
+		for lo, hi := range cpu.Steps(s.scope, len(items)) {
+			for _, it := range items[lo:hi] {
+				differing |= it.key ^ items[0].key
+			}
+		}
+		if differing == 0 {
+			return items[0].key, few
+		}
+		shift, digit := max(bits.Len64(uint64(differing))-8, 0)&63, uint8(0)
+		clear(counts[:])
+		for lo, hi := range cpu.Steps(s.scope, len(items)) {
+			for _, it := range items[lo:hi] {
+				counts[uint8(uint64(it.key)>>shift)]++
+			}
+		}
+		for ; counts[digit] < few; digit++ {
+			few -= counts[digit]
+		}
+		spare = spare[:0]
+		for lo, hi := range cpu.Steps(s.scope, len(items)) {
+			for _, it := range items[lo:hi] {
+				if uint8(uint64(it.key)>>shift) == digit {
+					spare = append(spare, it)
+				}
+			}
+		}
+	}
+}
