@@ -1,6 +1,7 @@
 package cpu
 
 import (
+	"math"
 	"unsafe"
 
 	"gokern/gokern/internal/cpu/vec"
@@ -24,7 +25,7 @@ func move(dst, src Span, rows, cols, size int64) {
 			return
 		case 0:
 			for row := range rows {
-				repeat(bytesAt(dst.At(row, 0), cols*size), bytesAt(src.At(row, 0), size))
+				vec.Fill(bytesAt(dst.At(row, 0), cols*size), src.At(row, 0), size)
 			}
 			return
 		}
@@ -40,6 +41,29 @@ func move(dst, src Span, rows, cols, size int64) {
 		}
 	}
 	moveSingly(dst, src, rows, cols, size)
+}
+
+// SetEach is [Matrix.Set] for count pairs of matrices, each of which lies so many bytes after the last.
+func (m Matrix) SetEach(from Matrix, count, next, fromNext int64) {
+	size := m.Type.Size()
+	type side struct{ count, to, from int64 }
+	// The loop here takes the shortest side, except one whose neighbours are worth moving together.
+	cost := func(s side) int64 {
+		if s.count >= vec.Square && (s.to == size || s.from == size) {
+			return math.MaxInt64
+		}
+		return s.count
+	}
+	outer, rows, cols := side{count, next, fromNext}, side{m.Rows, m.Row, from.Row}, side{m.Cols, m.Col, from.Col}
+	if cost(rows) < cost(outer) {
+		outer, rows = rows, outer
+	}
+	if cost(cols) < cost(outer) {
+		outer, cols = cols, outer
+	}
+	for i := range outer.count {
+		move(Span{unsafe.Add(m.Data, i*outer.to), rows.to, cols.to}, Span{unsafe.Add(from.Data, i*outer.from), rows.from, cols.from}, rows.count, cols.count, size)
+	}
 }
 
 func (s Span) flipped() Span { return Span{s.Data, s.Col, s.Row} }
@@ -106,13 +130,6 @@ func moveRun[T any](dst unsafe.Pointer, dstStep int64, src unsafe.Pointer, srcSt
 	}
 	if n > 0 {
 		*(*T)(unsafe.Add(dst, to)) = *(*T)(unsafe.Add(src, from))
-	}
-}
-
-// repeat fills dst with copies of pattern.
-func repeat(dst, pattern []byte) {
-	for filled := copy(dst, pattern); filled < len(dst); filled *= 2 {
-		copy(dst[filled:], dst[:filled])
 	}
 }
 

@@ -85,8 +85,8 @@ func (b *Buffer[T]) Zeros(n int64) []T {
 // Multiplier multiplies blocks. It serves one goroutine, and keeps a few megabytes at most.
 type Multiplier[T vec.Float] struct {
 	Converter[T]
-	a, b, spare Buffer[T]
-	acc         Tree[T]
+	a, b, spare, all Buffer[T]
+	acc              Tree[T]
 }
 
 // Multiply returns a bᵀ, row after row. It lasts until the next call.
@@ -110,6 +110,35 @@ func (w *Multiplier[T]) Multiply(s *Scope, how Method, a, b Matrix) []T {
 		copy(acc[row*b.Rows:], acc[row*pitch:][:b.Rows])
 	}
 	return acc[:a.Rows*b.Rows]
+}
+
+// MultiplyEach is Multiply for count products, whose results follow one another. a holds the first operands one below the
+// other, and each b lies next bytes after the last.
+func (w *Multiplier[T]) MultiplyEach(s *Scope, how Method, a, b Matrix, count, next int64) []T {
+	if count == 1 {
+		return w.Multiply(s, how, a, b)
+	}
+	height, size, k := a.Rows/count, int64(unsafe.Sizeof(T(0))), a.Cols
+	all := w.all.Take(a.Rows*b.Rows + vec.SmallStripBytes)[:a.Rows*b.Rows]
+	switch inPlace := HasRuns[T](a) && k > 0; {
+	case inPlace && how == ByDot && HasRuns[T](b) && k <= dotK:
+		clear(all)
+		for i := range count {
+			for row := i * height; row < (i+1)*height; row++ {
+				vec.AddDots(all[row*b.Rows:][:b.Rows], vec.View[T](a.At(row, 0), int(k)), unsafe.Add(b.Data, i*next), int(b.Row))
+			}
+		}
+	case inPlace && how == ByStrips && HasRuns[T](b.Transposed()) && k <= vec.SmallDepth:
+		vec.SmallProducts[T](vec.Batch{Data: unsafe.Pointer(&all[0]), Next: height * b.Rows * size, Row: b.Rows * size},
+			vec.Batch{Data: a.Data, Next: height * a.Row, Row: a.Row, Col: size}, vec.Batch{Data: b.Data, Next: next, Row: b.Col},
+			count, height, b.Rows, k)
+	default:
+		for i, first := int64(0), b.Data; i < count; i++ {
+			b.Data = unsafe.Add(first, i*next)
+			copy(all[i*height*b.Rows:], w.Multiply(s, how, a.Part(i*height, 0, height, k), b))
+		}
+	}
+	return all
 }
 
 // addTiles computes whole tiles. What lies beyond the block's edges is never looked at.

@@ -107,3 +107,19 @@ TEXT ·minimumF32(SB), NOSPLIT, $0-40
 
 TEXT ·minimumF64(SB), NOSPLIT, $0-40
 	EXTREME(VMINPD, VCMPPD, 8)
+
+// The last vector ends with the run, and so may overlap the one before.
+TEXT ·fill(SB), NOSPLIT, $0-24
+	MOVQ         dst+0(FP), DI
+	MOVQ         bytes+8(FP), CX
+	VPBROADCASTQ pattern+16(FP), Y0
+	LEAQ         -32(DI)(CX*1), CX
+
+next:
+	VMOVDQU Y0, (DI)
+	ADDQ    $32, DI
+	CMPQ    DI, CX
+	JCS     next
+	VMOVDQU Y0, (CX)
+	VZEROUPPER
+	RET

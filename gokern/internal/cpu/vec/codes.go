@@ -8,15 +8,18 @@ import (
 // CodeLine is the length of the lines that [Dequantize] takes.
 const CodeLine = 64
 
-// Dequantize sets dst[i] = (codes[i] - zeros[j]) * scales[j], where j is the place in a line. It takes whole lines.
-func Dequantize[T Float](dst []T, codes []uint8, zeros, scales *[CodeLine]T) {
-	codes = codes[:len(dst)]
-	if routine := simd.dequantize[TypeOf[T]()]; routine != nil && len(dst) >= CodeLine {
-		routine(address(dst), address(codes), unsafe.Pointer(zeros), unsafe.Pointer(scales), len(dst)/CodeLine)
+// Dequantize sets line i of dst to (code - zero) * scale, for the line of codes at starts[i]. No start is beyond the last line.
+func Dequantize[T Float](dst []T, codes []uint8, starts []int64, zeros, scales *[CodeLine]T) {
+	dst = dst[:len(starts)*CodeLine]
+	if routine := simd.dequantize[TypeOf[T]()]; routine != nil && len(starts) > 0 {
+		routine(address(dst), address(codes), unsafe.Pointer(zeros), unsafe.Pointer(scales), address(starts), len(starts))
 		return
 	}
-	for i, code := range codes {
-		dst[i] = (T(code) - zeros[i%CodeLine]) * scales[i%CodeLine]
+	for i, start := range starts {
+		line := (*[CodeLine]T)(dst[i*CodeLine:])
+		for j, code := range (*[CodeLine]uint8)(codes[start:]) {
+			line[j] = (T(code) - zeros[j]) * scales[j]
+		}
 	}
 }
 

@@ -5,7 +5,7 @@
 #include "loop_amd64.h"
 
 #define VECTOR(widen, convert, wide, sub, mul, size, i, zero, scale) \
-	widen   (i*32/size)(SI), wide; \
+	widen   (i*32/size)(SI)(DX*1), wide; \
 	convert wide, Y8; \
 	sub     zero, Y8, Y8; \
 	mul     scale, Y8, Y8; \
@@ -19,7 +19,8 @@
 strip: \
 	MOVQ    dst+0(FP), DI; \
 	MOVQ    codes+8(FP), SI; \
-	MOVQ    lines+32(FP), CX; \
+	MOVQ    starts+32(FP), BX; \
+	MOVQ    lines+40(FP), CX; \
 	LEAQ    (DI)(AX*size), DI; \
 	ADDQ    AX, SI; \
 	VMOVUPS (R8)(AX*size), Y0; \
@@ -32,11 +33,12 @@ strip: \
 	VMOVUPS 96(R9)(AX*size), Y7; \
 	PCALIGN $32; \
 line: \
+	MOVQ    (BX), DX; \
 	VECTOR(widen, convert, wide, sub, mul, size, 0, Y0, Y4); \
 	VECTOR(widen, convert, wide, sub, mul, size, 1, Y1, Y5); \
 	VECTOR(widen, convert, wide, sub, mul, size, 2, Y2, Y6); \
 	VECTOR(widen, convert, wide, sub, mul, size, 3, Y3, Y7); \
-	ADDQ    $const_CodeLine, SI; \
+	ADDQ    $8, BX; \
 	ADDQ    $(const_CodeLine*size), DI; \
 	DECQ    CX; \
 	JNZ     line; \
@@ -46,10 +48,10 @@ line: \
 	VZEROUPPER; \
 	RET
 
-TEXT ·dequantizeF32(SB), NOSPLIT, $0-40
+TEXT ·dequantizeF32(SB), NOSPLIT, $0-48
 	DEQUANTIZE(VPMOVZXBD, VCVTDQ2PS, Y8, VSUBPS, VMULPS, 4)
 
-TEXT ·dequantizeF64(SB), NOSPLIT, $0-40
+TEXT ·dequantizeF64(SB), NOSPLIT, $0-48
 	DEQUANTIZE(VPMOVZXBD, VCVTDQ2PD, X8, VSUBPD, VMULPD, 8)
 
 // SPREAD stores the nibbles of the byte that each 16 bits of y hold. Y4 has the low nibble of every byte.

@@ -105,94 +105,129 @@ VECTOR(minusOne, -1.0)
 VECTOR(cubic, 0.044715)
 VECTOR(tanhFactor, -1.5957691216057308) // -2·√(2/π)
 
-// POWER sets Y2 to 2 to the power of Y2. It changes Y3 and Y4. A clamp passes on a NaN in the operand
-// that is written first.
-#define POWER \
-	VMAXPD      Y2, Y12, Y2; \
-	VMINPD      Y2, Y13, Y2; \
-	VADDPD      Y11, Y2, Y3; \
-	VSUBPD      Y11, Y3, Y4; \
-	VSUBPD      Y4, Y2, Y4; \
-	VPSLLQ      $52, Y3, Y3; \
-	VMOVUPD     power5<>(SB), Y2; \
-	VFMADD213PD power4<>(SB), Y4, Y2; \
-	VFMADD213PD power3<>(SB), Y4, Y2; \
-	VFMADD213PD power2<>(SB), Y4, Y2; \
-	VFMADD213PD power1<>(SB), Y4, Y2; \
-	VFMADD213PD power0<>(SB), Y4, Y2; \
-	VFMADD213PD Y10, Y4, Y2; \
-	VMULPD      Y3, Y2, Y2
+// A polynomial is one long chain of dependent instructions. So the commonest functions are written in steps, which take
+// an operand x and four spare registers, and run on ONE vector or alternately on TWO.
+#define ONE(step) step(Y0, Y2, Y3, Y4, Y5)
+#define TWO(step) ONE(step); step(Y1, Y6, Y7, Y8, Y14)
+
+#define ONE_WITH(step, c) step(c, Y0, Y2, Y3, Y4, Y5)
+#define TWO_WITH(step, c) ONE_WITH(step, c); step(c, Y1, Y6, Y7, Y8, Y14)
+
+// HORNER takes the polynomial p in f a term further.
+#define HORNER(c, x, p, q, f, t) VFMADD213PD c, f, p
+
+// A clamp passes on a NaN in the operand that is written first.
+#define POWER_START(x, p, q, f, t) \
+	VMAXPD  p, Y12, p; \
+	VMINPD  p, Y13, p; \
+	VADDPD  Y11, p, q; \
+	VSUBPD  Y11, q, f; \
+	VSUBPD  f, p, f; \
+	VPSLLQ  $52, q, q; \
+	VMOVUPD power5<>(SB), p
+
+#define POWER_END(x, p, q, f, t) VMULPD q, p, p
+
+// POWER sets p to 2 to the power of p. It changes q and f.
+#define POWER(each, with) \
+	each(POWER_START); \
+	with(HORNER, power4<>(SB)); \
+	with(HORNER, power3<>(SB)); \
+	with(HORNER, power2<>(SB)); \
+	with(HORNER, power1<>(SB)); \
+	with(HORNER, power0<>(SB)); \
+	with(HORNER, Y10); \
+	each(POWER_END)
 
 // LOGISTIC divides Y0 by one plus 2 to the power of Y2.
 #define LOGISTIC \
-	POWER; \
+	POWER(ONE, ONE_WITH); \
 	VADDPD Y10, Y2, Y2; \
 	VDIVPD Y2, Y0, Y0
 
-// Each function takes its operands in Y0 and Y1, and leaves its result in Y0.
+// Each function takes its operands in Y0 and Y1, and leaves its result in Y0. On TWO vectors, Y1 is the other.
 
-#define EXP \
-	VMULPD  log2e<>(SB), Y0, Y2; \
-	POWER; \
-	VMOVAPD Y2, Y0
+#define EXP_START(x, p, q, f, t) VMULPD log2e<>(SB), x, p
+#define EXP_END(x, p, q, f, t)   VMOVAPD p, x
 
-// EXP_F64 is exp(x - k·ln 2)·2ᵏ to the precision of float64. It applies 2ᵏ in two halves, each of
+#define EXP_ON(each, with) each(EXP_START); POWER(each, with); each(EXP_END)
+
+#define EXP_F64_START(x, p, q, f, t) \
+	VMOVUPD      leastArgument<>(SB), p; \
+	VMOVUPD      mostArgument<>(SB), q; \
+	VMAXPD       x, p, f; \
+	VMINPD       f, q, f; \
+	VMOVUPD      log2e<>(SB), q; \
+	VFMADD213PD  Y11, f, q; \
+	VSUBPD       Y11, q, x; \
+	VFNMADD231PD ln2<>(SB), x, f; \
+	VFNMADD231PD ln2Rest<>(SB), x, f; \
+	VMOVUPD      taylor13<>(SB), p
+
+#define EXP_F64_END(x, p, q, f, t) \
+	VFMADD132PD taylor2<>(SB), Y11, x; \
+	VSUBPD      Y11, x, t; \
+	VSUBPD      t, q, q; \
+	VPSLLQ      $52, x, x; \
+	VPSLLQ      $52, q, q; \
+	VMULPD      x, p, p; \
+	VMULPD      q, p, x
+
+// EXP_F64_ON is exp(x - k·ln 2)·2ᵏ to the precision of float64. It applies 2ᵏ in two halves, each of
 // which has a normal exponent even when the result does not.
-#define EXP_F64 \
-	VMOVUPD      leastArgument<>(SB), Y2; \
-	VMOVUPD      mostArgument<>(SB), Y3; \
-	VMAXPD       Y0, Y2, Y0; \
-	VMINPD       Y0, Y3, Y0; \
-	VMOVUPD      log2e<>(SB), Y3; \
-	VFMADD213PD  Y11, Y0, Y3; \
-	VSUBPD       Y11, Y3, Y4; \
-	VFNMADD231PD ln2<>(SB), Y4, Y0; \
-	VFNMADD231PD ln2Rest<>(SB), Y4, Y0; \
-	VMOVUPD      taylor13<>(SB), Y2; \
-	VFMADD213PD  taylor12<>(SB), Y0, Y2; \
-	VFMADD213PD  taylor11<>(SB), Y0, Y2; \
-	VFMADD213PD  taylor10<>(SB), Y0, Y2; \
-	VFMADD213PD  taylor9<>(SB), Y0, Y2; \
-	VFMADD213PD  taylor8<>(SB), Y0, Y2; \
-	VFMADD213PD  taylor7<>(SB), Y0, Y2; \
-	VFMADD213PD  taylor6<>(SB), Y0, Y2; \
-	VFMADD213PD  taylor5<>(SB), Y0, Y2; \
-	VFMADD213PD  taylor4<>(SB), Y0, Y2; \
-	VFMADD213PD  taylor3<>(SB), Y0, Y2; \
-	VFMADD213PD  taylor2<>(SB), Y0, Y2; \
-	VFMADD213PD  Y10, Y0, Y2; \
-	VFMADD213PD  Y10, Y0, Y2; \
-	VFMADD132PD  taylor2<>(SB), Y11, Y4; \
-	VSUBPD       Y11, Y4, Y5; \
-	VSUBPD       Y5, Y3, Y3; \
-	VPSLLQ       $52, Y4, Y4; \
-	VPSLLQ       $52, Y3, Y3; \
-	VMULPD       Y4, Y2, Y2; \
-	VMULPD       Y3, Y2, Y0
+#define EXP_F64_ON(each, with) \
+	each(EXP_F64_START); \
+	with(HORNER, taylor12<>(SB)); \
+	with(HORNER, taylor11<>(SB)); \
+	with(HORNER, taylor10<>(SB)); \
+	with(HORNER, taylor9<>(SB)); \
+	with(HORNER, taylor8<>(SB)); \
+	with(HORNER, taylor7<>(SB)); \
+	with(HORNER, taylor6<>(SB)); \
+	with(HORNER, taylor5<>(SB)); \
+	with(HORNER, taylor4<>(SB)); \
+	with(HORNER, taylor3<>(SB)); \
+	with(HORNER, taylor2<>(SB)); \
+	with(HORNER, Y10); \
+	with(HORNER, Y10); \
+	each(EXP_F64_END)
 
-#define GELU \
-	VANDPD      magnitude<>(SB), Y0, Y5; \
-	VADDPD      Y9, Y5, Y5; \
-	VDIVPD      Y5, Y9, Y5; \
-	VMULPD      Y0, Y0, Y2; \
-	VMULPD      minusHalfLog2e<>(SB), Y2, Y2; \
-	POWER; \
-	VMOVUPD     tail10<>(SB), Y6; \
-	VFMADD213PD tail9<>(SB), Y5, Y6; \
-	VFMADD213PD tail8<>(SB), Y5, Y6; \
-	VFMADD213PD tail7<>(SB), Y5, Y6; \
-	VFMADD213PD tail6<>(SB), Y5, Y6; \
-	VFMADD213PD tail5<>(SB), Y5, Y6; \
-	VFMADD213PD tail4<>(SB), Y5, Y6; \
-	VFMADD213PD tail3<>(SB), Y5, Y6; \
-	VFMADD213PD tail2<>(SB), Y5, Y6; \
-	VFMADD213PD tail1<>(SB), Y5, Y6; \
-	VFMADD213PD tail0<>(SB), Y5, Y6; \
-	VMULPD      Y5, Y2, Y2; \
-	VMULPD      Y6, Y2, Y2; \
-	VSUBPD      Y2, Y10, Y3; \
-	VBLENDVPD   Y0, Y2, Y3, Y2; \
-	VMULPD      Y2, Y0, Y0
+#define GELU_START(x, p, q, f, t) \
+	VANDPD magnitude<>(SB), x, t; \
+	VADDPD Y9, t, t; \
+	VDIVPD t, Y9, t; \
+	VMULPD x, x, p; \
+	VMULPD minusHalfLog2e<>(SB), p, p
+
+#define TAIL_START(x, p, q, f, t) VMOVUPD tail10<>(SB), f
+#define TAIL(c, x, p, q, f, t)    VFMADD213PD c, t, f
+
+#define GELU_END(x, p, q, f, t) \
+	VMULPD    t, p, p; \
+	VMULPD    f, p, p; \
+	VSUBPD    p, Y10, q; \
+	VBLENDVPD x, p, q, p; \
+	VMULPD    p, x, x
+
+#define GELU_ON(each, with) \
+	each(GELU_START); \
+	POWER(each, with); \
+	each(TAIL_START); \
+	with(TAIL, tail9<>(SB)); \
+	with(TAIL, tail8<>(SB)); \
+	with(TAIL, tail7<>(SB)); \
+	with(TAIL, tail6<>(SB)); \
+	with(TAIL, tail5<>(SB)); \
+	with(TAIL, tail4<>(SB)); \
+	with(TAIL, tail3<>(SB)); \
+	with(TAIL, tail2<>(SB)); \
+	with(TAIL, tail1<>(SB)); \
+	with(TAIL, tail0<>(SB)); \
+	each(GELU_END)
+
+#define EXP     EXP_ON(ONE, ONE_WITH)
+#define EXP_F64 EXP_F64_ON(ONE, ONE_WITH)
+#define GELU    GELU_ON(ONE, ONE_WITH)
 
 #define GELU_TANH \
 	VMULPD      Y0, Y0, Y3; \
@@ -295,8 +330,35 @@ VECTOR(tanhFactor, -1.5957691216057308) // -2·√(2/π)
 #define STORE_F64(move, register) move register, (DI)(AX*8)
 #define TWO_F64(move, first, second) LOAD_F64(move, first); move (DX)(AX*8), second
 
-// EACH applies a function to CX elements: by fours, and then to the last few one at a time.
-#define EACH(function, loadFour, storeFour, loadOne, storeOne, result) \
+// EIGHTS applies a function to TWO vectors at a time, while there are so many.
+#define EIGHTS(function, load, store) \
+	MOVQ    CX, BX; \
+	ANDQ    $-8, BX; \
+	JZ      fours; \
+	PCALIGN $32; \
+eight: \
+	load; \
+	function(TWO, TWO_WITH); \
+	store; \
+	ADDQ    $8, AX; \
+	CMPQ    AX, BX; \
+	JLT     eight; \
+fours:
+
+#define LOAD_EIGHT      VCVTPS2PD (SI)(AX*4), Y0; VCVTPS2PD 16(SI)(AX*4), Y1
+#define STORE_EIGHT     NARROW(VMOVUPS); VCVTPD2PSY Y1, X1; VMOVUPS X1, 16(DI)(AX*4)
+#define LOAD_EIGHT_F64  VMOVUPD (SI)(AX*8), Y0; VMOVUPD 32(SI)(AX*8), Y1
+#define STORE_EIGHT_F64 VMOVUPD Y0, (DI)(AX*8); VMOVUPD Y1, 32(DI)(AX*8)
+
+#define LOAD_EIGHT_BIASED \
+	LOAD_EIGHT; \
+	VCVTPS2PD (DX)(AX*4), Y2; \
+	VCVTPS2PD 16(DX)(AX*4), Y3; \
+	VADDPD    Y2, Y0, Y0; \
+	VADDPD    Y3, Y1, Y1
+
+// EACH applies a function to CX elements: by any eights, by fours, and then to the last few one at a time.
+#define EACH(eights, function, loadFour, storeFour, loadOne, storeOne, result) \
 	MOVQ    dst+0(FP), DI; \
 	MOVQ    a+8(FP), SI; \
 	VMOVUPD three<>(SB), Y9; \
@@ -305,9 +367,11 @@ VECTOR(tanhFactor, -1.5957691216057308) // -2·√(2/π)
 	VMOVUPD leastPower<>(SB), Y12; \
 	VMOVUPD mostPower<>(SB), Y13; \
 	XORL    AX, AX; \
+	eights; \
 	MOVQ    CX, BX; \
 	ANDQ    $-4, BX; \
-	JZ      rest; \
+	CMPQ    AX, BX; \
+	JGE     rest; \
 	PCALIGN $32; \
 four: \
 	loadFour; \
@@ -329,50 +393,50 @@ done: \
 	MOVQ    CX, result; \
 	RET
 
-#define UNARY(function) \
+#define UNARY(eights, function) \
 	MOVQ n+16(FP), CX; \
-	EACH(function, ONE_OPERAND(VMOVUPS), NARROW(VMOVUPS), ONE_OPERAND(VMOVSS), NARROW(VMOVSS), ret+24(FP))
+	EACH(eights, function, ONE_OPERAND(VMOVUPS), NARROW(VMOVUPS), ONE_OPERAND(VMOVSS), NARROW(VMOVSS), ret+24(FP))
 
-#define BINARY(function) \
+#define BINARY(eights, function) \
 	MOVQ b+16(FP), DX; \
 	MOVQ n+24(FP), CX; \
-	EACH(function, TWO_OPERANDS(VMOVUPS), NARROW(VMOVUPS), TWO_OPERANDS(VMOVSS), NARROW(VMOVSS), ret+32(FP))
+	EACH(eights, function, TWO_OPERANDS(VMOVUPS), NARROW(VMOVUPS), TWO_OPERANDS(VMOVSS), NARROW(VMOVSS), ret+32(FP))
 
-#define UNARY_F64(function) \
+#define UNARY_F64(eights, function) \
 	MOVQ n+16(FP), CX; \
-	EACH(function, LOAD_F64(VMOVUPD, Y0), STORE_F64(VMOVUPD, Y0), LOAD_F64(VMOVSD, X0), STORE_F64(VMOVSD, X0), ret+24(FP))
+	EACH(eights, function, LOAD_F64(VMOVUPD, Y0), STORE_F64(VMOVUPD, Y0), LOAD_F64(VMOVSD, X0), STORE_F64(VMOVSD, X0), ret+24(FP))
 
 #define BINARY_F64(function) \
 	MOVQ b+16(FP), DX; \
 	MOVQ n+24(FP), CX; \
-	EACH(function, TWO_F64(VMOVUPD, Y0, Y1), STORE_F64(VMOVUPD, Y0), TWO_F64(VMOVSD, X0, X1), STORE_F64(VMOVSD, X0), ret+32(FP))
+	EACH(NOP, function, TWO_F64(VMOVUPD, Y0, Y1), STORE_F64(VMOVUPD, Y0), TWO_F64(VMOVSD, X0, X1), STORE_F64(VMOVSD, X0), ret+32(FP))
 
 TEXT ·expF32(SB), NOSPLIT, $0-32
-	UNARY(EXP)
+	UNARY(EIGHTS(EXP_ON, LOAD_EIGHT, STORE_EIGHT), EXP)
 
 TEXT ·expF64(SB), NOSPLIT, $0-32
-	UNARY_F64(EXP_F64)
+	UNARY_F64(EIGHTS(EXP_F64_ON, LOAD_EIGHT_F64, STORE_EIGHT_F64), EXP_F64)
 
 TEXT ·geluF32(SB), NOSPLIT, $0-32
-	UNARY(GELU)
+	UNARY(EIGHTS(GELU_ON, LOAD_EIGHT, STORE_EIGHT), GELU)
 
 TEXT ·geluTanhF32(SB), NOSPLIT, $0-32
-	UNARY(GELU_TANH)
+	UNARY(NOP, GELU_TANH)
 
 TEXT ·biasGeluF32(SB), NOSPLIT, $0-40
-	BINARY(BIAS_GELU)
+	BINARY(EIGHTS(GELU_ON, LOAD_EIGHT_BIASED, STORE_EIGHT), BIAS_GELU)
 
 TEXT ·biasGeluTanhF32(SB), NOSPLIT, $0-40
-	BINARY(BIAS_GELU_TANH)
+	BINARY(NOP, BIAS_GELU_TANH)
 
 TEXT ·siluMulF32(SB), NOSPLIT, $0-40
-	BINARY(SILU_MUL)
+	BINARY(NOP, SILU_MUL)
 
 TEXT ·geluF64(SB), NOSPLIT, $0-32
-	UNARY_F64(GELU_F64)
+	UNARY_F64(NOP, GELU_F64)
 
 TEXT ·geluTanhF64(SB), NOSPLIT, $0-32
-	UNARY_F64(GELU_TANH_F64)
+	UNARY_F64(NOP, GELU_TANH_F64)
 
 TEXT ·biasGeluF64(SB), NOSPLIT, $0-40
 	BINARY_F64(BIAS_GELU_F64)

@@ -81,6 +81,19 @@ reduced:
 
 #define CLEAR(p, q, r, s) VXORPD p, p, p; VXORPD q, q, q; VXORPD r, r, r; VXORPD s, s, s
 
+#define MOMENTS(take, size) \
+	VBROADCASTSD centre+16(FP), Y9; \
+	CLEAR(Y0, Y1, Y2, Y3); \
+	CLEAR(Y4, Y5, Y6, Y7); \
+	REDUCE(take, 4, size); \
+	FOLD(VADDPD, X0, Y0, Y1, Y2, Y3); \
+	FOLD(VADDPD, X4, Y4, Y5, Y6, Y7); \
+	FOLD_PAIR(VADDPD, X0, sum+32(FP)); \
+	FOLD_PAIR(VADDPD, X4, squares+40(FP)); \
+	MOVQ         CX, done+24(FP); \
+	VZEROUPPER; \
+	RET
+
 // Beside a NaN, the maximum is the operand that is written first: the accumulator.
 #define RAISE_F32(address, i, j) VMOVUPS address, Y8; VMAXPS i, Y8, i
 #define RAISE_F64(address, i, j) VMOVUPD address, Y8; VMAXPD i, Y8, i
@@ -104,19 +117,6 @@ TEXT ·affineF32(SB), NOSPLIT, $0-56
 
 TEXT ·affineF64(SB), NOSPLIT, $0-56
 	AFFINE(VMOVUPD, STORE_F64, 8)
-
-#define MOMENTS(take, size) \
-	VBROADCASTSD centre+16(FP), Y9; \
-	CLEAR(Y0, Y1, Y2, Y3); \
-	CLEAR(Y4, Y5, Y6, Y7); \
-	REDUCE(take, 4, size); \
-	FOLD(VADDPD, X0, Y0, Y1, Y2, Y3); \
-	FOLD(VADDPD, X4, Y4, Y5, Y6, Y7); \
-	FOLD_PAIR(VADDPD, X0, sum+32(FP)); \
-	FOLD_PAIR(VADDPD, X4, squares+40(FP)); \
-	MOVQ         CX, done+24(FP); \
-	VZEROUPPER; \
-	RET
 
 TEXT ·momentsF32(SB), NOSPLIT, $0-48
 	MOMENTS(MOMENTS_F32, 4)

@@ -3,6 +3,8 @@ package vec
 import (
 	"math"
 	"unsafe"
+
+	"gokern/gokern/internal/tensor"
 )
 
 // These take a run as rows of one length, with a number for each. Short rows share one call of assembly, which then
@@ -47,6 +49,11 @@ func MaxOfRows[T Float](most []float64, a []T, cols int) {
 // added pairwise from chains of a few terms.
 func MomentsOfRows[T Float](sums, squares []float64, a []T, cols int, centres []float64) {
 	a, squares = a[:len(sums)*cols], squares[:len(sums)]
+	if cols == 1 && centres == nil {
+		Convert(tensor.Float64, address(sums), TypeOf[T](), address(a), len(a))
+		Mul(squares, sums, sums)
+		return
+	}
 	centre := eachOr(centres, len(sums), &identity[0])
 	if routine := simd.momentsOfRows[TypeOf[T]()]; routine != nil && cols <= ShortRow && len(a) > 0 {
 		routine(address(a), len(sums), cols, &sums[0], &squares[0], centre)
@@ -84,13 +91,13 @@ func AffineRows[T Float](dst, a []T, cols int, shifts, factors, offsets []float6
 	}
 }
 
-// InverseRoots sets each element to one over its square root, rounding both.
-func InverseRoots(a []float64) {
+// InverseRoots sets each element to 1 / sqrt(element/divisor + offset), rounding every step.
+func InverseRoots(a []float64, divisor, offset float64) {
 	i := 0
 	if simd.inverseRoots != nil {
-		i = simd.inverseRoots(address(a), address(a), len(a))
+		i = simd.inverseRoots(address(a), len(a), divisor, offset)
 	}
 	for ; i < len(a); i++ {
-		a[i] = 1 / math.Sqrt(a[i])
+		a[i] = 1 / math.Sqrt(a[i]/divisor+offset)
 	}
 }

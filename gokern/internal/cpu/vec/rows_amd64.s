@@ -117,15 +117,19 @@ TEXT ·affineRowsF32(SB), NOSPLIT, $0-80
 TEXT ·affineRowsF64(SB), NOSPLIT, $0-80
 	AFFINE(8, AFFINE_FOUR_F64, AFFINE_ONE_F64)
 
-TEXT ·inverseRoots(SB), NOSPLIT, $0-32
-	MOVQ         dst+0(FP), DI
-	MOVQ         a+8(FP), SI
-	MOVQ         n+16(FP), CX
+TEXT ·inverseRoots(SB), NOSPLIT, $0-40
+	MOVQ         a+0(FP), SI
+	MOVQ         n+8(FP), CX
+	VBROADCASTSD divisor+16(FP), Y2
+	VBROADCASTSD offset+24(FP), Y3
 	MOVQ         $0x3ff0000000000000, AX // 1.0
 	VMOVQ        AX, X1
 	VBROADCASTSD X1, Y1
 	BEGIN(4)
-	VSQRTPD      (SI)(AX*8), Y0
+	VMOVUPD      (SI)(AX*8), Y0
+	VDIVPD       Y2, Y0, Y0
+	VADDPD       Y3, Y0, Y0
+	VSQRTPD      Y0, Y0
 	VDIVPD       Y0, Y1, Y0
-	VMOVUPD      Y0, (DI)(AX*8)
-	FINISH(4, ret+24(FP))
+	VMOVUPD      Y0, (SI)(AX*8)
+	FINISH(4, ret+32(FP))

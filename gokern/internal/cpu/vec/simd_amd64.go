@@ -40,6 +40,7 @@ var avx2 = routines{
 		},
 		tensor.Float64: {tensor.Uint8: f64ToU8, tensor.Float32: f64ToF32},
 	},
+	fill:        fill,
 	mix:         mixPixels,
 	affine:      [typeCount]affineRoutine{tensor.Float32: affineF32, tensor.Float64: affineF64},
 	max:         [typeCount]maxRoutine{tensor.Float32: maxF32, tensor.Float64: maxF64},
@@ -110,6 +111,8 @@ func f32ToF64(dst, a unsafe.Pointer, n int) int
 func f64ToU8(dst, a unsafe.Pointer, n int) int
 func f64ToF32(dst, a unsafe.Pointer, n int) int
 
+func fill(dst unsafe.Pointer, bytes int, pattern uint64)
+
 func mixPixels(dst, pixels unsafe.Pointer, n, step int, m *Mix) int
 
 func affineF32(dst, a unsafe.Pointer, n int, shift, factor, offset float64) int
@@ -135,10 +138,10 @@ func momentsOfRowsF32(a unsafe.Pointer, rows, cols int, sums, squares *float64, 
 func momentsOfRowsF64(a unsafe.Pointer, rows, cols int, sums, squares *float64, centre perRow)
 func affineRowsF32(a unsafe.Pointer, rows, cols int, dst unsafe.Pointer, shift, factor, offset perRow)
 func affineRowsF64(a unsafe.Pointer, rows, cols int, dst unsafe.Pointer, shift, factor, offset perRow)
-func inverseRoots(dst, a unsafe.Pointer, n int) int
+func inverseRoots(a unsafe.Pointer, n int, divisor, offset float64) int
 
-func dequantizeF32(dst, codes, zeros, scales unsafe.Pointer, lines int)
-func dequantizeF64(dst, codes, zeros, scales unsafe.Pointer, lines int)
+func dequantizeF32(dst, codes, zeros, scales, starts unsafe.Pointer, lines int)
+func dequantizeF64(dst, codes, zeros, scales, starts unsafe.Pointer, lines int)
 func splitNibbles(even, odd, src unsafe.Pointer, n int) int
 
 func transpose16(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
@@ -153,8 +156,8 @@ func addScaledF32(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
 func addScaledF64(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
 func addTapsF32(dst, src, starts, factors unsafe.Pointer, taps, bytes int)
 func addTapsF64(dst, src, starts, factors unsafe.Pointer, taps, bytes int)
-func weightedSumF32(dst, base, runs, weights unsafe.Pointer, count, pitch, bytes int)
-func weightedSumF64(dst, base, runs, weights unsafe.Pointer, count, pitch, bytes int)
+func weightedSumF32(dst, base, runs, weights unsafe.Pointer, count, pitch, bytes int, shift int64)
+func weightedSumF64(dst, base, runs, weights unsafe.Pointer, count, pitch, bytes int, shift int64)
 func productF32(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 func productF64(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 func smallF32(strip smallStrip)

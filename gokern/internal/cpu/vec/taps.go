@@ -30,16 +30,17 @@ func AddTaps[T Float](dst, src []T, starts []int64, last int64, factors []T) {
 // MostWeighted is the most runs that [WeightedSum] takes, and WeightedBytes the least length of one.
 const MostWeighted, WeightedBytes = chainTerms, 64
 
-// WeightedSum sets dst[i] to the sum over t of runs[t][i] * weights[t*pitch+i], plus base[i]. dst overlaps nothing.
-func WeightedSum[T Float](dst, base []T, runs []*T, weights []T, pitch int) {
+// WeightedSum sets dst[i] to the sum over t of x[i] * weights[t*pitch+i], plus base[i], where x starts shift bytes after
+// runs[t]. dst overlaps nothing.
+func WeightedSum[T Float](dst, base []T, runs []*T, shift int64, weights []T, pitch int) {
 	base, weights = base[:len(dst)], weights[:(len(runs)-1)*pitch+len(dst)]
 	if routine, size := simd.weightedSum[TypeOf[T]()], int(unsafe.Sizeof(dst[0])); routine != nil {
-		routine(address(dst), address(base), address(runs), address(weights), len(runs), pitch*size, len(dst)*size)
+		routine(address(dst), address(base), address(runs), address(weights), len(runs), pitch*size, len(dst)*size, shift)
 		return
 	}
 	clear(dst)
 	for t, run := range runs {
-		for i, x := range unsafe.Slice(run, len(dst)) {
+		for i, x := range View[T](unsafe.Add(unsafe.Pointer(run), shift), len(dst)) {
 			dst[i] += x * weights[t*pitch+i]
 		}
 	}

@@ -62,13 +62,15 @@ strip: \
 	CMOVQGT CX, AX; \
 	MOVQ    weights+24(FP), SI; \
 	ADDQ    AX, SI; \
+	MOVQ    shift+56(FP), R12; \
+	ADDQ    AX, R12; \
 	VXORPS  X0, X0, X0; \
 	VXORPS  X1, X1, X1; \
 	XORL    BX, BX; \
 run: \
 	MOVQ    (R8)(BX*8), DX; \
-	VMOVUPS (DX)(AX*1), Y2; \
-	VMOVUPS 32(DX)(AX*1), Y3; \
+	VMOVUPS (DX)(R12*1), Y2; \
+	VMOVUPS 32(DX)(R12*1), Y3; \
 	fma     (SI), Y2, Y0; \
 	fma     32(SI), Y3, Y1; \
 	ADDQ    R9, SI; \
@@ -85,10 +87,10 @@ run: \
 	VZEROUPPER; \
 	RET
 
-TEXT ·weightedSumF32(SB), NOSPLIT, $0-56
+TEXT ·weightedSumF32(SB), NOSPLIT, $0-64
 	WEIGHTED_SUM(VFMADD231PS, VADDPS)
 
-TEXT ·weightedSumF64(SB), NOSPLIT, $0-56
+TEXT ·weightedSumF64(SB), NOSPLIT, $0-64
 	WEIGHTED_SUM(VFMADD231PD, VADDPD)
 
 TEXT ·addTapsF32(SB), NOSPLIT, $0-48

@@ -70,8 +70,8 @@ type (
 	maxOfRowsRoutine     func(a unsafe.Pointer, rows, cols int, most *float64)
 	momentsOfRowsRoutine func(a unsafe.Pointer, rows, cols int, sums, squares *float64, centre perRow)
 	affineRowsRoutine    func(a unsafe.Pointer, rows, cols int, dst unsafe.Pointer, shift, factor, offset perRow)
-	dequantizeRoutine    func(dst, codes, zeros, scales unsafe.Pointer, lines int)
-	weightedSumRoutine   func(dst, base, runs, weights unsafe.Pointer, count, pitch, bytes int)
+	dequantizeRoutine    func(dst, codes, zeros, scales, starts unsafe.Pointer, lines int)
+	weightedSumRoutine   func(dst, base, runs, weights unsafe.Pointer, count, pitch, bytes int, shift int64)
 	dotsRoutine          func(dst, a, b unsafe.Pointer, pitch, rows, bytes int, mask *int32)
 )
 
@@ -82,6 +82,7 @@ type routines struct {
 	minimum     [typeCount]binaryRoutine
 	fma, mulAdd [typeCount]ternaryRoutine
 	convert     [typeCount][typeCount]unaryRoutine // by source type, then destination type
+	fill        func(dst unsafe.Pointer, bytes int, pattern uint64)
 	mix         func(dst, pixels unsafe.Pointer, n, step int, m *Mix) int
 	affine      [typeCount]affineRoutine
 	max         [typeCount]maxRoutine
@@ -99,7 +100,7 @@ type routines struct {
 	maxOfRows     [typeCount]maxOfRowsRoutine
 	momentsOfRows [typeCount]momentsOfRowsRoutine
 	affineRows    [typeCount]affineRowsRoutine
-	inverseRoots  unaryRoutine
+	inverseRoots  func(a unsafe.Pointer, n int, divisor, offset float64) int
 	dequantize    [typeCount]dequantizeRoutine
 	splitNibbles  binaryRoutine
 

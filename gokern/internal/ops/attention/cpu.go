@@ -98,6 +98,12 @@ func runPass[T vec.Float](p *pass, workers *sync.Pool) error {
 	const start, load = 32, 16 // a row costs so many more keys, and a key so many more rows
 	cost := (min(queries*p.group(), blockRows) + load) * (keys/splits + start) * (p.dim() + p.valueDim())
 	grain := grainProducts / cost
+	if stacks := p.stacks(); stacks.heads > 1 {
+		return cpu.Each(p.memory.Scope, workers, stacks.count(), grain/stacks.heads, func(w *worker[T], number int64) {
+			b := stacks.block(number)
+			w.finish(&b, w.attend(&b, 0, 1))
+		})
+	}
 	if splits == 1 {
 		return cpu.Each(p.memory.Scope, workers, blocks, grain, func(w *worker[T], number int64) {
 			b := p.block(number)
@@ -120,12 +126,14 @@ func runPass[T vec.Float](p *pass, workers *sync.Pool) error {
 	})
 }
 
-// block is some of the rows of one KV head.
+// block is some of the rows of one KV head, or all the rows of several.
 type block struct {
 	*pass
 	sequence
 	kvHead       int64
 	first, count int64 // of its rows
+	more         int64 // KV heads after the first
+	axis         int   // along which those lie
 }
 
 // integer returns an element of an array of int32 or int64.
@@ -182,27 +190,52 @@ func (b *block) visible(row int64) (lo, hi int64) {
 	if b.causal == everyKey {
 		return 0, b.validKeys
 	}
-	return b.seenBy(&b.sequence, (b.first+row)/b.group())
+	_, _, query := b.locate(row)
+	return b.seenBy(&b.sequence, query-b.firstQuery)
 }
 
-func (b *block) headOf(row int64) int64 { return b.kvHead*b.group() + (b.first+row)%b.group() }
+// locate returns a row's place along the first three axes of q.
+func (b *block) locate(row int64) (batch, head, query int64) {
+	batch, head, group := b.batchIndex(), b.kvHead, b.group()
+	if row += b.first; b.more > 0 {
+		perHead := b.queryCount * group
+		if b.axis == batchAxis {
+			batch += row / perHead
+		} else {
+			head += row / perHead
+		}
+		row %= perHead
+	}
+	return batch, head*group + row%group, b.firstQuery + row/group
+}
 
-// queryOf returns a row's place along the length of q.
-func (b *block) queryOf(row int64) int64 { return b.firstQuery + (b.first+row)/b.group() }
+func (b *block) headOf(row int64) int64 {
+	_, head, _ := b.locate(row)
+	return head
+}
 
 func (b *block) batchIndex() int64 { return b.number * ops.Bit(b.ragged == nil) }
 
 // row returns the part of q, the mask or a result that belongs to a row.
 func (b *block) row(v *ops.View, row int64) cpu.Matrix {
-	return b.matrix(v, b.batchIndex(), b.headOf(row), b.queryOf(row), 1)
+	batch, head, query := b.locate(row)
+	return b.matrix(v, batch, head, query, 1)
 }
 
 // rowsFrom is [block.row] with as many of the later rows as are evenly spaced.
 func (b *block) rowsFrom(v *ops.View, row int64) cpu.Matrix {
-	m := b.row(v, row)
-	if m.Rows = b.count - row; b.group() > 1 {
-		m.Row, m.Rows = v.Strides[headAxis], min(m.Rows, b.group()-(b.first+row)%b.group())
+	batch, head, query := b.locate(row)
+	axis, run, group := lengthAxis, b.firstQuery+b.queryCount-query, b.group()
+	if group > 1 || b.queryCount == 1 {
+		axis, run = headAxis, group-head%group
 	}
+	if b.more > 0 && b.queryCount == 1 && (b.axis == headAxis || group == 1) {
+		axis, run = b.axis, b.count
+	} else if b.more > 0 && group == 1 && v.Strides[b.axis] == b.queryCount*v.Strides[axis] {
+		run = b.count
+	}
+	m := b.matrix(v, batch, head, query, min(run, b.count-row))
+	m.Row = v.Strides[axis]
 	return m
 }
 

@@ -94,7 +94,8 @@ func (p *backwardPass) keySteps() (int64, func(number int64) (s sequence, lo, hi
 }
 
 func (p *backwardPass) statisticsOf(b *block, row int64) *statistics {
-	return &p.statistics[(b.batchIndex()*p.heads()+b.headOf(row))*p.queries()+b.queryOf(row)]
+	batch, head, query := b.locate(row)
+	return &p.statistics[(batch*p.heads()+head)*p.queries()+query]
 }
 
 // gather returns a block's rows of an array.

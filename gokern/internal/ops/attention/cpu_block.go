@@ -107,7 +107,7 @@ func (w *worker[T]) attendLeaf(b *block, p partial[T], lo, hi int64) {
 		for row := int64(0); row < b.count; row += height {
 			w.softmaxStep(b, p, row, height, start, probs[row*keys:][:height*keys], scores[row*keys:])
 		}
-		vec.Add(p.acc, p.acc, w.product(b, probs, w.rowsOf(b, &b.v, start, keys).Transposed()))
+		vec.Add(p.acc, p.acc, w.product(b, probs, w.rowsOf(b, &b.v, start, keys).Transposed(), b.v.Strides[b.axis]))
 	}
 }
 
@@ -126,20 +126,20 @@ func (w *worker[T]) queries(b *block, first int64) []T {
 // score returns the products of a block's queries with some keys. q serves if it holds the whole head.
 func (w *worker[T]) score(b *block, q []T, keys cpu.Matrix) []T {
 	if b.dim() <= widestHead {
-		return w.product(b, q, keys)
+		return w.product(b, q, keys, b.k.Strides[b.axis])
 	}
 	return w.scores.Sum(b.count*keys.Rows, b.dim(), widestHead, func(acc []T, lo, hi int64) {
-		copy(acc, w.product(b, w.queries(b, lo), keys.Part(0, lo, keys.Rows, hi-lo)))
+		copy(acc, w.product(b, w.queries(b, lo), keys.Part(0, lo, keys.Rows, hi-lo), 0))
 	})
 }
 
-// product returns a mᵀ, where a is a run with a row for each of the block's.
-func (w *worker[T]) product(b *block, a []T, m cpu.Matrix) []T {
-	method := cpu.ChooseForBlock(b.count, m)
+// product returns a mᵀ, where a is a run with a row for each of the block's. Each KV head's m lies next bytes after the last.
+func (w *worker[T]) product(b *block, a []T, m cpu.Matrix, next int64) []T {
+	method := cpu.ChooseForBlock(b.count/(1+b.more), m)
 	if b.oneMethod {
 		method = cpu.ByMicrokernel
 	}
-	return w.Multiply(b.memory.Scope, method, matrixOf(a, b.count, m.Cols), m)
+	return w.MultiplyEach(b.memory.Scope, method, matrixOf(a, b.count, m.Cols), m, 1+b.more, next)
 }
 
 func matrixOf[T vec.Float](run []T, rows, cols int64) cpu.Matrix {

@@ -67,9 +67,10 @@ func drop[T vec.Float](b *block, row, start int64, numbers []T) {
 	}
 	origin, _ := b.seenBy(&b.sequence, 0)
 	seed, limit := uint64(b.integer(&b.seed, 0)), uint32(float32(b.memory.Float(b.dropout))*(1<<24))
-	query, first := b.queryOf(row), start-origin
+	batch, head, query := b.locate(row)
+	first := start - origin
 	for group := first / 16 * 4; group < ops.CeilDiv(first+int64(len(numbers)), 16)*4; group++ {
-		c := philox([4]uint32{uint32(group), uint32(query/16*4 + query%8/2), uint32(b.headOf(row)), uint32(b.batchIndex())}, seed)
+		c := philox([4]uint32{uint32(group), uint32(query/16*4 + query%8/2), uint32(head), uint32(batch)}, seed)
 		word, threshold := c[query%2+query&8/4], (limit+(c[0]^c[1]^c[2]^c[3])>>16)>>16
 		for i := range int64(4) {
 			if at := group/4*16 + group%4*2 + i/2*8 + i%2 - first; at >= 0 && at < int64(len(numbers)) && word>>(8*i)&255 < threshold {

@@ -30,17 +30,20 @@ func (j job) onCPU(m ops.Memory) error {
 type hostJob[T vec.Float] struct {
 	job
 	memory  ops.Memory
-	filters []T // row-major for planes, with channels last for im2col, and tap by tap for channels
+	filters []T // in the order of axes that the method wants
 	biases  []T // zeros if there are none
 }
 
 func runOnHost[T vec.Float](j job, m ops.Memory, workers *sync.Pool) error {
 	h := &hostJob[T]{job: j, memory: m, biases: cpu.Make[T](m.Scope, j.out.Shape[channelAxis])}
-	order, run := channelsLast, newIm2col(h).run
+	matrices := newIm2col(h)
+	order, run := channelsLast, matrices.run
 	if h.suitsChannels() {
 		order, run = []int{channelAxis, heightAxis, widthAxis, batchAxis}, h.runChannels
 	} else if planes, fits := newPlanes(h); fits {
 		order, run = nil, planes.run
+	} else if matrices.byChannel {
+		order = nil
 	}
 	err := h.layFilters(order)
 	if err == nil && j.bias.Type != tensor.Invalid {
@@ -55,16 +58,20 @@ func runOnHost[T vec.Float](j job, m ops.Memory, workers *sync.Pool) error {
 // layFilters gives the filters that order of axes, in the weight's own memory if they lie so.
 func (h *hostJob[T]) layFilters(order []int) error {
 	weight := h.memory.Array(h.weight)
-	dense, same := tensor.Dense(vec.TypeOf[T](), weight.Shape, order), weight.Type == vec.TypeOf[T]()
-	for axis, size := range weight.Shape {
-		same = same && (size == 1 || weight.Strides[axis] == dense.Strides[axis])
-	}
-	if same {
+	if h.filtersLie(order) {
 		h.filters = vec.View[T](weight.Data, int(weight.Count()))
 		return nil
 	}
 	h.filters = cpu.Make[T](h.memory.Scope, weight.Count())
 	return convertTo(h.filters, weight, order...)
+}
+
+func (h *hostJob[T]) filtersLie(order []int) bool {
+	dense, same := tensor.Dense(vec.TypeOf[T](), h.weight.Shape, order), h.weight.Type == vec.TypeOf[T]()
+	for axis, size := range h.weight.Shape {
+		same = same && (size == 1 || h.weight.Strides[axis] == dense.Strides[axis])
+	}
+	return same
 }
 
 // convertTo lays an array's elements in a run, with its axes in the given order.
@@ -118,20 +125,21 @@ func (h *hostJob[T]) pixelsOf(v *ops.View, channel, channels int64, at pixel, st
 	return cpu.Matrix{Span: span, Type: v.Type, Rows: channels, Cols: count}
 }
 
-// gather copies pixels of x, a stride apart, to a matrix of channels by pixels. It skips those in the padding.
-func (h *hostJob[T]) gather(to cpu.Matrix, channel int64, at pixel) {
-	step := h.stride[1]
-	first := ops.CeilDiv(max(-at.col, 0), step)
-	end := min(ops.CeilDiv(max(h.x.Shape[widthAxis]-at.col, 0), step), to.Cols)
-	if at.row >= 0 && at.row < h.x.Shape[heightAxis] && first < end {
-		at.col += first * step
-		to.Part(0, first, to.Rows, end-first).Set(h.pixelsOf(&h.x, channel, to.Rows, at, step, end-first))
-	}
+// within returns the range of those among count places, a step apart from first on, that lie in [0, size).
+func within(first, step, count, size int64) (lo, hi int64) {
+	return ops.CeilDiv(max(-first, 0), step), min(ops.CeilDiv(max(size-first, 0), step), count)
 }
 
-// scatter copies a matrix of outputs by pixels to a row of the result.
-func (h *hostJob[T]) scatter(from cpu.Matrix, output int64, at pixel) {
-	h.pixelsOf(&h.out, output, from.Rows, at, 1, from.Cols).Set(from)
+// gather copies rows of pixels of x, a stride apart, to matrices of channels by pixels that are pitch columns apart. It
+// skips those in the padding.
+func (h *hostJob[T]) gather(to cpu.Matrix, channel int64, at pixel, rows, pitch int64) {
+	top, bottom := within(at.row, h.stride[0], rows, h.x.Shape[heightAxis])
+	left, right := within(at.col, h.stride[1], to.Cols, h.x.Shape[widthAxis])
+	if top < bottom && left < right {
+		at.row, at.col = at.row+top*h.stride[0], at.col+left*h.stride[1]
+		to.Data, to.Cols = to.At(0, top*pitch+left), right-left
+		to.SetEach(h.pixelsOf(&h.x, channel, to.Rows, at, h.stride[1], to.Cols), bottom-top, pitch*to.Col, h.stride[0]*h.x.Strides[heightAxis])
+	}
 }
 
 // hostWorker is one goroutine's memory.

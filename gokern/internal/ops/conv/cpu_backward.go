@@ -70,9 +70,7 @@ func (p *planes[T]) addProducts(w *hostWorker[T], sums []float64, tile, channel 
 	at, rows, cols := p.locate(tile)
 	channels, length, taps := min(planeOutputs, p.groups-channel), (rows-1)*p.pitch+cols, len(p.starts)
 	grads := matrixOf(w.totals.Zeros(channels*length), p.out.Type, channels, length)
-	for row := range rows {
-		grads.Part(0, row*p.pitch, channels, cols).Set(p.pixelsOf(&p.out, channel, channels, pixel{at.image, at.row + row, at.col}, 1, cols))
-	}
+	grads.Part(0, 0, channels, cols).SetEach(p.pixelsOf(&p.out, channel, channels, at, 1, cols), rows, p.pitch*grads.Col, p.out.Strides[heightAxis])
 	gathered := p.gatherPlanes(w, channel, channels, at, rows)
 	for i := range channels {
 		own, grad := sums[int(i)*(taps+1):], w.Read(w.ones.Take(length), grads.Part(i, 0, 1, length))

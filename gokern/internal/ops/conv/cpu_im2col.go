@@ -16,10 +16,17 @@ const (
 	panelTerms   = 512
 )
 
+const (
+	narrowRow = 32 // pixels, below which a row does not repay being gathered by itself
+	fewPixels = 64 // do not repay reordering the filters
+	dotPixels = 12 // are multiplied by dot products
+)
+
 // im2col computes any convolution as a matrix product: a group's filters times the im2col matrix of x, which it gathers a
-// panel at a time. Pixels are numbered through the whole batch, and terms by tap and then by channel.
+// panel at a time. Pixels are numbered through the whole batch, and terms by tap and then by channel, unless byChannel.
 type im2col[T vec.Float] struct {
 	*hostJob[T]
+	byChannel              bool
 	outputs, terms, pixels int64 // of one group's product
 	height                 int64 // of a block
 	down, across           int64 // the blocks in that product
@@ -41,6 +48,7 @@ func newIm2col[T vec.Float](h *hostJob[T]) *im2col[T] {
 		}
 		p.evenPixels *= size
 	}
+	p.byChannel = p.pixels <= fewPixels && h.taps() > 1 && h.taps() <= panelTerms/8 && h.filtersLie(nil)
 	return p
 }
 
@@ -58,11 +66,16 @@ func (p *im2col[T]) block(w *hostWorker[T], number int64) {
 		w.windows[i] = p.windowOf(at)
 		p.advance(&at)
 	}
-	totals := w.panels.Sum(rows*cols, p.terms, panelTerms, func(sums []T, term, _ int64) {
-		part := filters.Part(0, term, rows, panelTerms)
+	leaf := int64(panelTerms)
+	if p.byChannel {
+		leaf -= leaf % p.taps()
+	}
+	totals := w.panels.Sum(rows*cols, p.terms, leaf, func(sums []T, term, _ int64) {
+		part := filters.Part(0, term, rows, leaf)
 		panel := w.blank(p.x.Type, part.Cols, cols)
-		if magnitude(p.x.Strides[channelAxis]) < magnitude(p.x.Strides[widthAxis]) && p.weight.Shape[channelAxis] >= vec.Square {
-			panel.Row, panel.Col = p.x.Type.Size(), part.Cols*p.x.Type.Size() // it lies as x does
+		likeX := magnitude(p.x.Strides[channelAxis]) < magnitude(p.x.Strides[widthAxis]) && p.weight.Shape[channelAxis] >= vec.Square
+		if likeX || cols <= dotPixels {
+			panel.Row, panel.Col = p.x.Type.Size(), part.Cols*p.x.Type.Size()
 		}
 		p.fill(w, panel, group, term, first)
 		patches := panel.Transposed()
@@ -81,29 +94,53 @@ func (p *im2col[T]) block(w *hostWorker[T], number int64) {
 }
 
 // narrow reports whether the result's rows are too short to gather one by one.
-func (p *im2col[T]) narrow() bool { return p.out.Shape[widthAxis] < 32 }
+func (p *im2col[T]) narrow() bool { return p.out.Shape[widthAxis] < narrowRow }
 
 // fill gathers a matrix of terms by pixels, which starts at the given term and pixel.
 func (p *im2col[T]) fill(w *hostWorker[T], panel cpu.Matrix, group, term, first int64) {
-	channels, height, width := p.weight.Shape[channelAxis], p.x.Shape[heightAxis], p.x.Shape[widthAxis]
-	for done := int64(0); done < panel.Rows; {
-		tap, channel := p.tapAt((term+done)/channels), (term+done)%channels
-		ofTap := panel.Part(done, 0, channels-channel, panel.Cols)
-		if done, channel = done+ofTap.Rows, group*channels+channel; !p.narrow() {
-			for at, part := range p.byRuns(ofTap, first, p.out.Shape[widthAxis]) {
-				from := p.windowOf(at)
-				p.gather(part, channel, pixel{at.image, from.row + tap.row, from.col + tap.col})
-			}
-			continue
+	channels := p.weight.Shape[channelAxis]
+	if p.byChannel {
+		taps := p.taps()
+		for tap := range taps {
+			ofTap := panel.Part(tap, 0, panel.Rows, panel.Cols)
+			ofTap.Row, ofTap.Rows = panel.Row*taps, panel.Rows/taps
+			p.fillTap(w, ofTap, p.tapAt(tap), group*channels+term/taps, first)
 		}
-		picks, step := w.picks[:0], p.x.Strides[channelAxis]
-		for col, own := range w.windows[:panel.Cols] {
-			if own.reaches(tap, height, width) {
-				picks = append(picks, cpu.Pick{Col: int64(col), Offset: own.offset + tap.offset + channel*step})
-			}
-		}
-		ofTap.SetColumns(picks, p.memory.Address(p.x), step)
+		return
 	}
+	for done := int64(0); done < panel.Rows; {
+		tap, channel := (term+done)/channels, (term+done)%channels
+		ofTap := panel.Part(done, 0, channels-channel, panel.Cols)
+		p.fillTap(w, ofTap, p.tapAt(tap), group*channels+channel, first)
+		done += ofTap.Rows
+	}
+}
+
+// fillTap gathers one tap's matrix of channels by pixels.
+func (p *im2col[T]) fillTap(w *hostWorker[T], to cpu.Matrix, tap window, channel, first int64) {
+	if !p.narrow() {
+		for at, part := range p.byRuns(to, first, p.out.Shape[widthAxis]) {
+			from := p.windowOf(at)
+			p.gather(part, channel, pixel{at.image, from.row + tap.row, from.col + tap.col}, 1, 0)
+		}
+		return
+	}
+	tap.offset += channel * p.x.Strides[channelAxis]
+	to.SetColumns(pick(w.picks[:], w.windows[:to.Cols], tap, p.x.Shape[heightAxis], p.x.Shape[widthAxis]), p.memory.Address(p.x), p.x.Strides[channelAxis])
+}
+
+// pick lists the windows in which a tap is not padding. As a function of its own, it keeps its numbers in registers.
+//
+//go:noinline
+func pick(picks []cpu.Pick, windows []window, tap window, height, width int64) []cpu.Pick {
+	count := 0
+	for col, own := range windows {
+		if own.reaches(tap, height, width) {
+			picks[count] = cpu.Pick{Col: int64(col), Offset: own.offset + tap.offset}
+			count++
+		}
+	}
+	return picks[:count]
 }
 
 // byRuns cuts a matrix, whose columns are the pixels from first on, at the multiples of a length.

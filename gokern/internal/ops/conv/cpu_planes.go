@@ -45,7 +45,11 @@ func newPlanes[T vec.Float](h *hostJob[T]) (*planes[T], bool) {
 	// would be mostly margins.
 	channels, run := h.weight.Shape[channelAxis], ops.RoundUp(p.rows*p.pitch, vec.TapBytes/vec.TypeOf[T]().Size())
 	narrow := p.cols < 16 // rows that are stored a few outputs at a time then cost more than their sums
-	if h.terms() > maxTerms || ((channels > 1 || (narrow && h.outputs() > 1)) && (h.taps() == 1 || h.outputs()*run > 24*p.rows*p.cols)) {
+	most, size := int64(24), h.x.Type.Size()
+	if inRuns := (h.stride[1]*h.x.Strides[widthAxis] == size && result[1] >= narrowRow) || (h.x.Strides[channelAxis] == size && channels >= vec.Square); !inRuns && h.terms() >= 64 {
+		most *= 2 // im2col would gather its elements singly
+	}
+	if h.terms() > maxTerms || ((channels > 1 || (narrow && h.outputs() > 1)) && (h.taps() == 1 || h.outputs()*run > most*p.rows*p.cols)) {
 		return nil, false
 	}
 	p.outputBlocks = ops.CeilDiv(h.out.Shape[channelAxis], planeOutputs)
@@ -93,11 +97,8 @@ func (p *planes[T]) gatherPlanes(w *hostWorker[T], channel, channels int64, at p
 	gathered := w.blank(p.x.Type, channels, p.channelPitch())
 	corner := p.windowOf(at)
 	for _, phase := range p.phases {
-		start := p.place(phase.row, phase.col)
-		for row := range p.height - p.rows + rows {
-			from := pixel{at.image, corner.row + phase.row + row*p.stride[0], corner.col + phase.col}
-			p.gather(gathered.Part(0, start+row*p.pitch, gathered.Rows, p.pitch), channel, from)
-		}
+		from := pixel{at.image, corner.row + phase.row, corner.col + phase.col}
+		p.gather(gathered.Part(0, p.place(phase.row, phase.col), gathered.Rows, p.pitch), channel, from, p.height-p.rows+rows, p.pitch)
 	}
 	return gathered
 }
@@ -125,7 +126,5 @@ func (p *planes[T]) block(w *hostWorker[T], number int64) {
 		vec.Affine(run, run, 0, 1, float64(p.biases[output+i]))
 	}
 	result := w.rounded(totals, p.out.Type, outputs, length)
-	for row := range rows {
-		p.scatter(result.Part(0, row*p.pitch, outputs, cols), output, pixel{at.image, at.row + row, at.col})
-	}
+	p.pixelsOf(&p.out, output, outputs, at, 1, cols).SetEach(result.Part(0, 0, outputs, cols), rows, p.out.Strides[heightAxis], p.pitch*result.Col)
 }

@@ -26,13 +26,13 @@ func newOnCPU(m ops.Memory) *onCPU {
 
 func (c call) runOnCPU(m ops.Memory, steps func(call, backEnd)) error {
 	h := newOnCPU(m)
-	targets := values[int64](h, c.target)
+	targets, classes, ignored := values[int64](h, c.target), c.classes(), c.ignoreIndex
 	for lo, hi := range cpu.Steps(m.Scope, len(targets)) {
 		for _, target := range targets[lo:hi] {
-			if target != c.ignoreIndex && (target < 0 || target >= c.classes()) {
-				return cmp.Or(h.err, fault.New(fault.Value, "target has %d, but the classes are 0 to %d and ignore_index is %d", target, c.classes()-1, c.ignoreIndex))
+			if target != ignored && (target < 0 || target >= classes) {
+				return cmp.Or(h.err, fault.New(fault.Value, "target has %d, but the classes are 0 to %d and ignore_index is %d", target, classes-1, ignored))
 			}
-			h.counted += ops.Bit(target != c.ignoreIndex)
+			h.counted += ops.Bit(target != ignored)
 		}
 	}
 	steps(c, h)

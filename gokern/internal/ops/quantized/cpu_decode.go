@@ -57,7 +57,7 @@ type decoderIn[T vec.Float] struct {
 }
 
 func (d *decoderIn[T]) decode(panel unsafe.Pointer, s slab, start int64) {
-	d.read(s, start)
+	lines := d.read(s, start)
 	size, end := d.types[len(d.types)-1].Size(), min(start+stepColumns, s.k)
 	for column := start; column < end; {
 		group := column / s.group
@@ -66,7 +66,7 @@ func (d *decoderIn[T]) decode(panel unsafe.Pointer, s slab, start int64) {
 		for column < stop {
 			width := min(runColumns, stop-column)
 			first := (column - start) * slabRows
-			d.run(unsafe.Add(panel, first*size), d.codes[first:][:width*slabRows], s.format)
+			d.run(unsafe.Add(panel, first*size), lines[column-start:][:width], s.format)
 			column += width
 		}
 	}
@@ -89,8 +89,8 @@ func (d *decoderIn[T]) loadRecord(r record) {
 	}
 }
 
-func (d *decoderIn[T]) run(to unsafe.Pointer, codes []uint8, f *format) {
-	n, last := len(codes), len(d.types)-1
+func (d *decoderIn[T]) run(to unsafe.Pointer, lines []int64, f *format) {
+	n, last := len(lines)*slabRows, len(d.types)-1
 	values := vec.View[T](to, n)
 	if last > 0 {
 		values = d.values.Take(runSize)[:n]
@@ -102,15 +102,20 @@ func (d *decoderIn[T]) run(to unsafe.Pointer, codes []uint8, f *format) {
 		if f.isFP8() {
 			table = &vec.E4M3.Values
 		}
-		for i, code := range codes {
-			values[i] = T(table[code]) * d.scales[i&(slabRows-1)]
+		for i, start := range lines {
+			column := (*[slabRows]T)(values[i*slabRows:])
+			for row, code := range (*[slabRows]uint8)(d.lines[start:]) {
+				column[row] = T(table[code]) * d.scales[row]
+			}
 		}
 	case f.zeros == wideZeros: // T may not hold the zero point
-		for i, code := range codes {
-			values[i] = T(int64(code)-int64(d.zeros[i%slabRows])) * d.scales[i%slabRows]
+		for i, start := range lines {
+			for row, code := range d.lines[start:][:slabRows] {
+				values[i*slabRows+row] = T(int64(code)-int64(d.zeros[row])) * d.scales[row]
+			}
 		}
 	default:
-		vec.Dequantize(values, codes, &d.points, &d.scales)
+		vec.Dequantize(values, d.lines[:], lines, &d.points, &d.scales)
 	}
 	for i := 1; i <= last; i++ {
 		next := to

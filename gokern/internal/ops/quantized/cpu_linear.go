@@ -99,6 +99,14 @@ func (w *worker[T]) loadBlock(j *job, m ops.Memory, order []int64, matrix, top, 
 	k, padded := j.w.k, wholeTiles(height)
 	w.block = w.rows.Take(padded * k)
 	cpu.Clear(m.Scope, w.block)
+	if order == nil && !present(j.xScales) && j.x.Type.IsFloat() {
+		x := m.Matrix(j.x, matrix)
+		for start := int64(0); start < k; start += stepColumns {
+			m.Scope.Check()
+			w.Load(w.block[start*padded:], x.Part(top, start, height, stepColumns))
+		}
+		return
+	}
 	for i := range height {
 		row := w.loadRow(j, m, matrix, top+i)
 		for start := int64(0); start < k; start += stepColumns {

@@ -7,6 +7,7 @@ import (
 	"gokern/gokern/internal/cpu"
 	"gokern/gokern/internal/cpu/vec"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
 )
 
 // The CPU takes a slab a step of 64 columns at a time, as a panel: column after column, each with its 64 rows. That is
@@ -88,8 +89,8 @@ func (w *weight) columnsOf(m ops.Memory) []int64 {
 
 // packer moves codes between slabs and panels. It serves one goroutine.
 type packer struct {
-	codes      codePanel
-	units, far [pieceBytes]byte
+	codes codePanel
+	lines [2 * pieceBytes]byte // the same in the order of the units
 }
 
 func transposeUnits(to, from []byte) {
@@ -106,43 +107,43 @@ func unitColumn(bits, unit int64) int64 { return (unit&6)<<(4-bits/4) + unit/8*2
 
 const firstNibbles, thirdNibbles = 0x000f_000f_000f_000f, 0x0f00_0f00_0f00_0f00
 
-// read fills the panel with the step that starts at a column, or with as much of it as the weight has.
-func (h *packer) read(s slab, start int64) {
+// read takes the step that starts at a column, or as much of it as the weight has. It returns where in h.lines each
+// column's codes start.
+func (h *packer) read(s slab, start int64) []int64 {
 	s.scope.Check()
-	places := &unitPlaces[s.bits/8]
-	for first := int64(0); first < min(stepColumns, s.k-start); first += 256 / s.bits {
-		transposeUnits(h.units[:], s.bytes[(start+first)*slabRows*s.bits/8:][:pieceBytes])
-		if s.bits == 8 {
-			spread(h.codes[first*slabRows:], &h.units, places)
-			continue
-		}
-		vec.SplitNibbles(h.units[:], h.far[:], h.units[:])
-		spread(h.codes[:], &h.units, places)
-		spread(h.codes[8*slabRows:], &h.far, places)
+	bytes, low, high := s.bytes[start*slabRows*s.bits/8:], h.lines[:pieceBytes], h.lines[pieceBytes:]
+	if transposeUnits(low, bytes[:pieceBytes]); s.bits == 4 {
+		vec.SplitNibbles(low, high, low)
+	} else if start+pieceSide < s.k {
+		transposeUnits(high, bytes[pieceBytes:][:pieceBytes])
 	}
+	return lineStarts[s.bits/8][:min(stepColumns, s.k-start)]
 }
 
-// unitPlaces has where in a panel each unit's column starts, at 4 bits and at 8.
-var unitPlaces = func() (places [2][pieceSide]int64) {
-	for unit := range int64(pieceSide) {
-		places[0][unit], places[1][unit] = unitColumn(4, unit)*slabRows, unitColumn(8, unit)*slabRows
+// lineStarts has read's results for 4 bits and for 8.
+var lineStarts = func() (starts [2][stepColumns]int64) {
+	for i, later := range []int64{8, pieceSide} {
+		for unit := range int64(pieceSide) {
+			column := unitColumn(4<<i, unit)
+			starts[i][column], starts[i][column+later] = unit*slabRows, pieceBytes+unit*slabRows
+		}
 	}
-	return places
+	return starts
 }()
 
-func spread(panel []uint8, units *[pieceBytes]byte, places *[pieceSide]int64) {
-	for unit, place := range places {
-		column := *(*[slabRows]byte)(units[unit*slabRows:]) // a copy that might overlap would be a call
-		*(*[slabRows]byte)(panel[place:]) = column
+// readPanel is read, but puts the columns in order in h.codes.
+func (h *packer) readPanel(s slab, start int64) {
+	for column, first := range h.read(s, start) {
+		*h.codes.column(int64(column)) = [slabRows]uint8(h.lines[first:])
 	}
 }
 
-// write is the inverse of read.
+// write is the inverse of readPanel.
 func (h *packer) write(s slab, start int64) {
 	s.scope.Check()
 	for first := int64(0); first < stepColumns; first += 256 / s.bits {
 		for unit := range int64(pieceSide) {
-			to, column := (*[slabRows]byte)(h.units[unit*slabRows:]), first+unitColumn(s.bits, unit)
+			to, column := (*[slabRows]byte)(h.lines[unit*slabRows:]), first+unitColumn(s.bits, unit)
 			near := h.codes.column(column)
 			if s.bits == 8 {
 				*to = *near
@@ -154,7 +155,7 @@ func (h *packer) write(s slab, start int64) {
 				binary.LittleEndian.PutUint64(to[i:i+8], a&firstNibbles|a&thirdNibbles>>4|b&firstNibbles<<8|b&thirdNibbles<<4)
 			}
 		}
-		transposeUnits(s.bytes[(start+first)*slabRows*s.bits/8:][:pieceBytes], h.units[:])
+		transposeUnits(s.bytes[(start+first)*slabRows*s.bits/8:][:pieceBytes], h.lines[:pieceBytes])
 	}
 }
 
@@ -187,9 +188,7 @@ func (r record) readZeros(to *[slabRows]int32) {
 			to[row] = int32(binary.LittleEndian.Uint32(r.zeroBytes[4*row:]))
 		}
 	case r.bits == 8:
-		for row, zero := range (*[slabRows]byte)(r.zeroBytes) {
-			to[row] = int32(zero)
-		}
+		vec.Convert(tensor.Int32, unsafe.Pointer(to), tensor.Uint8, unsafe.Pointer(&r.zeroBytes[0]), slabRows)
 	default:
 		for i, pair := range (*[slabRows / 2]byte)(r.zeroBytes) {
 			to[2*i], to[2*i+1] = int32(pair&15), int32(pair>>4)

@@ -92,7 +92,7 @@ func (w weight) unpack(m ops.Memory, codes, scales, zeros ops.View) error {
 		return func(s slab) {
 			codes, scales, zeros := s.part(m, codes), s.part(m, scales), s.part(m, zeros)
 			for start := int64(0); start < w.k; start += stepColumns {
-				h.read(s, start)
+				h.readPanel(s, start)
 				panel := panelMatrix(unsafe.Pointer(&h.codes), tensor.Uint8, s.height, min(stepColumns, w.k-start))
 				scatter(codes, panel, order, start)
 			}

@@ -26,7 +26,7 @@ func (j job) onCPU(m ops.Memory) error {
 
 func reduceCPU(name string, out, x, y cpu.Array, reduced []bool) error {
 	switch {
-	case x.Count() == 0:
+	case x.Count() == 0, name == "argmax" && x.Count() == out.Count():
 		return cpu.Convert(out, cpu.Scalar(new(float64)))
 	case !x.Type.IsFloat():
 		return newPass[int64](name, out, x, y, reduced).run()
@@ -42,7 +42,7 @@ type partial[T vec.Number] struct {
 	index int64
 }
 
-// partials has one for each row of a band. Sums have no indices.
+// partials has one for each row of a band. The indices mean nothing unless they were asked for.
 type partials[T vec.Number] struct {
 	values  []T
 	indices []int64
@@ -51,11 +51,12 @@ type partials[T vec.Number] struct {
 // pass is one call, computed in T. One of the loops over the reduced axes makes the rows of the bands. A band's tiles
 // are then numbered through the other loops too, and merged pairwise, in an order that depends on the layouts alone.
 type pass[T vec.Number] struct {
-	name  string
-	bands *cpu.Bands  // of x, y and out
-	outer tensor.Walk // the other loops, with the strides of x and of argmax's index
-	step  int64       // of that index along a row
-	tiles int64       // in a band, through all loops
+	name   string
+	floats bool
+	bands  *cpu.Bands  // of x, y and out
+	outer  tensor.Walk // the other loops, with the strides of x and of argmax's index
+	step   int64       // of that index along a row
+	tiles  int64       // in a band, through all loops
 }
 
 func newPass[T vec.Number](name string, out, x, y cpu.Array, reduced []bool) *pass[T] {
@@ -77,7 +78,7 @@ func newPass[T vec.Number](name string, out, x, y cpu.Array, reduced []bool) *pa
 	}
 	x.Shape, x.Strides = append(slices.Clip(x.Shape), walk.Width()), append(slices.Clip(x.Strides), walk.Inner(0))
 	out.Shape, out.Strides = append(slices.Clip(out.Shape), 1), append(slices.Clip(out.Strides), 0)
-	p := &pass[T]{name: name, bands: cpu.NewBands(x.Rank()-1, x, y, out), outer: walk, step: walk.Inner(1)}
+	p := &pass[T]{name: name, floats: x.Type.IsFloat(), bands: cpu.NewBands(x.Rank()-1, x, y, out), outer: walk, step: walk.Inner(1)}
 	p.outer.Shape = walk.Shape[:walk.Rank()-1]
 	p.tiles = p.bands.Tiles * p.outer.Shape.Count()
 	return p
@@ -105,11 +106,19 @@ func (w *worker[T]) level(depth int) partials[T] {
 
 func (p *pass[T]) run() error {
 	b := p.bands
-	length := ops.CeilDiv(p.tiles, ops.CeilDiv(leastTasks, b.Count))
+	length := max(ops.CeilDiv(p.tiles, ops.CeilDiv(leastTasks, b.Count)), min(b.Grain(1), p.tiles))
 	segments := ops.CeilDiv(p.tiles, length)
 	segment := func(w *worker[T], band, number int64) partials[T] {
-		return p.fold(w, 0, number*length, min(length, p.tiles-number*length),
-			func(buffer partials[T], tile int64) partials[T] { return p.reduceTile(w, buffer, band, tile) })
+		fold := func(indexed bool) partials[T] {
+			return p.fold(w, 0, number*length, min(length, p.tiles-number*length), indexed,
+				func(buffer partials[T], tile int64) partials[T] { return p.reduceTile(w, buffer, band, tile, indexed) })
+		}
+		// Only among zeros and NaNs does it show which of several equal extremes was the first.
+		results := fold(p.name == "argmax")
+		if p.floats && (p.name == "amax" || p.name == "amin") && slices.ContainsFunc(results.values, isZeroOrNaN) {
+			return fold(true)
+		}
+		return results
 	}
 	if segments == 1 {
 		return cpu.Each(b.Scope(), &workers, b.Count, b.Grain(length), func(w *worker[T], band int64) {
@@ -125,18 +134,18 @@ func (p *pass[T]) run() error {
 		return err
 	}
 	return cpu.Each(b.Scope(), &workers, b.Count, b.Count, func(w *worker[T], band int64) {
-		p.store(w, band, p.fold(w, 0, band*segments, segments, func(_ partials[T], task int64) partials[T] { return parts[task] }))
+		p.store(w, band, p.fold(w, 0, band*segments, segments, !p.adds(), func(_ partials[T], task int64) partials[T] { return parts[task] }))
 	})
 }
 
 // fold merges the n parts from first on pairwise. It may change what part returns.
-func (p *pass[T]) fold(w *worker[T], depth int, first, n int64, part func(buffer partials[T], number int64) partials[T]) partials[T] {
+func (p *pass[T]) fold(w *worker[T], depth int, first, n int64, indexed bool, part func(buffer partials[T], number int64) partials[T]) partials[T] {
 	if n == 1 {
 		return part(w.level(depth), first)
 	}
-	left, right := p.fold(w, depth, first, n/2, part), p.fold(w, depth+1, first+n/2, n-n/2, part)
-	if p.adds() {
-		vec.Add(left.values, left.values, right.values)
+	left, right := p.fold(w, depth, first, n/2, indexed, part), p.fold(w, depth+1, first+n/2, n-n/2, indexed, part)
+	if !indexed {
+		combination[T](p.name)(left.values, left.values, right.values)
 		return left
 	}
 	least := p.name == "amin"
@@ -149,7 +158,7 @@ func (p *pass[T]) fold(w *worker[T], depth int, first, n int64, part func(buffer
 }
 
 // reduceTile returns the partial result of each row of a tile.
-func (p *pass[T]) reduceTile(w *worker[T], buffer partials[T], band, tile int64) partials[T] {
+func (p *pass[T]) reduceTile(w *worker[T], buffer partials[T], band, tile int64, indexed bool) partials[T] {
 	parts := p.bands.Tile(band, tile%p.bands.Tiles)
 	x, first := parts[0], tile%p.bands.Tiles*p.bands.Width*p.step
 	tile /= p.bands.Tiles
@@ -159,16 +168,9 @@ func (p *pass[T]) reduceTile(w *worker[T], buffer partials[T], band, tile int64)
 		tile /= size
 	}
 	values, indices := buffer.values[:x.Rows], buffer.indices[:x.Rows]
-	if p.adds() {
+	if !indexed {
 		w.combine(p.name, values, x, parts[1], p.bands.Transposed)
-		return partials[T]{values: values}
-	}
-	if p.name != "argmax" {
-		// Only among zeros and NaNs does it show which of several equals was the first.
-		w.combine(p.name, values, x, parts[1], p.bands.Transposed)
-		if !x.Type.IsFloat() || !slices.ContainsFunc(values, func(value T) bool { return value == 0 || isNaN(value) }) {
-			return partials[T]{values, indices}
-		}
+		return partials[T]{values, indices}
 	}
 	run := w.converter.Read(w.x[:], x)
 	for row := range values {

@@ -8,6 +8,8 @@ import (
 
 func isNaN[T vec.Number](value T) bool { return math.IsNaN(float64(value)) }
 
+func isZeroOrNaN[T vec.Number](value T) bool { return value == 0 || isNaN(value) }
+
 // extreme returns the place of the first NaN, or else of the first of the greatest or least values.
 func extreme[T vec.Number](values []T, least bool) int {
 	at, best := 0, values[0]

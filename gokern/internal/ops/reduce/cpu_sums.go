@@ -9,32 +9,46 @@ import (
 	"gokern/gokern/internal/tensor"
 )
 
-// shortRow is the length below which rows of integers are summed side by side, since one alone would fill few vectors.
-const shortRow = 128
+const (
+	shortRow = 128 // shorter rows of integers are combined side by side, since one alone would fill few vectors
+	longRow  = 768 // a shorter row of floats does not repay being halved
+)
+
+// combination returns how a reduction joins two runs of its partial results.
+func combination[T vec.Number](name string) func(dst, a, b []T) {
+	switch name {
+	case "amax":
+		return vec.Maximum[T]
+	case "amin":
+		return vec.Minimum[T]
+	}
+	return vec.Add[T]
+}
 
 // combine sets each result to the sum or an extreme of a row of x, or of its products with y if there is one.
 func (w *worker[T]) combine(name string, results []T, x, y cpu.Matrix, transposed bool) {
-	op := vec.Add[T]
-	switch name {
-	case "amax":
-		op = vec.Maximum[T]
-	case "amin":
-		op = vec.Minimum[T]
-	}
-	length, sideBySide, floats := int(x.Cols), 1, x.Type.IsFloat()
-	if transposed || (length < shortRow && !floats) {
+	op, length, sideBySide, floats := combination[T](name), int(x.Cols), 1, x.Type.IsFloat()
+	if transposed = transposed || length == 1 || (length < shortRow && !floats); transposed {
 		x, y, sideBySide = x.Transposed(), y.Transposed(), len(results)
 	}
-	if y.Type == tensor.Invalid && sideBySide > 1 && cpu.HasRuns[T](x) && x.Row != x.Cols*x.Type.Size() {
-		copy(results, halve(op, w.x[:], w.halveLines(op, x), length-length/2, sideBySide))
-		return
+	if y.Type == tensor.Invalid && cpu.HasRuns[T](x) && x.Row != x.Cols*x.Type.Size() {
+		if sideBySide > 1 {
+			copy(results, halve(op, w.x[:], w.halveLines(op, x), length-length/2, sideBySide))
+			return
+		}
+		if !transposed && length >= longRow {
+			for row := range results {
+				results[row] = halve(op, w.x[:], vec.View[T](x.At(int64(row), 0), length), length, 1)[0]
+			}
+			return
+		}
 	}
 	run := w.converter.Read(w.x[:], x)
 	if y.Type != tensor.Invalid {
 		vec.Mul(w.x[:len(run)], run, w.converter.Read(w.y[:], y))
 		run = w.x[:len(run)]
 	}
-	if floats && !transposed {
+	if floats && !transposed && length < longRow {
 		if vec.TypeOf[T]() == tensor.Float32 {
 			combineRows(name, viewAs[float32](results), viewAs[float32](run), viewAs[float32](w.y[:]), &w.numbers)
 		} else {

@@ -84,9 +84,9 @@ func (k *cpuNorm[T]) Finish(b *cpu.Block[T], stats []rowMoments) {
 	x := k.input(b)
 	origins, factors, offsets := b.Numbers()
 	for row := range stats {
-		factors[row] = stats[row].squares/stats[row].count + k.eps
+		factors[row] = stats[row].squares
 	}
-	if vec.InverseRoots(factors); k.centre {
+	if vec.InverseRoots(factors, stats[0].count, k.eps); k.centre {
 		for row := range stats {
 			origins[row], offsets[row] = stats[row].origin, -stats[row].offset*factors[row]
 		}

@@ -91,25 +91,31 @@ func (p pass[T]) scan(w *worker[T], carries []T, band, tile int64, write bool) {
 	}
 	run := w.converter.Read(w.run[:], x)
 	for row, carry := range carries[:x.Rows] {
-		terms := run[int64(row)*x.Cols:][:x.Cols]
-		results := w.run[int64(row)*x.Cols:][:len(terms)]
-		var sum T
-		if p.exclusive {
-			for i, term := range terms {
-				results[i] = carry + sum
-				sum += term
-			}
-		} else {
-			for i, term := range terms {
-				sum += term
-				results[i] = carry + sum
-			}
-		}
-		carries[row] = carry + sum
+		start := int64(row) * x.Cols
+		carries[row] = scanRow(w.run[start:], run[start:][:x.Cols], carry, p.exclusive)
 	}
 	if write {
 		w.converter.Store(parts[1], w.run[:])
 	}
+}
+
+// scanRow returns the next carry. As a function of its own, it keeps the sum in a register.
+//
+//go:noinline
+func scanRow[T wide](results, terms []T, carry T, exclusive bool) T {
+	var sum T
+	if results = results[:len(terms)]; exclusive {
+		for i, term := range terms {
+			results[i] = carry + sum
+			sum += term
+		}
+		return carry + sum
+	}
+	for i, term := range terms {
+		sum += term
+		results[i] = carry + sum
+	}
+	return carry + sum
 }
 
 // scanSideBySide does the same sums for all rows at once. It takes and returns their transpose.
