@@ -20,7 +20,7 @@ const (
 
 const (
 	SkinnyRows = 4   // the most that are multiplied without packing
-	shortDot   = 8   // a shorter one fills no vector
+	ShortDot   = 8   // a shorter one fills no vector
 	shortAxpy  = 128 // a shorter run does not repay a call of its own
 
 	// Long sums stay accurate because each step of k is summed from zero, the steps of a leaf are added one after
@@ -39,7 +39,7 @@ func ChooseMethod(rows int64, b Matrix) Method {
 	switch {
 	case rows > SkinnyRows:
 		return ByMicrokernel
-	case b.Rows == 1 || (b.Cols >= shortDot && abs(b.Row) >= abs(b.Col)):
+	case b.Rows == 1 || (b.Cols >= ShortDot && abs(b.Row) >= abs(b.Col)):
 		return ByDot
 	case b.Rows < shortAxpy:
 		return ByStrips
@@ -52,7 +52,7 @@ func ChooseForBlock(rows int64, b Matrix) Method {
 	const fewForDots, fewForStrips, widestStrips = 12, 24, 256
 	method, size := ChooseMethod(rows, b), b.Type.Size()
 	switch {
-	case method == ByMicrokernel && b.Col == size && b.Cols >= shortDot && min(rows, b.Rows) <= fewForDots:
+	case method == ByMicrokernel && b.Col == size && b.Cols >= ShortDot && min(rows, b.Rows) <= fewForDots:
 		return ByDot
 	case b.Row == size && b.Rows > 1 && b.Rows*min(b.Cols, tileK) <= widestStrips*tileK && min(rows, b.Cols) <= fewForStrips:
 		return ByStrips
@@ -120,15 +120,16 @@ func (w *Multiplier[T]) MultiplyEach(s *Scope, how Method, a, b Matrix, count, n
 	}
 	height, size, k := a.Rows/count, int64(unsafe.Sizeof(T(0))), a.Cols
 	all := w.all.Take(a.Rows*b.Rows + vec.SmallStripBytes)[:a.Rows*b.Rows]
-	switch inPlace := HasRuns[T](a) && k > 0; {
-	case inPlace && how == ByDot && HasRuns[T](b) && k <= dotK:
+	switch {
+	case k > 0 && how == ByDot && HasRuns[T](b) && k <= dotK:
 		clear(all)
+		rows := w.withRuns(&w.a, a)
 		for i := range count {
 			for row := i * height; row < (i+1)*height; row++ {
-				vec.AddDots(all[row*b.Rows:][:b.Rows], vec.View[T](a.At(row, 0), int(k)), unsafe.Add(b.Data, i*next), int(b.Row))
+				vec.AddDots(all[row*b.Rows:][:b.Rows], vec.View[T](rows.At(row, 0), int(k)), unsafe.Add(b.Data, i*next), int(b.Row))
 			}
 		}
-	case inPlace && how == ByStrips && HasRuns[T](b.Transposed()) && k <= vec.SmallDepth:
+	case k > 0 && how == ByStrips && HasRuns[T](a) && HasRuns[T](b.Transposed()) && k <= vec.SmallDepth:
 		vec.SmallProducts[T](vec.Batch{Data: unsafe.Pointer(&all[0]), Next: height * b.Rows * size, Row: b.Rows * size},
 			vec.Batch{Data: a.Data, Next: height * a.Row, Row: a.Row, Col: size}, vec.Batch{Data: b.Data, Next: next, Row: b.Col},
 			count, height, b.Rows, k)

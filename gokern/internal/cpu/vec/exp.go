@@ -10,6 +10,16 @@ func Exp[T Float](dst, a []T) {
 	approximate(simd.exp[TypeOf[T]()], dst, a, math.Exp)
 }
 
+// Log sets dst[i] = log(a[i]), to about a unit in the last place. Anything but a positive normal number gives NaN.
+func Log(dst, a []float64) {
+	approximate(simd.log, dst, a, func(x float64) float64 {
+		if x < 0x1p-1022 || x > math.MaxFloat64 {
+			return math.NaN()
+		}
+		return math.Log(x)
+	})
+}
+
 // Gelu sets dst[i] = x·Φ(x), where x is a[i], plus bias[i] unless bias is nil, and Φ is the normal
 // distribution function. As in torch, -Inf gives NaN.
 func Gelu[T Float](dst, a, bias []T) {

@@ -100,6 +100,22 @@ VECTOR(wide21, 1.917695265350152e-09)
 VECTOR(wide22, -2.511372928694166e-09)
 VECTOR(wide23, -7.227674920350449e-10)
 
+// For the logarithm: the bits of √½, the normal numbers, and the coefficients 2/n of 2·atanh.
+VECTOR(rootHalf, 0x3fe6a09e667f3bcd)
+VECTOR(fraction, 0x000fffffffffffff)
+VECTOR(leastNormal, 0x0010000000000000)
+VECTOR(mostNormal, 0x7fefffffffffffff)
+VECTOR(atanh3, 0.6666666666666666)
+VECTOR(atanh5, 0.4)
+VECTOR(atanh7, 0.2857142857142857)
+VECTOR(atanh9, 0.2222222222222222)
+VECTOR(atanh11, 0.18181818181818182)
+VECTOR(atanh13, 0.15384615384615385)
+VECTOR(atanh15, 0.13333333333333333)
+VECTOR(atanh17, 0.11764705882352941)
+VECTOR(atanh19, 0.10526315789473684)
+VECTOR(atanh21, 0.09523809523809523)
+
 VECTOR(minusHalf, -0.5)
 VECTOR(minusOne, -1.0)
 VECTOR(cubic, 0.044715)
@@ -312,6 +328,40 @@ VECTOR(tanhFactor, -1.5957691216057308) // -2·√(2/π)
 	LOGISTIC_F64; \
 	VMULPD      Y1, Y0, Y0
 
+// LOG takes x as 2ᵏ·(1 + f), with 1 + f in [√½, √2). With s = f/(2 + f), log(1 + f) is 2·atanh(s), and 2s is f - s·f.
+#define LOG \
+	VCMPPD       $9, leastNormal<>(SB), Y0, Y7; \
+	VCMPPD       $6, mostNormal<>(SB), Y0, Y8; \
+	VPSUBQ       rootHalf<>(SB), Y0, Y0; \
+	VPADDQ       Y10, Y0, Y3; \
+	VPSRLQ       $52, Y3, Y3; \
+	VPADDQ       Y11, Y3, Y3; \
+	VSUBPD       Y11, Y3, Y3; \
+	VADDPD       Y12, Y3, Y3; \
+	VPAND        fraction<>(SB), Y0, Y0; \
+	VPADDQ       rootHalf<>(SB), Y0, Y0; \
+	VADDPD       Y10, Y0, Y5; \
+	VSUBPD       Y10, Y0, Y0; \
+	VDIVPD       Y5, Y0, Y5; \
+	VMULPD       Y5, Y5, Y4; \
+	VMOVUPD      atanh21<>(SB), Y2; \
+	VFMADD213PD  atanh19<>(SB), Y4, Y2; \
+	VFMADD213PD  atanh17<>(SB), Y4, Y2; \
+	VFMADD213PD  atanh15<>(SB), Y4, Y2; \
+	VFMADD213PD  atanh13<>(SB), Y4, Y2; \
+	VFMADD213PD  atanh11<>(SB), Y4, Y2; \
+	VFMADD213PD  atanh9<>(SB), Y4, Y2; \
+	VFMADD213PD  atanh7<>(SB), Y4, Y2; \
+	VFMADD213PD  atanh5<>(SB), Y4, Y2; \
+	VFMADD213PD  atanh3<>(SB), Y4, Y2; \
+	VFNMADD213PD Y0, Y4, Y2; \
+	VMULPD       Y5, Y2, Y2; \
+	VFNMADD231PD ln2Rest<>(SB), Y3, Y2; \
+	VSUBPD       Y2, Y0, Y0; \
+	VFMADD231PD  ln2<>(SB), Y3, Y0; \
+	VORPD        Y7, Y0, Y0; \
+	VORPD        Y8, Y0, Y0
+
 // Loads and stores of float32, by a move of four elements or of one.
 #define NARROW(move) \
 	VCVTPD2PSY Y0, X0; \
@@ -416,6 +466,9 @@ TEXT ·expF32(SB), NOSPLIT, $0-32
 
 TEXT ·expF64(SB), NOSPLIT, $0-32
 	UNARY_F64(EIGHTS(EXP_F64_ON, LOAD_EIGHT_F64, STORE_EIGHT_F64), EXP_F64)
+
+TEXT ·logF64(SB), NOSPLIT, $0-32
+	UNARY_F64(NOP, LOG)
 
 TEXT ·geluF32(SB), NOSPLIT, $0-32
 	UNARY(EIGHTS(GELU_ON, LOAD_EIGHT, STORE_EIGHT), GELU)

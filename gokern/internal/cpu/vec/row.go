@@ -2,6 +2,7 @@ package vec
 
 import (
 	"math"
+	"slices"
 	"unsafe"
 )
 
@@ -23,6 +24,45 @@ func Max[T Float](a []T) T {
 		}
 	}
 	return T(most)
+}
+
+// Sum returns the sum of the elements, added pairwise from chains of a few, in an order that depends only on the length.
+// Integers wrap.
+func Sum[T Number](a []T) (sum T) {
+	i, routine, leaf := 0, simd.sum[TypeOf[T]()], 16
+	if routine != nil {
+		leaf *= TileBytes / int(unsafe.Sizeof(sum)) // a chain for each of the assembly's lanes
+	}
+	if len(a) > leaf && TypeOf[T]().IsFloat() {
+		half := (len(a) + leaf) / (2 * leaf) * leaf
+		return Sum(a[:half]) + Sum(a[half:])
+	}
+	if routine != nil && len(a) >= shortRun {
+		done, bulk := routine(address(a), len(a))
+		i, sum = done, T(bulk)
+	}
+	for _, x := range a[i:] {
+		sum += x
+	}
+	return sum
+}
+
+// Greatest returns the greatest element of a run that is not empty, or NaN if there is one. The sign of a zero is not defined.
+func Greatest[T Number](a []T) T {
+	if routine := simd.greatest[TypeOf[T]()]; routine != nil && len(a) >= shortRun {
+		_, found := routine(address(a), len(a))
+		return T(found)
+	}
+	return slices.Max(a)
+}
+
+// Least is [Greatest] for the least.
+func Least[T Number](a []T) T {
+	if routine := simd.least[TypeOf[T]()]; routine != nil && len(a) >= shortRun {
+		_, found := routine(address(a), len(a))
+		return T(found)
+	}
+	return slices.Min(a)
 }
 
 // Moments returns the sums of a[i] - centre and of its square, computed in float64 in an order that

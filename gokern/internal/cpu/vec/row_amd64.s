@@ -112,6 +112,61 @@ reduced:
 	VZEROUPPER; \
 	RET
 
+#define SUM_F32(address, i, j) VADDPS address, i, i
+#define SUM_F64(address, i, j) VADDPD address, i, i
+
+// EXTREME also sets every bit of j's lanes that have met a NaN.
+#define EXTREME(op, compare, address, i, j) \
+	VMOVUPS address, Y8; \
+	op      Y8, i, i; \
+	compare $3, Y8, Y8, Y8; \
+	VORPS   Y8, j, j
+
+#define GREATEST_F32(address, i, j) EXTREME(VMAXPS, VCMPPS, address, i, j)
+#define GREATEST_F64(address, i, j) EXTREME(VMAXPD, VCMPPD, address, i, j)
+#define LEAST_F32(address, i, j)    EXTREME(VMINPS, VCMPPS, address, i, j)
+#define LEAST_F64(address, i, j)    EXTREME(VMINPD, VCMPPD, address, i, j)
+
+// FIND starts from the run's last vector, and so takes all of it. It leaves the candidates in X0, and the NaNs' marks in X4.
+#define FIND(take, op, lanes, size) \
+	MOVQ    a+0(FP), SI; \
+	MOVQ    n+8(FP), DX; \
+	CLEAR(Y4, Y5, Y6, Y7); \
+	VMOVUPS -32(SI)(DX*size), Y0; \
+	take(Y0, Y0, Y4); \
+	VMOVAPS Y0, Y1; \
+	VMOVAPS Y0, Y2; \
+	VMOVAPS Y0, Y3; \
+	REDUCE(take, lanes, size); \
+	MOVQ    DX, CX; \
+	FOLD(op, X0, Y0, Y1, Y2, Y3); \
+	FOLD(VORPS, X4, Y4, Y5, Y6, Y7)
+
+// WIDEN combines the four float32 in X0 into two float64.
+#define WIDEN(op) \
+	VUNPCKHPD X0, X0, X8; \
+	op        X8, X0, X0; \
+	VCVTPS2PD X0, X0
+
+// FINISH_FOUND combines the two float64 in X0, and makes that NaN if X4 has a mark.
+#define FINISH_FOUND(op) \
+	VUNPCKHPD X0, X0, X8; \
+	op        X8, X0, X0; \
+	VMOVQ     X0, AX; \
+	MOVQ      $-1, BX; \
+	VPTEST    X4, X4; \
+	CMOVQNE   BX, AX; \
+	MOVQ      AX, found+24(FP); \
+	MOVQ      CX, done+16(FP); \
+	VZEROUPPER; \
+	RET
+
+#define SUM(take, op, lanes, size) \
+	CLEAR(Y0, Y1, Y2, Y3); \
+	VXORPS X4, X4, X4; \
+	REDUCE(take, lanes, size); \
+	FOLD(op, X0, Y0, Y1, Y2, Y3)
+
 TEXT ·affineF32(SB), NOSPLIT, $0-56
 	AFFINE(VCVTPS2PD, STORE_F32, 4)
 
@@ -167,3 +222,30 @@ TEXT ·maxF64(SB), NOSPLIT, $0-32
 	REDUCE(RAISE_F64, 4, 8)
 	FOLD(VMAXPD, X0, Y0, Y1, Y2, Y3)
 	FINISH_MAX
+
+TEXT ·sumF32(SB), NOSPLIT, $0-32
+	SUM(SUM_F32, VADDPS, 8, 4)
+	WIDEN(VADDPS)
+	FINISH_FOUND(VADDPD)
+
+TEXT ·sumF64(SB), NOSPLIT, $0-32
+	SUM(SUM_F64, VADDPD, 4, 8)
+	FINISH_FOUND(VADDPD)
+
+TEXT ·greatestF32(SB), NOSPLIT, $0-32
+	FIND(GREATEST_F32, VMAXPS, 8, 4)
+	WIDEN(VMAXPS)
+	FINISH_FOUND(VMAXPD)
+
+TEXT ·greatestF64(SB), NOSPLIT, $0-32
+	FIND(GREATEST_F64, VMAXPD, 4, 8)
+	FINISH_FOUND(VMAXPD)
+
+TEXT ·leastF32(SB), NOSPLIT, $0-32
+	FIND(LEAST_F32, VMINPS, 8, 4)
+	WIDEN(VMINPS)
+	FINISH_FOUND(VMINPD)
+
+TEXT ·leastF64(SB), NOSPLIT, $0-32
+	FIND(LEAST_F64, VMINPD, 4, 8)
+	FINISH_FOUND(VMINPD)

@@ -43,7 +43,10 @@ var avx2 = routines{
 	fill:        fill,
 	mix:         mixPixels,
 	affine:      [typeCount]affineRoutine{tensor.Float32: affineF32, tensor.Float64: affineF64},
-	max:         [typeCount]maxRoutine{tensor.Float32: maxF32, tensor.Float64: maxF64},
+	max:         [typeCount]reduceRoutine{tensor.Float32: maxF32, tensor.Float64: maxF64},
+	sum:         [typeCount]reduceRoutine{tensor.Float32: sumF32, tensor.Float64: sumF64},
+	greatest:    [typeCount]reduceRoutine{tensor.Float32: greatestF32, tensor.Float64: greatestF64},
+	least:       [typeCount]reduceRoutine{tensor.Float32: leastF32, tensor.Float64: leastF64},
 	moments:     [typeCount]momentsRoutine{tensor.Float32: momentsF32, tensor.Float64: momentsF64},
 	compensated: compensatedMomentsF64,
 	transpose:   [9]squaresRoutine{2: transpose16, 4: transpose32, 8: transpose64},
@@ -69,6 +72,7 @@ var avx2 = routines{
 	scatter:     [typeCount]signalsRoutine{tensor.Float32: scatterF32, tensor.Float64: scatterF64},
 
 	exp:          [typeCount]unaryRoutine{tensor.Float32: expF32, tensor.Float64: expF64},
+	log:          logF64,
 	gelu:         [typeCount]unaryRoutine{tensor.Float32: geluF32, tensor.Float64: geluF64},
 	geluTanh:     [typeCount]unaryRoutine{tensor.Float32: geluTanhF32, tensor.Float64: geluTanhF64},
 	biasGelu:     [typeCount]binaryRoutine{tensor.Float32: biasGeluF32, tensor.Float64: biasGeluF64},
@@ -119,6 +123,12 @@ func affineF32(dst, a unsafe.Pointer, n int, shift, factor, offset float64) int
 func affineF64(dst, a unsafe.Pointer, n int, shift, factor, offset float64) int
 func maxF32(a unsafe.Pointer, n int) (done int, most float64)
 func maxF64(a unsafe.Pointer, n int) (done int, most float64)
+func sumF32(a unsafe.Pointer, n int) (done int, found float64)
+func sumF64(a unsafe.Pointer, n int) (done int, found float64)
+func greatestF32(a unsafe.Pointer, n int) (done int, found float64)
+func greatestF64(a unsafe.Pointer, n int) (done int, found float64)
+func leastF32(a unsafe.Pointer, n int) (done int, found float64)
+func leastF64(a unsafe.Pointer, n int) (done int, found float64)
 func momentsF32(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
 func momentsF64(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
 
@@ -167,6 +177,7 @@ func wideProductF64(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, d
 
 func expF32(dst, a unsafe.Pointer, n int) int
 func expF64(dst, a unsafe.Pointer, n int) int
+func logF64(dst, a unsafe.Pointer, n int) int
 func geluF32(dst, a unsafe.Pointer, n int) int
 func geluF64(dst, a unsafe.Pointer, n int) int
 func geluTanhF32(dst, a unsafe.Pointer, n int) int

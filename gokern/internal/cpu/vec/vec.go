@@ -54,7 +54,7 @@ type (
 	binaryRoutine  func(dst, a, b unsafe.Pointer, n int) int
 	ternaryRoutine func(dst, a, b, c unsafe.Pointer, n int) int
 	affineRoutine  func(dst, a unsafe.Pointer, n int, shift, factor, offset float64) int
-	maxRoutine     func(a unsafe.Pointer, n int) (done int, most float64)
+	reduceRoutine  func(a unsafe.Pointer, n int) (done int, found float64)
 	momentsRoutine func(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
 	squaresRoutine func(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
 	dotRoutine     func(a, b unsafe.Pointer, n int) (done int, sum float64)
@@ -77,25 +77,26 @@ type (
 
 // routines is the assembly for one instruction set, by element type. Any entry may be nil.
 type routines struct {
-	add, mul    [typeCount]binaryRoutine
-	maximum     [typeCount]binaryRoutine
-	minimum     [typeCount]binaryRoutine
-	fma, mulAdd [typeCount]ternaryRoutine
-	convert     [typeCount][typeCount]unaryRoutine // by source type, then destination type
-	fill        func(dst unsafe.Pointer, bytes int, pattern uint64)
-	mix         func(dst, pixels unsafe.Pointer, n, step int, m *Mix) int
-	affine      [typeCount]affineRoutine
-	max         [typeCount]maxRoutine
-	moments     [typeCount]momentsRoutine
-	compensated func(a unsafe.Pointer, n int, centre float64) (done int, lanes [4][4]float64)
-	transpose   [9]squaresRoutine // by the element's size
-	dot         [typeCount]dotRoutine
-	dots        [typeCount]dotsRoutine
-	addScaled   [typeCount]scaledRoutine
-	addTaps     [typeCount]tapsRoutine
-	weightedSum [typeCount]weightedSumRoutine
-	product     [typeCount]productRoutine
-	small       [typeCount]func(smallStrip)
+	add, mul             [typeCount]binaryRoutine
+	maximum              [typeCount]binaryRoutine
+	minimum              [typeCount]binaryRoutine
+	fma, mulAdd          [typeCount]ternaryRoutine
+	convert              [typeCount][typeCount]unaryRoutine // by source type, then destination type
+	fill                 func(dst unsafe.Pointer, bytes int, pattern uint64)
+	mix                  func(dst, pixels unsafe.Pointer, n, step int, m *Mix) int
+	affine               [typeCount]affineRoutine
+	max                  [typeCount]reduceRoutine
+	sum, greatest, least [typeCount]reduceRoutine
+	moments              [typeCount]momentsRoutine
+	compensated          func(a unsafe.Pointer, n int, centre float64) (done int, lanes [4][4]float64)
+	transpose            [9]squaresRoutine // by the element's size
+	dot                  [typeCount]dotRoutine
+	dots                 [typeCount]dotsRoutine
+	addScaled            [typeCount]scaledRoutine
+	addTaps              [typeCount]tapsRoutine
+	weightedSum          [typeCount]weightedSumRoutine
+	product              [typeCount]productRoutine
+	small                [typeCount]func(smallStrip)
 
 	maxOfRows     [typeCount]maxOfRowsRoutine
 	momentsOfRows [typeCount]momentsOfRowsRoutine
@@ -112,6 +113,7 @@ type routines struct {
 	// These approximate, and so handle all n elements: otherwise a result would depend on its place
 	// in the run.
 	exp, gelu, geluTanh             [typeCount]unaryRoutine
+	log                             unaryRoutine
 	biasGelu, biasGeluTanh, siluMul [typeCount]binaryRoutine
 }
 

@@ -38,8 +38,8 @@ func runOnHost[T vec.Float](j job, m ops.Memory, workers *sync.Pool) error {
 	h := &hostJob[T]{job: j, memory: m, biases: cpu.Make[T](m.Scope, j.out.Shape[channelAxis])}
 	matrices := newIm2col(h)
 	order, run := channelsLast, matrices.run
-	if h.suitsChannels() {
-		order, run = []int{channelAxis, heightAxis, widthAxis, batchAxis}, h.runChannels
+	if channels, fits := newChannels(h); fits {
+		order, run = []int{channelAxis, heightAxis, widthAxis, batchAxis}, channels.run
 	} else if planes, fits := newPlanes(h); fits {
 		order, run = nil, planes.run
 	} else if matrices.byChannel {
@@ -81,6 +81,21 @@ func convertTo[T vec.Float](run []T, a cpu.Array, order ...int) error {
 
 // pixel is a place in a batch of images.
 type pixel struct{ image, row, col int64 }
+
+// evenPixels returns how many of an array's pixels lie evenly, which is a row, an image or all, and the bytes between two.
+func evenPixels(v *ops.View) (count, step int64) {
+	count = 1
+	for _, axis := range []int{widthAxis, heightAxis, batchAxis} {
+		size, stride := v.Shape[axis], v.Strides[axis]
+		if count == 1 {
+			step = stride
+		} else if size > 1 && stride != count*step {
+			break
+		}
+		count *= size
+	}
+	return count, step
+}
 
 // resultPixel returns the one with that number in the batch.
 func (h *hostJob[T]) resultPixel(number int64) pixel {
@@ -148,6 +163,7 @@ type hostWorker[T vec.Float] struct {
 	stored, converted, totals, ones cpu.Buffer[T]
 	panels                          cpu.Tree[T]
 	windows                         [panelPixels]window
+	runs                            [vec.MostWeighted]*T
 	picks                           [panelPixels]cpu.Pick
 }
 

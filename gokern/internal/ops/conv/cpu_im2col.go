@@ -30,7 +30,7 @@ type im2col[T vec.Float] struct {
 	outputs, terms, pixels int64 // of one group's product
 	height                 int64 // of a block
 	down, across           int64 // the blocks in that product
-	evenPixels, evenStep   int64 // so many of the result's pixels lie so many bytes apart: a row, an image or all
+	evenPixels, evenStep   int64 // so many of the result's pixels lie so many bytes apart
 }
 
 func newIm2col[T vec.Float](h *hostJob[T]) *im2col[T] {
@@ -38,16 +38,8 @@ func newIm2col[T vec.Float](h *hostJob[T]) *im2col[T] {
 	p := &im2col[T]{hostJob: h, outputs: all / h.groups, terms: h.weight.Count() / all, pixels: h.out.Count() / all}
 	p.down, p.across = ops.CeilDiv(p.outputs, panelOutputs), ops.CeilDiv(p.pixels, panelPixels)
 	p.height = ops.CeilDiv(p.outputs, p.down)
-	p.down, p.evenPixels = ops.CeilDiv(p.outputs, p.height), 1
-	for _, axis := range []int{widthAxis, heightAxis, batchAxis} {
-		size, stride := h.out.Shape[axis], h.out.Strides[axis]
-		if p.evenPixels == 1 {
-			p.evenStep = stride
-		} else if size > 1 && stride != p.evenPixels*p.evenStep {
-			break
-		}
-		p.evenPixels *= size
-	}
+	p.down = ops.CeilDiv(p.outputs, p.height)
+	p.evenPixels, p.evenStep = evenPixels(&h.out)
 	p.byChannel = p.pixels <= fewPixels && h.taps() > 1 && h.taps() <= panelTerms/8 && h.filtersLie(nil)
 	return p
 }

@@ -132,13 +132,14 @@ func (w *rowWorker) findLosses(s *cpu.Scope, b *band) {
 			vec.Add(w.totals[:n], w.totals[:], parts)
 		}
 	}
+	vec.Log(parts, w.sums[:])
 	for row, target := range b.targets {
 		loss := w.tops[row] - w.ofTargets[row]
 		if b.smoothing != 0 {
 			loss = (1-b.smoothing)*loss + b.smoothing*(w.tops[row]-w.totals[row]/float64(b.logits.Cols))
 		}
 		if target != b.ignoreIndex {
-			b.losses[row] = loss + math.Log(w.sums[row])
+			b.losses[row] = loss + parts[row]
 		}
 	}
 }

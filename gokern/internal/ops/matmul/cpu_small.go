@@ -22,7 +22,7 @@ func (j job) isSmall() bool {
 	case k == 0 || k > 4*vec.SmallDepth:
 		return false
 	case min(m, n) == 1: // most of the microkernel would idle
-		return max(m, n)*k <= 512
+		return max(m, n)*k <= 512 || (k >= cpu.ShortDot && max(m, n)*k <= smallElements/2)
 	}
 	return k <= 16 || m*n*k <= 1<<16
 }
@@ -37,7 +37,7 @@ type smallProduct[T vec.Float] struct {
 }
 
 func runSmall[T vec.Float](j job, m ops.Memory, workers *sync.Pool) error {
-	if j.m() > 1 && j.n() > 1 && columnMajor(j.out) {
+	if j.m() > 1 && ((j.n() > 1 && columnMajor(j.out)) || (j.n() == 1 && j.k() >= cpu.ShortDot)) {
 		j = j.transposed()
 	}
 	// The last of the batch's axes that makes long runs goes last, or else the longest. There is always one.
@@ -122,6 +122,14 @@ func (p *smallProduct[T]) multiply(w *worker[T], number int64) {
 		return stack{p.memory.Matrix(*v, index).Part(row, col, height, width), count, v.Strides[p.last]}
 	}
 	ofA, ofB, out := part(&p.a, row, 0, p.height, p.k()), part(&p.b, col, 0, p.width, p.k()), part(&p.out, row, col, p.height, p.width)
+	finish := func(acc []T) {
+		w.finishStack(out, part(&p.bias, row, col, p.height, p.width), part(&p.residual, row, col, p.height, p.width), p.activation, acc)
+	}
+	if p.m() == 1 && p.k() >= cpu.ShortDot && cpu.HasRuns[T](ofB.first) {
+		vectors, _ := ofA.joined()
+		finish(w.MultiplyEach(p.memory.Scope, cpu.ByDot, vectors, ofB.first, count, ofB.next))
+		return
+	}
 	ofB.first = ofB.first.Transposed()
 	a, b := ofA.batch(), ofB.batch()
 	if ofA.first.Type != vec.TypeOf[T]() {
@@ -147,7 +155,7 @@ func (p *smallProduct[T]) multiply(w *worker[T], number int64) {
 			vec.Add(acc, acc, sums)
 		}
 	}
-	w.finishStack(out, part(&p.bias, row, col, p.height, p.width), part(&p.residual, row, col, p.height, p.width), p.activation, acc)
+	finish(acc)
 }
 
 // finishStack is [worker.finish] for a run of blocks, at once if it can.

@@ -62,7 +62,7 @@ func (d *decoderIn[T]) decode(panel unsafe.Pointer, s slab, start int64) {
 	for column := start; column < end; {
 		group := column / s.group
 		stop := min((group+1)*s.group, end)
-		d.loadRecord(s.record(group))
+		d.loadRecord(&s, group)
 		for column < stop {
 			width := min(runColumns, stop-column)
 			first := (column - start) * slabRows
@@ -72,10 +72,11 @@ func (d *decoderIn[T]) decode(panel unsafe.Pointer, s slab, start int64) {
 	}
 }
 
-func (d *decoderIn[T]) loadRecord(r record) {
-	if d.cached == &r.scaleBytes[0] {
+func (d *decoderIn[T]) loadRecord(s *slab, group int64) {
+	if d.cached == &s.records[group*s.recordSize] {
 		return
 	}
+	r := s.record(group)
 	if d.cached == nil || r.zeros != noZeros {
 		r.readZeros(&d.zeros)
 		vec.Convert(d.types[0], unsafe.Pointer(&d.points), tensor.Int32, unsafe.Pointer(&d.zeros), slabRows)

@@ -31,8 +31,9 @@ func (p *codePanel) column(i int64) *[slabRows]uint8 { return (*[slabRows]uint8)
 // slab is the memory of one.
 type slab struct {
 	*format
-	bytes []byte
-	scope *cpu.Scope
+	bytes, records []byte
+	recordSize     int64
+	scope          *cpu.Scope
 
 	matrix      int64 // its number in the batch
 	top, height int64 // its rows, without padding
@@ -44,6 +45,7 @@ func (w *weight) slab(m ops.Memory, number int64) slab {
 	s := slab{format: &w.format, scope: m.Scope, matrix: matrix, top: place * slabRows, height: min(slabRows, w.n-place*slabRows)}
 	if w.k > 0 {
 		s.bytes = vec.View[byte](m.Matrix(w.packed, matrix).At(place, 0), int(w.slabBytes()))
+		s.records, s.recordSize = s.bytes[w.codeBytes():], w.recordBytes()
 	}
 	return s
 }
@@ -165,9 +167,9 @@ type record struct {
 	scaleBytes, zeroBytes []byte
 }
 
-func (s slab) record(group int64) record {
+func (s *slab) record(group int64) record {
 	s.scope.Check()
-	bytes, scales := s.bytes[s.codeBytes()+group*s.recordBytes():][:s.recordBytes()], slabRows*s.scales.Size()
+	bytes, scales := s.records[group*s.recordSize:][:s.recordSize], slabRows*s.scales.Size()
 	return record{s.format, bytes[:scales], bytes[scales:]}
 }
 
@@ -177,7 +179,14 @@ func (r record) scaleColumn(height int64) cpu.Matrix {
 	return cpu.Matrix{Span: cpu.Span{Data: unsafe.Pointer(&r.scaleBytes[0]), Row: size, Col: size}, Type: r.scales, Rows: height, Cols: 1}
 }
 
-func (r record) readZeros(to *[slabRows]int32) {
+var nibbles = func() (pairs [256][2]int32) {
+	for pair := range pairs {
+		pairs[pair] = [2]int32{int32(pair & 15), int32(pair >> 4)}
+	}
+	return pairs
+}()
+
+func (r *record) readZeros(to *[slabRows]int32) {
 	switch {
 	case r.zeros == noZeros:
 		for row := range to {
@@ -191,7 +200,7 @@ func (r record) readZeros(to *[slabRows]int32) {
 		vec.Convert(tensor.Int32, unsafe.Pointer(to), tensor.Uint8, unsafe.Pointer(&r.zeroBytes[0]), slabRows)
 	default:
 		for i, pair := range (*[slabRows / 2]byte)(r.zeroBytes) {
-			to[2*i], to[2*i+1] = int32(pair&15), int32(pair>>4)
+			*(*[2]int32)(to[2*i:]) = nibbles[pair]
 		}
 	}
 }

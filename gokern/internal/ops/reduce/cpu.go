@@ -27,7 +27,7 @@ func (j job) onCPU(m ops.Memory) error {
 func reduceCPU(name string, out, x, y cpu.Array, reduced []bool) error {
 	switch {
 	case x.Count() == 0, name == "argmax" && x.Count() == out.Count():
-		return cpu.Convert(out, cpu.Scalar(new(float64)))
+		return cpu.Convert(out, cpu.Array{Data: unsafe.Pointer(new(uint64)), Layout: tensor.Layout{Type: out.Type}})
 	case !x.Type.IsFloat():
 		return newPass[int64](name, out, x, y, reduced).run()
 	case x.Type == tensor.Float64:
@@ -53,6 +53,8 @@ type partials[T vec.Number] struct {
 type pass[T vec.Number] struct {
 	name   string
 	floats bool
+	join   func(dst, a, b []T)
+	reduce func([]T) T
 	bands  *cpu.Bands  // of x, y and out
 	outer  tensor.Walk // the other loops, with the strides of x and of argmax's index
 	step   int64       // of that index along a row
@@ -79,6 +81,7 @@ func newPass[T vec.Number](name string, out, x, y cpu.Array, reduced []bool) *pa
 	x.Shape, x.Strides = append(slices.Clip(x.Shape), walk.Width()), append(slices.Clip(x.Strides), walk.Inner(0))
 	out.Shape, out.Strides = append(slices.Clip(out.Shape), 1), append(slices.Clip(out.Strides), 0)
 	p := &pass[T]{name: name, floats: x.Type.IsFloat(), bands: cpu.NewBands(x.Rank()-1, x, y, out), outer: walk, step: walk.Inner(1)}
+	p.join, p.reduce = combination[T](name)
 	p.outer.Shape = walk.Shape[:walk.Rank()-1]
 	p.tiles = p.bands.Tiles * p.outer.Shape.Count()
 	return p
@@ -91,7 +94,6 @@ type worker[T vec.Number] struct {
 	converter cpu.Converter[T]
 	x, y      [cpu.BandTileElements]T
 	indexer   cpu.Converter[int64]
-	numbers   [2][cpu.BandRows]float64
 	levels    []partials[T] // for each depth of the merges
 }
 
@@ -115,7 +117,7 @@ func (p *pass[T]) run() error {
 		}
 		// Only among zeros and NaNs does it show which of several equal extremes was the first.
 		results := fold(p.name == "argmax")
-		if p.floats && (p.name == "amax" || p.name == "amin") && slices.ContainsFunc(results.values, isZeroOrNaN) {
+		if p.floats && (p.name == "amax" || p.name == "amin") && mayHoldZeroOrNaN(results.values) {
 			return fold(true)
 		}
 		return results
@@ -145,7 +147,7 @@ func (p *pass[T]) fold(w *worker[T], depth int, first, n int64, indexed bool, pa
 	}
 	left, right := p.fold(w, depth, first, n/2, indexed, part), p.fold(w, depth+1, first+n/2, n-n/2, indexed, part)
 	if !indexed {
-		combination[T](p.name)(left.values, left.values, right.values)
+		p.join(left.values, left.values, right.values)
 		return left
 	}
 	least := p.name == "amin"
@@ -169,7 +171,7 @@ func (p *pass[T]) reduceTile(w *worker[T], buffer partials[T], band, tile int64,
 	}
 	values, indices := buffer.values[:x.Rows], buffer.indices[:x.Rows]
 	if !indexed {
-		w.combine(p.name, values, x, parts[1], p.bands.Transposed)
+		p.combine(w, values, x, parts[1])
 		return partials[T]{values, indices}
 	}
 	run := w.converter.Read(w.x[:], x)

@@ -8,7 +8,15 @@ import (
 
 func isNaN[T vec.Number](value T) bool { return math.IsNaN(float64(value)) }
 
-func isZeroOrNaN[T vec.Number](value T) bool { return value == 0 || isNaN(value) }
+// mayHoldZeroOrNaN takes one predictable branch for each value. It counts a tiny one as zero.
+func mayHoldZeroOrNaN[T vec.Number](values []T) bool {
+	for _, value := range values {
+		if !(value*value > 0) {
+			return true
+		}
+	}
+	return false
+}
 
 // extreme returns the place of the first NaN, or else of the first of the greatest or least values.
 func extreme[T vec.Number](values []T, least bool) int {

@@ -1,88 +1,55 @@
 package reduce
 
 import (
-	"math"
-	"unsafe"
-
 	"gokern/gokern/internal/cpu"
 	"gokern/gokern/internal/cpu/vec"
 	"gokern/gokern/internal/tensor"
 )
 
-const (
-	shortRow = 128 // shorter rows of integers are combined side by side, since one alone would fill few vectors
-	longRow  = 768 // a shorter row of floats does not repay being halved
-)
+// shortRow is the length below which rows are combined side by side, since one alone would fill few vectors.
+const shortRow = 16
 
-// combination returns how a reduction joins two runs of its partial results.
-func combination[T vec.Number](name string) func(dst, a, b []T) {
+// combination returns how a reduction joins two runs of partial results, and how it reduces one run.
+func combination[T vec.Number](name string) (join func(dst, a, b []T), reduce func([]T) T) {
 	switch name {
 	case "amax":
-		return vec.Maximum[T]
+		return vec.Maximum[T], vec.Greatest[T]
 	case "amin":
-		return vec.Minimum[T]
+		return vec.Minimum[T], vec.Least[T]
 	}
-	return vec.Add[T]
+	return vec.Add[T], vec.Sum[T]
 }
 
 // combine sets each result to the sum or an extreme of a row of x, or of its products with y if there is one.
-func (w *worker[T]) combine(name string, results []T, x, y cpu.Matrix, transposed bool) {
-	op, length, sideBySide, floats := combination[T](name), int(x.Cols), 1, x.Type.IsFloat()
-	if transposed = transposed || length == 1 || (length < shortRow && !floats); transposed {
-		x, y, sideBySide = x.Transposed(), y.Transposed(), len(results)
+func (p *pass[T]) combine(w *worker[T], results []T, x, y cpu.Matrix) {
+	length := int(x.Cols)
+	sideBySide := p.bands.Transposed || length < shortRow
+	if sideBySide {
+		x, y = x.Transposed(), y.Transposed()
 	}
-	if y.Type == tensor.Invalid && cpu.HasRuns[T](x) && x.Row != x.Cols*x.Type.Size() {
-		if sideBySide > 1 {
-			copy(results, halve(op, w.x[:], w.halveLines(op, x), length-length/2, sideBySide))
-			return
+	inPlace := y.Type == tensor.Invalid && cpu.HasRuns[T](x)
+	if inPlace && sideBySide && x.Row != x.Cols*x.Type.Size() {
+		copy(results, halve(p.join, w.x[:], w.halveLines(p.join, x), length-length/2, len(results)))
+		return
+	}
+	if inPlace && !sideBySide {
+		for row := range results {
+			results[row] = p.reduce(vec.View[T](x.At(int64(row), 0), length))
 		}
-		if !transposed && length >= longRow {
-			for row := range results {
-				results[row] = halve(op, w.x[:], vec.View[T](x.At(int64(row), 0), length), length, 1)[0]
-			}
-			return
-		}
+		return
 	}
 	run := w.converter.Read(w.x[:], x)
 	if y.Type != tensor.Invalid {
 		vec.Mul(w.x[:len(run)], run, w.converter.Read(w.y[:], y))
 		run = w.x[:len(run)]
 	}
-	if floats && !transposed && length < longRow {
-		if vec.TypeOf[T]() == tensor.Float32 {
-			combineRows(name, viewAs[float32](results), viewAs[float32](run), viewAs[float32](w.y[:]), &w.numbers)
-		} else {
-			combineRows(name, viewAs[float64](results), viewAs[float64](run), viewAs[float64](w.y[:]), &w.numbers)
-		}
+	if sideBySide {
+		copy(results, halve(p.join, w.y[:], run, length, len(results)))
 		return
 	}
-	for first := 0; first < len(results); first += sideBySide {
-		copy(results[first:], halve(op, w.y[:], run[first*length:], length, sideBySide))
+	for row := range results {
+		results[row] = p.reduce(run[row*length:][:length])
 	}
-}
-
-func viewAs[F vec.Float, T vec.Number](run []T) []F {
-	return vec.View[F](unsafe.Pointer(&run[0]), len(run))
-}
-
-// combineRows is combine for rows of floats that follow one another.
-func combineRows[T vec.Float](name string, results, run, spare []T, numbers *[2][cpu.BandRows]float64) {
-	length, found, squares := len(run)/len(results), numbers[0][:len(results)], numbers[1][:len(results)]
-	if vec.MomentsOfRows(found, squares, run, length, nil); name == "amax" || name == "amin" {
-		sign := 1.0
-		if name == "amin" {
-			sign = -1
-			vec.Affine(spare[:len(run)], run, 0, sign, 0)
-			run = spare
-		}
-		vec.MaxOfRows(found, run, length)
-		for row, square := range squares {
-			if found[row] *= sign; math.IsNaN(square) { // which the maximum passes over
-				found[row] = square
-			}
-		}
-	}
-	vec.Convert(vec.TypeOf[T](), unsafe.Pointer(&results[0]), tensor.Float64, unsafe.Pointer(&found[0]), len(found))
 }
 
 // halveLines takes the first step of [halve] from a matrix's rows, where they lie.

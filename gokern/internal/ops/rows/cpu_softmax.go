@@ -12,6 +12,9 @@ import (
 // floating-point type, and scale and the product are rounded to its compute type. A row that holds
 // NaN or +Inf, or nothing but -Inf, becomes NaN.
 func softmaxCPU(out, x cpu.Array, axis int, scale float64, log bool) error {
+	if out.Shape[axis] <= tinyRow && scale == 1 && out.Type == out.Type.Compute() {
+		return tinySoftmaxCPU(out, x, axis, log)
+	}
 	arrays := []cpu.Array{cpuOut: out, cpuX: x}
 	if out.Type == tensor.Float64 {
 		return cpu.Rows(arrays, axis, &cpuSoftmax[float64]{scale, log})
@@ -63,13 +66,15 @@ func (k *cpuSoftmax[T]) Finish(b *cpu.Block[T], stats []expSum) {
 	maxima, byRow, _ := b.Numbers()
 	for row, s := range stats {
 		if maxima[row] = s.rowMax; k.log {
-			byRow[row] = -math.Log(s.sum)
+			byRow[row] = s.sum
 		} else {
 			byRow[row] = 1 / s.sum
 		}
 	}
 	b.Store(cpuOut, func(out []T) {
 		if k.log {
+			vec.Log(byRow, byRow)
+			vec.Affine(byRow, byRow, 0, -1, 0)
 			vec.AffineRows(out, k.scaled(b), int(b.Cols), maxima, nil, byRow)
 			return
 		}

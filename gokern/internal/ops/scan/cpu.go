@@ -11,8 +11,10 @@ import (
 // coresPerBand is how many it takes for a band to be done sooner by summing each tile twice, side by side.
 const coresPerBand = 3
 
-// leastSideBySide rows fill enough of a vector to be summed together.
-const leastSideBySide = 16
+const (
+	leastSideBySide = 16 // rows fill enough of a vector to be summed together
+	tinyRow         = 6  // costs more to start than to transpose
+)
 
 func (j job) onCPU(m ops.Memory) error {
 	return cumsumCPU(m.Array(j.out), m.Array(j.x), j.axis, j.exclusive)
@@ -83,7 +85,7 @@ func (p pass[T]) reduceThenScan() error {
 func (p pass[T]) scan(w *worker[T], carries []T, band, tile int64, write bool) {
 	parts := p.Tile(band, tile)
 	x := parts[0]
-	if p.Transposed && x.Rows >= leastSideBySide {
+	if (p.Transposed || x.Cols <= tinyRow) && x.Rows >= leastSideBySide {
 		if results := p.scanSideBySide(w, carries[:x.Rows], x.Transposed()); write {
 			w.converter.Store(parts[1].Transposed(), results)
 		}

@@ -1,6 +1,10 @@
 package sorting
 
-import "gokern/gokern/internal/tensor"
+import (
+	"unsafe"
+
+	"gokern/gokern/internal/tensor"
+)
 
 // word holds an element's bits, its key, or its place.
 type word interface {
@@ -38,9 +42,6 @@ func (k keys[K]) of(bits K) K {
 	if magnitude > k.infinity {
 		return ^k.flip
 	}
-	key := k.sign + magnitude
-	if bits != magnitude {
-		key = k.sign - magnitude
-	}
-	return key ^ k.flip
+	negative := -(bits >> (8*unsafe.Sizeof(bits) - 1)) // all ones or none, since a branch would be mispredicted
+	return (k.sign + (magnitude ^ negative) - negative) ^ k.flip
 }

@@ -2,12 +2,20 @@ package sorting
 
 import (
 	"math/bits"
+	"unsafe"
 
 	"gokern/gokern/internal/cpu"
 )
 
+// fewKept are kept in order all along.
+const fewKept = 24
+
 // selectRow keeps the elements that beat the last of the best so far. Whenever they fill its room, it drops the rest.
 func (s *sorter[K, I]) selectRow(p pass) {
+	if p.kept <= fewKept {
+		s.selectFew(p.length, s.items[:p.kept])
+		return
+	}
 	room, x, row, keys := p.room(), s.x.Span, s.row, s.keys
 	s.items = s.items[:room]
 	var count int64
@@ -30,13 +38,32 @@ func (s *sorter[K, I]) selectRow(p pass) {
 	}
 }
 
+// selectFew is selectRow by insertion.
+func (s *sorter[K, I]) selectFew(length int64, best []item[K, I]) {
+	for lo := int64(0); lo < length; lo += cpu.StepElements {
+		s.scope.Check()
+		insertBest(best, s.keys, s.x.At(s.row, 0), s.x.Col, lo, min(lo+cpu.StepElements, length))
+	}
+	s.store(0, 0, int64(len(best)))
+}
+
+// insertBest takes the elements [lo, hi) of a row into the best of those before them.
+func insertBest[K, I word](best []item[K, I], keys keys[K], row unsafe.Pointer, step, lo, hi int64) {
+	last := int64(len(best) - 1)
+	for i := lo; i < hi; i++ {
+		if key := keys.of(*(*K)(unsafe.Add(row, i*step))); key < best[last].key || i <= last {
+			end := min(i, last)
+			for ; end > 0 && best[end-1].key > key; end-- {
+				best[end] = best[end-1]
+			}
+			best[end] = item[K, I]{key, I(i)}
+		}
+	}
+}
+
 // keepBest moves the best of the first items to the front, with equal keys in their order, and returns the last one's key.
 func (s *sorter[K, I]) keepBest(count, kept int64) K {
 	items := s.items[:count]
-	if count <= 4*insertedPerByte {
-		insert(items)
-		return items[kept-1].key
-	}
 	last, ties := s.rank(items, kept)
 	at := 0
 	for lo, hi := range cpu.Steps(s.scope, count) {
