@@ -1,8 +1,10 @@
 package vec_test
 
 import (
+	"math"
 	"slices"
 	"testing"
+	"unsafe"
 
 	"gokern/gokern/internal/cpu/cputest"
 	"gokern/gokern/internal/cpu/vec"
@@ -53,11 +55,27 @@ func checkVectorProducts[T vec.Float](t *testing.T) {
 	}
 }
 
+func checkDots[T vec.Float](t *testing.T) {
+	for i, n := range lengths {
+		rows, pitch := 1+i%9, n+1
+		a, b, dst := smallIntegers[T](n + 2)[2:], smallIntegers[T](rows*pitch), smallIntegers[T](rows+1)
+		want := slices.Clone(dst)
+		for row := range rows {
+			want[row], b[row*pitch+n] = want[row]+vec.Dot(a, b[row*pitch:]), T(math.NaN())
+		}
+		if vec.AddDots(dst[:rows], a, unsafe.Pointer(&b[0]), pitch*int(unsafe.Sizeof(b[0]))); !slices.Equal(dst, want) {
+			t.Fatalf("%d dot products of %d give %v, want %v", rows, n, dst, want)
+		}
+	}
+}
+
 func TestProducts(t *testing.T) {
 	vec.EachImplementation(t, func(t *testing.T) {
 		checkProduct[float32](t)
 		checkProduct[float64](t)
 		checkVectorProducts[float32](t)
 		checkVectorProducts[float64](t)
+		checkDots[float32](t)
+		checkDots[float64](t)
 	})
 }

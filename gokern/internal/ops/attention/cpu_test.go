@@ -77,9 +77,10 @@ func (p problem) row(sequence, head, query int64) []float64 {
 		if p.window > 0 && key <= position-p.window {
 			continue
 		}
-		var score float64
+		var score, excess float64 // Kahan's sum, since a plain one of a wide head would err by more than is allowed
 		for i := range p.q.Shape[3] {
-			score += p.q.Get([]int64{sequence, head, query, i}).Float() * p.k.Get([]int64{sequence, kvHead, key, i}).Float()
+			term := p.q.Get([]int64{sequence, head, query, i}).Float()*p.k.Get([]int64{sequence, kvHead, key, i}).Float() - excess
+			score, excess = score+term, (score+term-score)-term
 		}
 		weight := math.Exp(score / math.Sqrt(float64(max(p.q.Shape[3], 1))))
 		if at := []int64{sequence, head, query, key}; p.mask.Type == tensor.Bool {
@@ -98,11 +99,11 @@ func (p problem) row(sequence, head, query int64) []float64 {
 	return acc
 }
 
-// These reach each way of multiplying, several blocks and steps, and keys that are cut into parts.
+// These reach each way of multiplying, several blocks and steps, stacks of heads, and keys that are cut into parts.
 var cpuSizes = [][7]int64{
 	{1, 1, 1, 1, 1, 1, 1}, {2, 2, 1, 3, 0, 4, 2}, {1, 2, 2, 3, 5, 0, 3}, {2, 3, 1, 1, 70, 40, 33}, {2, 4, 2, 9, 6, 5, 7},
 	{1, 3, 1, 67, 60, 2, 2}, {2, 1, 1, 7, 2*stepKeys + 3, 3, 2}, {1, 2, 1, 1, 2*shortestSplit + 5, 2, 1},
-	{1, 1, 1, 2, 3, widestHead + 3, 2}, {1, 1, 1, 2, 3, 2, widestHead + 5},
+	{1, 1, 1, 2, 3, widestHead + 3, 2}, {1, 1, 1, 2, 3, 2, widestHead + 5}, {19, 2, 2, 1, 3, 9, 4}, {1, 38, 19, 6, 5, 8, 3},
 }
 
 func TestCPUFollowsTheFormula(t *testing.T) {

@@ -19,7 +19,7 @@ type hostCase struct {
 
 var unit = [2]int64{1, 1}
 
-// hostCases reach both methods, and several blocks of each along every axis.
+// hostCases reach every method, and several blocks of each along every axis.
 var hostCases = []hostCase{
 	{tensor.Shape{1, 1, 1, 1}, tensor.Shape{1, 1, 5, 5}, unit, [2]int64{2, 2}, unit},
 	{tensor.Shape{3, 4, 9, 11}, tensor.Shape{7, 4, 3, 2}, unit, [2]int64{1, 4}, unit},
@@ -27,6 +27,8 @@ var hostCases = []hostCase{
 	{tensor.Shape{1, 2, 1, 40}, tensor.Shape{263, 2, 1, 1}, [2]int64{1, 3}, [2]int64{0, 0}, unit},
 	{tensor.Shape{2, 19, 7, 14}, tensor.Shape{19, 1, 7, 7}, unit, [2]int64{3, 3}, unit},
 	{tensor.Shape{2, 7, 12, 9}, tensor.Shape{21, 1, 4, 3}, [2]int64{3, 2}, [2]int64{5, 0}, [2]int64{2, 3}},
+	{tensor.Shape{2, 131, 3, 5}, tensor.Shape{131, 1, 2, 3}, [2]int64{1, 2}, unit, unit},
+	{tensor.Shape{1, 2, 2, 70}, tensor.Shape{50, 2, 2, 2}, unit, unit, unit},
 	{tensor.Shape{1, 1, 19, 300}, tensor.Shape{1, 1, 2, 2}, unit, unit, unit},
 	{tensor.Shape{1, 2, 1, 4200}, tensor.Shape{2, 1, 1, 3}, [2]int64{1, 2}, [2]int64{0, 2}, unit},
 	{tensor.Shape{1, 42, 8, 9}, tensor.Shape{18, 7, 3, 2}, [2]int64{1, 2}, unit, unit},
@@ -50,6 +52,10 @@ func (c hostCase) operands(rng *rand.Rand, t tensor.DType, draw func() float64) 
 }
 
 func (c hostCase) run(t *testing.T, rng *rand.Rand, arrays [3]cputest.Array) (cputest.Array, error) {
+	return c.runInto(t, arrays, func(shape tensor.Shape) tensor.Layout { return cputest.RandomLayout(rng, arrays[0].Type, shape) })
+}
+
+func (c hostCase) runInto(t *testing.T, arrays [3]cputest.Array, layout func(tensor.Shape) tensor.Layout) (cputest.Array, error) {
 	args, memory := []ops.Arg{3: {Kind: ops.Int, Int: c.groups()}, 4: {}}, []ops.Pointer{}
 	for i, a := range arrays {
 		args[i], memory = ops.View{Layout: a.Layout, Buffer: i}.AsArg(), append(memory, a.Data)
@@ -64,7 +70,7 @@ func (c hostCase) run(t *testing.T, rng *rand.Rand, arrays [3]cputest.Array) (cp
 	if err != nil {
 		t.Fatal(err)
 	}
-	out := cputest.New(cputest.RandomLayout(rng, arrays[0].Type, spec.Results[0].Shape))
+	out := cputest.New(layout(spec.Results[0].Shape))
 	return out, Conv2D.CPU(args, []ops.View{{Layout: out.Layout, Buffer: len(memory)}})(ops.Memory{Buffers: append(memory, out.Data)})
 }
 
@@ -93,6 +99,26 @@ func TestCPUIntegersAreRoundedOnceAndNaNStaysInItsWindows(t *testing.T) {
 			out.Check(t, err, func(at []int64) cputest.Value {
 				return cputest.Float(c.exactly(arrays, at)).To(dtype)
 			}, arrays[0].Array, arrays[1].Array)
+		}
+	}
+}
+
+// Random layouts are seldom dense, and some methods take only those that are.
+func TestCPUDenseLayouts(t *testing.T) {
+	rng := cputest.Rand()
+	for i, order := range [][]int{nil, channelsLast} {
+		for _, c := range hostCases[:8] {
+			var arrays [3]cputest.Array
+			dtype := []tensor.DType{tensor.Float64, tensor.Float32}[i]
+			dense := func(shape tensor.Shape) tensor.Layout { return tensor.Dense(dtype, shape, order) }
+			for j, layout := range []tensor.Layout{dense(c.x), dense(c.weight), tensor.Dense(dtype, c.weight[:1], nil)} {
+				arrays[j] = cputest.New(layout)
+				for index := range cputest.Indices(layout.Shape) {
+					arrays[j].Set(index, cputest.Float(float64(rng.IntN(31)-15)).To(dtype))
+				}
+			}
+			out, err := c.runInto(t, arrays, dense)
+			out.Check(t, err, func(at []int64) cputest.Value { return cputest.Float(c.exactly(arrays, at)).To(dtype) })
 		}
 	}
 }

@@ -75,7 +75,7 @@ func TestCPULinearOfIntegersIsRoundedOnce(t *testing.T) {
 func TestCPURunsOfSmallProducts(t *testing.T) {
 	rng := cputest.Rand()
 	draw := func() float64 { return float64(rng.IntN(31) - 15) }
-	sizes := [][4]int64{{700, 3, 2, 2}, {30, 1, 1, 70}, {20, 5, 16, 3}, {9, 6, 19, 130}, {2, 7, 150, 2}, {1, 10, 1100, 1}}
+	sizes := [][4]int64{{700, 3, 2, 2}, {30, 1, 1, 70}, {20, 5, 16, 3}, {9, 6, 19, 130}, {2, 7, 150, 2}, {1, 10, 1100, 1}, {11, 1, 7, 43}, {11, 21, 1, 9}}
 	for _, dtype := range tensor.DTypes[3:] {
 		for _, size := range sizes {
 			count, m, n, k := size[0], size[1], size[2], size[3]
