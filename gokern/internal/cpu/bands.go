@@ -7,6 +7,7 @@ const (
 	BandTileElements = 8192
 	BandRows         = 1024
 	sideBySide       = 256 // the rows of a transposed tile, unless they are so short that more fit
+	scatteredRows    = 128 // of a tile whose rows have those of other bands between them, which should find them in the cache
 )
 
 // Bands cuts the rows that lie along an axis into bands of neighbouring rows, and each band into tiles along the axis.
@@ -31,7 +32,11 @@ func NewBands(axis int, arrays ...Array) *Bands {
 	if b.Transposed {
 		cols.cut(BandTileElements / min(rows.size, sideBySide))
 	}
-	rows.cut(min(BandTileElements/cols.extent, BandRows))
+	height := int64(BandRows)
+	if !b.Transposed && g.rowLoop < len(g.loops)-2 {
+		height = scatteredRows
+	}
+	rows.cut(min(BandTileElements/cols.extent, height))
 	b.Count, b.Tiles, b.Height, b.Width = g.count()/cols.steps, cols.steps, rows.extent, cols.extent
 	return b
 }

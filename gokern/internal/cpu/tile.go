@@ -151,7 +151,7 @@ func (g *grid) transposedLoop() int {
 				best, least = i, stride
 			}
 		}
-		if best >= 0 && (len(g.loops) == 2 || g.loops[best].size*g.inner().size >= shortRow) {
+		if best >= 0 && (len(g.loops) == 2 || g.loops[best].size*g.inner().size >= shortRow/2) {
 			return best
 		}
 	}

@@ -31,6 +31,7 @@ type im2col[T vec.Float] struct {
 	height                 int64 // of a block
 	down, across           int64 // the blocks in that product
 	evenPixels, evenStep   int64 // so many of the result's pixels lie so many bytes apart
+	points, pointStep      int64 // the same of x, if its pixels are the matrix's columns as they lie, or else zeros
 }
 
 func newIm2col[T vec.Float](h *hostJob[T]) *im2col[T] {
@@ -40,6 +41,9 @@ func newIm2col[T vec.Float](h *hostJob[T]) *im2col[T] {
 	p.height = ops.CeilDiv(p.outputs, p.down)
 	p.down = ops.CeilDiv(p.outputs, p.height)
 	p.evenPixels, p.evenStep = evenPixels(&h.out)
+	if count, step := evenPixels(&h.x); count >= narrowRow && h.taps() == 1 && h.stride == [2]int64{1, 1} && h.padding == [2]int64{} {
+		p.points, p.pointStep = count, step
+	}
 	p.byChannel = p.pixels <= fewPixels && h.taps() > 1 && h.taps() <= panelTerms/8 && h.filtersLie(nil)
 	return p
 }
@@ -54,7 +58,7 @@ func (p *im2col[T]) block(w *hostWorker[T], number int64) {
 	first, group, top := number/p.down/p.groups*panelPixels, number/p.down%p.groups, number%p.down*p.height
 	output, rows, cols := group*p.outputs+top, min(p.height, p.outputs-top), min(panelPixels, p.pixels-first)
 	filters := matrixOf(p.filters[output*p.terms:], vec.TypeOf[T](), rows, p.terms)
-	for i, at := int64(0), p.resultPixel(first); i < cols && p.narrow(); i++ {
+	for i, at := int64(0), p.resultPixel(first); i < cols && p.narrow() && p.points == 0; i++ {
 		w.windows[i] = p.windowOf(at)
 		p.advance(&at)
 	}
@@ -62,17 +66,17 @@ func (p *im2col[T]) block(w *hostWorker[T], number int64) {
 	if p.byChannel {
 		leaf -= leaf % p.taps()
 	}
-	totals := w.panels.Sum(rows*cols, p.terms, leaf, func(sums []T, term, _ int64) {
+	product := func(term int64) []T {
 		part := filters.Part(0, term, rows, leaf)
-		panel := w.blank(p.x.Type, part.Cols, cols)
-		likeX := magnitude(p.x.Strides[channelAxis]) < magnitude(p.x.Strides[widthAxis]) && p.weight.Shape[channelAxis] >= vec.Square
-		if likeX || cols <= dotPixels {
-			panel.Row, panel.Col = p.x.Type.Size(), part.Cols*p.x.Type.Size()
-		}
-		p.fill(w, panel, group, term, first)
-		patches := panel.Transposed()
-		copy(sums, w.Multiply(p.memory.Scope, cpu.ChooseForBlock(rows, patches), part, patches))
-	})
+		patches := p.panel(w, group, term, part.Cols, first, cols).Transposed()
+		return w.Multiply(p.memory.Scope, cpu.ChooseForBlock(rows, patches), part, patches)
+	}
+	var totals []T
+	if p.terms <= leaf {
+		totals = product(0)
+	} else {
+		totals = w.panels.Sum(rows*cols, p.terms, leaf, func(sums []T, term, _ int64) { copy(sums, product(term)) })
+	}
 	for row := int64(0); row < rows && p.bias.Present(); row++ {
 		run := totals[row*cols:][:cols]
 		vec.Affine(run, run, 0, 1, float64(p.biases[output+row]))
@@ -83,6 +87,31 @@ func (p *im2col[T]) block(w *hostWorker[T], number int64) {
 		to.Col = p.evenStep
 		to.Set(part)
 	}
+}
+
+// panel returns part of a group's matrix of terms by pixels. It lasts until the next call.
+func (p *im2col[T]) panel(w *hostWorker[T], group, term, terms, first, cols int64) cpu.Matrix {
+	ofX := func(at pixel, count int64) cpu.Matrix {
+		m := p.pixelsOf(&p.x, group*p.terms+term, terms, at, 1, count)
+		m.Col = p.pointStep
+		return m
+	}
+	if p.points > 0 && first%p.points+cols <= p.points {
+		return ofX(p.resultPixel(first), cols)
+	}
+	panel := w.blank(p.x.Type, terms, cols)
+	likeX := magnitude(p.x.Strides[channelAxis]) < magnitude(p.x.Strides[widthAxis]) && p.weight.Shape[channelAxis] >= vec.Square
+	if likeX || cols <= dotPixels {
+		panel.Row, panel.Col = p.x.Type.Size(), terms*p.x.Type.Size()
+	}
+	if p.points == 0 {
+		p.fill(w, panel, group, term, first)
+		return panel
+	}
+	for at, part := range p.byRuns(panel, first, p.points) {
+		part.Set(ofX(at, part.Cols))
+	}
+	return panel
 }
 
 // narrow reports whether the result's rows are too short to gather one by one.

@@ -49,6 +49,9 @@ func newPlanes[T vec.Float](h *hostJob[T]) (*planes[T], bool) {
 	if inRuns := (h.stride[1]*h.x.Strides[widthAxis] == size && result[1] >= narrowRow) || (h.x.Strides[channelAxis] == size && channels >= vec.Square); !inRuns && h.terms() >= 64 {
 		most *= 2 // im2col would gather its elements singly
 	}
+	if h.x.Strides[channelAxis] == size && channels >= 32 && (h.taps() <= h.stride[0]*h.stride[1] || p.rows*p.cols < 64) {
+		most = 0 // transposing the channels would not be repaid
+	}
 	if h.terms() > maxTerms || ((channels > 1 || (narrow && h.outputs() > 1)) && (h.taps() == 1 || h.outputs()*run > most*p.rows*p.cols)) {
 		return nil, false
 	}

@@ -29,6 +29,7 @@ var hostCases = []hostCase{
 	{tensor.Shape{2, 7, 12, 9}, tensor.Shape{21, 1, 4, 3}, [2]int64{3, 2}, [2]int64{5, 0}, [2]int64{2, 3}},
 	{tensor.Shape{2, 131, 3, 5}, tensor.Shape{131, 1, 2, 3}, [2]int64{1, 2}, unit, unit},
 	{tensor.Shape{1, 2, 2, 70}, tensor.Shape{50, 2, 2, 2}, unit, unit, unit},
+	{tensor.Shape{3, 6, 23, 10}, tensor.Shape{4, 3, 1, 1}, unit, [2]int64{}, unit},
 	{tensor.Shape{1, 1, 19, 300}, tensor.Shape{1, 1, 2, 2}, unit, unit, unit},
 	{tensor.Shape{1, 2, 1, 4200}, tensor.Shape{2, 1, 1, 3}, [2]int64{1, 2}, [2]int64{0, 2}, unit},
 	{tensor.Shape{1, 42, 8, 9}, tensor.Shape{18, 7, 3, 2}, [2]int64{1, 2}, unit, unit},
@@ -107,7 +108,7 @@ func TestCPUIntegersAreRoundedOnceAndNaNStaysInItsWindows(t *testing.T) {
 func TestCPUDenseLayouts(t *testing.T) {
 	rng := cputest.Rand()
 	for i, order := range [][]int{nil, channelsLast} {
-		for _, c := range hostCases[:8] {
+		for _, c := range hostCases[:9] {
 			var arrays [3]cputest.Array
 			dtype := []tensor.DType{tensor.Float64, tensor.Float32}[i]
 			dense := func(shape tensor.Shape) tensor.Layout { return tensor.Dense(dtype, shape, order) }

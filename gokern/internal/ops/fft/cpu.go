@@ -15,9 +15,15 @@ const grainPoints = 1 << 15
 
 // runCPU transforms one axis at a time, in float64. The first pass goes from x to out, and a second stays there.
 func (j job) runCPU(out, x cpu.Array) error {
-	for i, axis := range j.axes {
+	axes := j.axes
+	if len(axes) == 2 { // a transform of one point changes nothing
+		if i := slices.IndexFunc(axes, func(axis int) bool { return j.lengths[axis] == 1 && x.Shape[axis] == 1 }); i >= 0 && j.kind == ops.ComplexToComplex {
+			axes = axes[1-i:][:1]
+		}
+	}
+	for i, axis := range axes {
 		to, from := out, x
-		for _, later := range j.axes[i+1:] { // its padding is left to its own pass
+		for _, later := range axes[i+1:] { // its padding is left to its own pass
 			kept := min(x.Shape[later], out.Shape[later])
 			to, from = to.Slice(later, 0, kept), from.Slice(later, 0, kept)
 		}

@@ -2,10 +2,12 @@ package scan
 
 import (
 	"sync"
+	"unsafe"
 
 	"gokern/gokern/internal/cpu"
 	"gokern/gokern/internal/cpu/vec"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
 )
 
 // coresPerBand is how many it takes for a band to be done sooner by summing each tile twice, side by side.
@@ -13,7 +15,7 @@ const coresPerBand = 3
 
 const (
 	leastSideBySide = 16 // rows fill enough of a vector to be summed together
-	tinyRow         = 6  // costs more to start than to transpose
+	tinyRow         = 2  // costs more to start than to transpose
 )
 
 func (j job) onCPU(m ops.Memory) error {
@@ -91,31 +93,43 @@ func (p pass[T]) scan(w *worker[T], carries []T, band, tile int64, write bool) {
 		}
 		return
 	}
-	run := w.converter.Read(w.run[:], x)
-	for row, carry := range carries[:x.Rows] {
-		start := int64(row) * x.Cols
-		carries[row] = scanRow(w.run[start:], run[start:][:x.Cols], carry, p.exclusive)
-	}
-	if write {
-		w.converter.Store(parts[1], w.run[:])
+	switch out := parts[1]; {
+	case write && out.Type == x.Type && x.Type == tensor.Float32:
+		scanRows[float32](out.Span, x.Span, x.Cols, carries[:x.Rows], p.exclusive)
+	case write && out.Type == x.Type && x.Type == vec.TypeOf[T]():
+		scanRows[T](out.Span, x.Span, x.Cols, carries[:x.Rows], p.exclusive)
+	default:
+		const size = 8
+		run := cpu.Span{Data: unsafe.Pointer(&w.converter.Load(w.run[:], x)[0]), Row: x.Cols * size, Col: size}
+		if scanRows[T](run, run, x.Cols, carries[:x.Rows], p.exclusive); write {
+			w.converter.Store(out, w.run[:])
+		}
 	}
 }
 
-// scanRow returns the next carry. As a function of its own, it keeps the sum in a register.
+// scanRows takes rows of S, one for each carry, where they lie.
+func scanRows[S vec.Number, T wide](out, x cpu.Span, cols int64, carries []T, exclusive bool) {
+	for row, carry := range carries {
+		carries[row] = scanRow[S](out.At(int64(row), 0), x.At(int64(row), 0), out.Col, x.Col, cols, carry, exclusive)
+	}
+}
+
+// scanRow returns the next carry. As a function of its own, it keeps its numbers in registers.
 //
 //go:noinline
-func scanRow[T wide](results, terms []T, carry T, exclusive bool) T {
+func scanRow[S vec.Number, T wide](results, terms unsafe.Pointer, resultStep, termStep, count int64, carry T, exclusive bool) T {
 	var sum T
-	if results = results[:len(terms)]; exclusive {
-		for i, term := range terms {
-			results[i] = carry + sum
+	if exclusive {
+		for i := range count {
+			term := T(*(*S)(unsafe.Add(terms, i*termStep)))
+			*(*S)(unsafe.Add(results, i*resultStep)) = S(carry + sum)
 			sum += term
 		}
 		return carry + sum
 	}
-	for i, term := range terms {
-		sum += term
-		results[i] = carry + sum
+	for i := range count {
+		sum += T(*(*S)(unsafe.Add(terms, i*termStep)))
+		*(*S)(unsafe.Add(results, i*resultStep)) = S(carry + sum)
 	}
 	return carry + sum
 }

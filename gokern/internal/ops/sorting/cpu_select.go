@@ -24,14 +24,17 @@ func (s *sorter[K, I]) selectRow(p pass) {
 		for i := lo; i < hi; i++ {
 			if key := keys.of(*(*K)(x.At(row, i))); key < last || i < room {
 				s.items[count] = item[K, I]{key, I(i)}
-				if count++; count == room {
+				if count++; count == room && room < p.length {
 					count, last = p.kept, s.keepBest(count, p.kept)
 				}
 			}
 		}
 	}
-	s.keepBest(count, p.kept)
-	s.items, s.spare = s.items[:p.kept], s.spare[:p.kept]
+	if count > 2*p.kept {
+		s.keepBest(count, p.kept)
+		count = p.kept
+	}
+	s.items, s.spare = s.items[:count], s.spare[:count]
 	s.sortItems()
 	for lo, hi := range cpu.Steps(s.scope, p.kept) {
 		s.store(0, lo, hi)
