@@ -10,6 +10,8 @@ const (
 	scatteredRows    = 128 // of a tile whose rows have those of other bands between them, which should find them in the cache
 )
 
+const bandArrays = 3
+
 // Bands cuts the rows that lie along an axis into bands of neighbouring rows, and each band into tiles along the axis.
 // It is for operations that visit a row in their own order. The cuts depend on the layouts alone.
 type Bands struct {
@@ -21,7 +23,7 @@ type Bands struct {
 	types []tensor.DType
 }
 
-// NewBands cuts arrays that broadcast to the shape of the first. One with nil Data only keeps its place in the list.
+// NewBands cuts up to three arrays that broadcast to the shape of the first. One with nil Data only keeps its place in the list.
 func NewBands(axis int, arrays ...Array) *Bands {
 	g := newRowGrid(arrays, axis)
 	b := &Bands{grid: g, Transposed: g.transposedLoop() >= 0}
@@ -45,11 +47,12 @@ func NewBands(axis int, arrays ...Array) *Bands {
 func (b *Bands) Scope() *Scope { return b.grid.scope }
 
 // Tile returns each array's part of a tile.
-func (b *Bands) Tile(band, number int64) (parts [1 + MaxInputs]Matrix) {
+func (b *Bands) Tile(band, number int64) (parts [bandArrays]Matrix) {
 	var tile Tile
 	b.grid.locate(band*b.Tiles+number, &tile)
 	for i, t := range b.types {
-		parts[i] = Matrix{tile.Spans[i], t, tile.Rows, tile.Cols}
+		m, span := &parts[i], &tile.Spans[i] // field by field, since copying what was just written stalls
+		m.Data, m.Row, m.Col, m.Type, m.Rows, m.Cols = span.Data, span.Row, span.Col, t, tile.Rows, tile.Cols
 	}
 	return parts
 }

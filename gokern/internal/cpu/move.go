@@ -16,6 +16,9 @@ const strideRun = 128
 
 // move copies a rectangle of elements of the given size, bit for bit.
 func move(dst, src Span, rows, cols, size int64) {
+	if dst.Row == cols*dst.Col && src.Row == cols*src.Col { // the rows are one
+		rows, cols = 1, rows*cols
+	}
 	if dst.Col == size && cols >= shortLoop {
 		switch src.Col {
 		case size:

@@ -15,7 +15,8 @@ const (
 	// The others are for so few rows that packing b would cost more than it saves. They read b once, as it lies.
 	ByDot
 	ByAxpy
-	ByStrips // for rows of the result that are too short for an axpy
+	// ByStrips keeps four rows of 64 bytes in registers. It suits results too narrow for an axpy, and very few terms.
+	ByStrips
 )
 
 const (
@@ -201,12 +202,15 @@ func (w *Multiplier[T]) addDots(acc []T, pitch int64, a, b Matrix) {
 
 func (w *Multiplier[T]) addStrips(acc []T, pitch int64, a, b Matrix) {
 	size, count := int64(unsafe.Sizeof(T(0))), int64(len(acc))
-	left, right := w.withRuns(&w.a, a), w.withRuns(&w.b, b.Transposed())
+	left, right := a.Span, w.withRuns(&w.b, b.Transposed())
+	if a.Type != vec.TypeOf[T]() {
+		left = w.withRuns(&w.a, a)
+	}
 	room := w.spare.Take(2 * (count + vec.SmallStripBytes))
 	step, chain := room[:count], room[count+vec.SmallStripBytes:][:count]
 	for first, sums := int64(0), step; first < a.Cols; first, sums = first+vec.SmallDepth, chain {
 		vec.SmallProducts[T](vec.Batch{Data: unsafe.Pointer(&sums[0]), Row: pitch * size},
-			vec.Batch{Data: left.At(0, first), Row: left.Row, Col: size}, vec.Batch{Data: right.At(first, 0), Row: right.Row},
+			vec.Batch{Data: left.At(0, first), Row: left.Row, Col: left.Col}, vec.Batch{Data: right.At(first, 0), Row: right.Row},
 			1, a.Rows, pitch, min(a.Cols-first, vec.SmallDepth))
 		if first > 0 {
 			vec.Add(step, step, chain)

@@ -14,6 +14,7 @@ const MaxInputs = 6
 const (
 	tileElements   = 2048    // a few float32 buffers of this length fit the first-level cache
 	shortRow       = 256     // a shorter row does not repay the cost of a tile of its own
+	tinyTile       = 192     // nor does a smaller tile repay being transposed
 	transposedRows = 32      // enough to use whole cache lines of a transposed operand
 	grainElements  = 1 << 17 // streaming fewer takes about as long as waking a thread
 )
@@ -151,7 +152,7 @@ func (g *grid) transposedLoop() int {
 				best, least = i, stride
 			}
 		}
-		if best >= 0 && (len(g.loops) == 2 || g.loops[best].size*g.inner().size >= shortRow/2) {
+		if best >= 0 && (len(g.loops) == 2 || g.loops[best].size*g.inner().size >= tinyTile) {
 			return best
 		}
 	}
@@ -198,10 +199,12 @@ func (g *grid) locate(number int64, tile *Tile) {
 	}
 	for i := len(g.loops) - 1; i >= 0; i-- {
 		l := &g.loops[i]
-		start := number % l.steps * l.extent
-		number /= l.steps
-		for array := range spans {
-			spans[array].Data = unsafe.Add(spans[array].Data, start*l.strides[array])
+		var start int64
+		if l.steps > 1 {
+			start, number = number%l.steps*l.extent, number/l.steps
+			for array := range spans {
+				spans[array].Data = unsafe.Add(spans[array].Data, start*l.strides[array])
+			}
 		}
 		switch extent := min(l.extent, l.size-start); i {
 		case len(g.loops) - 1:

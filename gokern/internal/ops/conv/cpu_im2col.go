@@ -26,6 +26,7 @@ const (
 // panel at a time. Pixels are numbered through the whole batch, and terms by tap and then by channel, unless byChannel.
 type im2col[T vec.Float] struct {
 	*hostJob[T]
+	byPixel                bool // the product is transposed, since the result has its channels last and the sums are too short to hide transposing it
 	byChannel              bool
 	outputs, terms, pixels int64 // of one group's product
 	height                 int64 // of a block
@@ -44,6 +45,7 @@ func newIm2col[T vec.Float](h *hostJob[T]) *im2col[T] {
 	if count, step := evenPixels(&h.x); count >= narrowRow && h.taps() == 1 && h.stride == [2]int64{1, 1} && h.padding == [2]int64{} {
 		p.points, p.pointStep = count, step
 	}
+	p.byPixel = h.out.Strides[channelAxis] == h.out.Type.Size() && p.terms <= 64 && p.outputs >= cpu.TileCols[T]()/2
 	p.byChannel = p.pixels <= fewPixels && h.taps() > 1 && h.taps() <= panelTerms/8 && h.filtersLie(nil)
 	return p
 }
@@ -66,6 +68,15 @@ func (p *im2col[T]) block(w *hostWorker[T], number int64) {
 	if p.byChannel {
 		leaf -= leaf % p.taps()
 	}
+	if p.byPixel && cols > dotPixels {
+		patches := p.panel(w, group, 0, p.terms, first, cols).Transposed()
+		totals := w.Multiply(p.memory.Scope, cpu.ByStrips, patches, filters)
+		for i := int64(0); i < cols && p.bias.Present(); i++ {
+			vec.Add(totals[i*rows:][:rows], totals[i*rows:], p.biases[output:])
+		}
+		p.store(w.rounded(totals, p.out.Type, cols, rows).Transposed(), output, first)
+		return
+	}
 	product := func(term int64) []T {
 		part := filters.Part(0, term, rows, leaf)
 		patches := p.panel(w, group, term, part.Cols, first, cols).Transposed()
@@ -81,9 +92,13 @@ func (p *im2col[T]) block(w *hostWorker[T], number int64) {
 		run := totals[row*cols:][:cols]
 		vec.Affine(run, run, 0, 1, float64(p.biases[output+row]))
 	}
-	result := w.rounded(totals, p.out.Type, rows, cols)
+	p.store(w.rounded(totals, p.out.Type, rows, cols), output, first)
+}
+
+// store copies a matrix of outputs by pixels to the result.
+func (p *im2col[T]) store(result cpu.Matrix, output, first int64) {
 	for at, part := range p.byRuns(result, first, p.evenPixels) {
-		to := p.pixelsOf(&p.out, output, rows, at, 1, part.Cols)
+		to := p.pixelsOf(&p.out, output, part.Rows, at, 1, part.Cols)
 		to.Col = p.evenStep
 		to.Set(part)
 	}

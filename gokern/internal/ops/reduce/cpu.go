@@ -117,7 +117,7 @@ func (p *pass[T]) run() error {
 		}
 		// Only among zeros and NaNs does it show which of several equal extremes was the first.
 		results := fold(p.name == "argmax")
-		if p.floats && (p.name == "amax" || p.name == "amin") && mayHoldZeroOrNaN(results.values) {
+		if p.floats && (p.name == "amax" || p.name == "amin") && mayHoldZeroOrNaN(results.values, w.x[:]) {
 			return fold(true)
 		}
 		return results

@@ -8,14 +8,11 @@ import (
 
 func isNaN[T vec.Number](value T) bool { return math.IsNaN(float64(value)) }
 
-// mayHoldZeroOrNaN takes one predictable branch for each value. It counts a tiny one as zero.
-func mayHoldZeroOrNaN[T vec.Number](values []T) bool {
-	for _, value := range values {
-		if !(value*value > 0) {
-			return true
-		}
-	}
-	return false
+// mayHoldZeroOrNaN counts a tiny value as zero.
+func mayHoldZeroOrNaN[T vec.Number](values, spare []T) bool {
+	vec.Mul(spare[:len(values)], values, values)
+	least := vec.Least(spare[:len(values)])
+	return least == 0 || isNaN(least)
 }
 
 // extreme returns the place of the first NaN, or else of the first of the greatest or least values.

@@ -13,10 +13,8 @@ import (
 // coresPerBand is how many it takes for a band to be done sooner by summing each tile twice, side by side.
 const coresPerBand = 3
 
-const (
-	leastSideBySide = 16 // rows fill enough of a vector to be summed together
-	tinyRow         = 2  // costs more to start than to transpose
-)
+// leastSideBySide rows fill enough of a vector to be summed together.
+const leastSideBySide = 16
 
 func (j job) onCPU(m ops.Memory) error {
 	return cumsumCPU(m.Array(j.out), m.Array(j.x), j.axis, j.exclusive)
@@ -87,7 +85,7 @@ func (p pass[T]) reduceThenScan() error {
 func (p pass[T]) scan(w *worker[T], carries []T, band, tile int64, write bool) {
 	parts := p.Tile(band, tile)
 	x := parts[0]
-	if (p.Transposed || x.Cols <= tinyRow) && x.Rows >= leastSideBySide {
+	if (p.Transposed || x.Cols == 1) && x.Rows >= leastSideBySide {
 		if results := p.scanSideBySide(w, carries[:x.Rows], x.Transposed()); write {
 			w.converter.Store(parts[1].Transposed(), results)
 		}
@@ -109,8 +107,28 @@ func (p pass[T]) scan(w *worker[T], carries []T, band, tile int64, write bool) {
 
 // scanRows takes rows of S, one for each carry, where they lie.
 func scanRows[S vec.Number, T wide](out, x cpu.Span, cols int64, carries []T, exclusive bool) {
+	size := int64(unsafe.Sizeof(S(0)))
+	if count := len(carries) * int(cols); !exclusive && x.Col == size && x.Row == cols*size && out.Col == size && out.Row == x.Row {
+		scanDense(vec.View[S](out.Data, count), vec.View[S](x.Data, count), int(cols), carries)
+		return
+	}
 	for row, carry := range carries {
 		carries[row] = scanRow[S](out.At(int64(row), 0), x.At(int64(row), 0), out.Col, x.Col, cols, carry, exclusive)
+	}
+}
+
+// scanDense is scanRows for rows that follow one another, which may be too short for a call each.
+//
+//go:noinline
+func scanDense[S vec.Number, T wide](results, terms []S, cols int, carries []T) {
+	i, results := 0, results[:len(terms)]
+	for row, carry := range carries {
+		var sum T
+		for end := i + cols; i < end; i++ {
+			sum += T(terms[i])
+			results[i] = S(carry + sum)
+		}
+		carries[row] = carry + sum
 	}
 }
 
