@@ -15,11 +15,14 @@ const (
 	// The others are for so few rows that packing b would cost more than it saves. They read b once, as it lies.
 	ByDot
 	ByAxpy
+	// ByStrips keeps four rows of 64 bytes in registers. It suits results too narrow for an axpy, and very few terms.
+	ByStrips
 )
 
 const (
-	SkinnyRows  = 4  // the most that are multiplied without packing
-	shortVector = 32 // a shorter run does not repay a call of its own
+	SkinnyRows = 4   // the most that are multiplied without packing
+	ShortDot   = 8   // a shorter one fills no vector
+	shortAxpy  = 128 // a shorter run does not repay a call of its own
 
 	// Long sums stay accurate because each step of k is summed from zero, the steps of a leaf are added one after
 	// another, and the leaves as a tree.
@@ -37,10 +40,25 @@ func ChooseMethod(rows int64, b Matrix) Method {
 	switch {
 	case rows > SkinnyRows:
 		return ByMicrokernel
-	case b.Rows >= shortVector && (b.Cols < shortVector || abs(b.Row) < abs(b.Col)):
-		return ByAxpy
+	case b.Rows == 1 || (b.Cols >= ShortDot && abs(b.Row) >= abs(b.Col)):
+		return ByDot
+	case b.Rows < shortAxpy:
+		return ByStrips
 	}
-	return ByDot
+	return ByAxpy
+}
+
+// ChooseForBlock is [ChooseMethod] for a product that is one block, whose packing no other shares.
+func ChooseForBlock(rows int64, b Matrix) Method {
+	const fewForDots, fewForStrips, widestStrips = 12, 24, 256
+	method, size := ChooseMethod(rows, b), b.Type.Size()
+	switch {
+	case method == ByMicrokernel && b.Col == size && b.Cols >= ShortDot && min(rows, b.Rows) <= fewForDots:
+		return ByDot
+	case b.Row == size && b.Rows > 1 && b.Rows*min(b.Cols, tileK) <= widestStrips*tileK && min(rows, b.Cols) <= fewForStrips:
+		return ByStrips
+	}
+	return method
 }
 
 // TileCols returns the width of the tiles of [ByMicrokernel].
@@ -68,8 +86,8 @@ func (b *Buffer[T]) Zeros(n int64) []T {
 // Multiplier multiplies blocks. It serves one goroutine, and keeps a few megabytes at most.
 type Multiplier[T vec.Float] struct {
 	Converter[T]
-	a, b, spare Buffer[T]
-	acc         Tree[T]
+	a, b, spare, all Buffer[T]
+	acc              Tree[T]
 }
 
 // Multiply returns a bᵀ, row after row. It lasts until the next call.
@@ -80,6 +98,8 @@ func (w *Multiplier[T]) Multiply(s *Scope, how Method, a, b Matrix) []T {
 		pitch, height, step = roundUp(b.Rows, TileCols[T]()), roundUp(a.Rows, vec.TileRows), (*Multiplier[T]).addTiles
 	case ByDot:
 		k, step = dotK, (*Multiplier[T]).addDots
+	case ByStrips:
+		step = (*Multiplier[T]).addStrips
 	}
 	acc := w.acc.Sum(height*pitch, a.Cols, leafSteps*k, func(acc []T, lo, hi int64) {
 		for start := lo; start < hi; start += k {
@@ -91,6 +111,36 @@ func (w *Multiplier[T]) Multiply(s *Scope, how Method, a, b Matrix) []T {
 		copy(acc[row*b.Rows:], acc[row*pitch:][:b.Rows])
 	}
 	return acc[:a.Rows*b.Rows]
+}
+
+// MultiplyEach is Multiply for count products, whose results follow one another. a holds the first operands one below the
+// other, and each b lies next bytes after the last.
+func (w *Multiplier[T]) MultiplyEach(s *Scope, how Method, a, b Matrix, count, next int64) []T {
+	if count == 1 {
+		return w.Multiply(s, how, a, b)
+	}
+	height, size, k := a.Rows/count, int64(unsafe.Sizeof(T(0))), a.Cols
+	all := w.all.Take(a.Rows*b.Rows + vec.SmallStripBytes)[:a.Rows*b.Rows]
+	switch {
+	case k > 0 && how == ByDot && HasRuns[T](b) && k <= dotK:
+		clear(all)
+		rows := w.withRuns(&w.a, a)
+		for i := range count {
+			for row := i * height; row < (i+1)*height; row++ {
+				vec.AddDots(all[row*b.Rows:][:b.Rows], vec.View[T](rows.At(row, 0), int(k)), unsafe.Add(b.Data, i*next), int(b.Row))
+			}
+		}
+	case k > 0 && how == ByStrips && HasRuns[T](a) && HasRuns[T](b.Transposed()) && k <= vec.SmallDepth:
+		vec.SmallProducts[T](vec.Batch{Data: unsafe.Pointer(&all[0]), Next: height * b.Rows * size, Row: b.Rows * size},
+			vec.Batch{Data: a.Data, Next: height * a.Row, Row: a.Row, Col: size}, vec.Batch{Data: b.Data, Next: next, Row: b.Col},
+			count, height, b.Rows, k)
+	default:
+		for i, first := int64(0), b.Data; i < count; i++ {
+			b.Data = unsafe.Add(first, i*next)
+			copy(all[i*height*b.Rows:], w.Multiply(s, how, a.Part(i*height, 0, height, k), b))
+		}
+	}
+	return all
 }
 
 // addTiles computes whole tiles. What lies beyond the block's edges is never looked at.
@@ -126,22 +176,47 @@ func (w *Multiplier[T]) pack(m Matrix) []T {
 	return panels
 }
 
+// withRuns returns a matrix whose rows are runs of T: m itself if it can.
+func (w *Multiplier[T]) withRuns(buffer *Buffer[T], m Matrix) Span {
+	if HasRuns[T](m) {
+		return m.Span
+	}
+	size := int64(unsafe.Sizeof(T(0)))
+	return Span{unsafe.Pointer(&w.Load(buffer.Take(m.Rows*m.Cols), m)[0]), m.Cols * size, size}
+}
+
 func (w *Multiplier[T]) addDots(acc []T, pitch int64, a, b Matrix) {
 	k := a.Cols
-	rows, group := w.Read(w.a.Take(a.Rows*k), a), max(groupElements/k, 1)
-	if k >= 4*shortVector && b.Col == b.Type.Size() {
-		group = 1 // a single row is read in place whatever the pitch
+	rows, group := w.withRuns(&w.a, a), max(groupElements/k, 1)
+	if group > 1 {
+		group = roundUp(group, 4)
 	}
-	buffer := w.b.Take(group * k)
 	for first := int64(0); first < b.Rows; first += group {
 		part := b.Part(first, 0, group, k)
-		run := w.Read(buffer, part)
-		for col := range part.Rows {
-			for row := range a.Rows {
-				acc[row*pitch+first+col] += vec.Dot(rows[row*k:][:k], run[col*k:])
-			}
+		runs := w.withRuns(&w.b, part)
+		for row := range a.Rows {
+			vec.AddDots(acc[row*pitch+first:][:part.Rows], vec.View[T](rows.At(row, 0), int(k)), runs.Data, int(runs.Row))
 		}
 	}
+}
+
+func (w *Multiplier[T]) addStrips(acc []T, pitch int64, a, b Matrix) {
+	size, count := int64(unsafe.Sizeof(T(0))), int64(len(acc))
+	left, right := a.Span, w.withRuns(&w.b, b.Transposed())
+	if a.Type != vec.TypeOf[T]() {
+		left = w.withRuns(&w.a, a)
+	}
+	room := w.spare.Take(2 * (count + vec.SmallStripBytes))
+	step, chain := room[:count], room[count+vec.SmallStripBytes:][:count]
+	for first, sums := int64(0), step; first < a.Cols; first, sums = first+vec.SmallDepth, chain {
+		vec.SmallProducts[T](vec.Batch{Data: unsafe.Pointer(&sums[0]), Row: pitch * size},
+			vec.Batch{Data: left.At(0, first), Row: left.Row, Col: left.Col}, vec.Batch{Data: right.At(first, 0), Row: right.Row},
+			1, a.Rows, pitch, min(a.Cols-first, vec.SmallDepth))
+		if first > 0 {
+			vec.Add(step, step, chain)
+		}
+	}
+	vec.Add(acc, acc, step)
 }
 
 func (w *Multiplier[T]) addAxpys(acc []T, pitch int64, a, b Matrix) {

@@ -40,17 +40,30 @@ var avx2 = routines{
 		},
 		tensor.Float64: {tensor.Uint8: f64ToU8, tensor.Float32: f64ToF32},
 	},
+	fill:        fill,
 	mix:         mixPixels,
 	affine:      [typeCount]affineRoutine{tensor.Float32: affineF32, tensor.Float64: affineF64},
-	max:         [typeCount]maxRoutine{tensor.Float32: maxF32, tensor.Float64: maxF64},
-	moments:     momentsF32,
+	max:         [typeCount]reduceRoutine{tensor.Float32: maxF32, tensor.Float64: maxF64},
+	sum:         [typeCount]reduceRoutine{tensor.Float32: sumF32, tensor.Float64: sumF64},
+	greatest:    [typeCount]reduceRoutine{tensor.Float32: greatestF32, tensor.Float64: greatestF64},
+	least:       [typeCount]reduceRoutine{tensor.Float32: leastF32, tensor.Float64: leastF64},
+	moments:     [typeCount]momentsRoutine{tensor.Float32: momentsF32, tensor.Float64: momentsF64},
 	compensated: compensatedMomentsF64,
 	transpose:   [9]squaresRoutine{2: transpose16, 4: transpose32, 8: transpose64},
 	dot:         [typeCount]dotRoutine{tensor.Float32: dotF32, tensor.Float64: dotF64},
+	dots:        [typeCount]dotsRoutine{tensor.Float32: dotsF32, tensor.Float64: dotsF64},
 	addScaled:   [typeCount]scaledRoutine{tensor.Float32: addScaledF32, tensor.Float64: addScaledF64},
 	addTaps:     [typeCount]tapsRoutine{tensor.Float32: addTapsF32, tensor.Float64: addTapsF64},
+	weightedSum: [typeCount]weightedSumRoutine{tensor.Float32: weightedSumF32, tensor.Float64: weightedSumF64},
 	product:     [typeCount]productRoutine{tensor.Float32: productF32, tensor.Float64: productF64},
 	small:       [typeCount]func(smallStrip){tensor.Float32: smallF32, tensor.Float64: smallF64},
+
+	maxOfRows:     [typeCount]maxOfRowsRoutine{tensor.Float32: maxOfRowsF32, tensor.Float64: maxOfRowsF64},
+	momentsOfRows: [typeCount]momentsOfRowsRoutine{tensor.Float32: momentsOfRowsF32, tensor.Float64: momentsOfRowsF64},
+	affineRows:    [typeCount]affineRowsRoutine{tensor.Float32: affineRowsF32, tensor.Float64: affineRowsF64},
+	inverseRoots:  inverseRoots,
+	dequantize:    [typeCount]dequantizeRoutine{tensor.Float32: dequantizeF32, tensor.Float64: dequantizeF64},
+	splitNibbles:  splitNibbles,
 
 	butterflies: [6]passRoutine{0: radixOdd, 2: radix2, 3: radix3, 4: radix4, 5: radix5},
 	mulComplex:  mulComplex,
@@ -59,6 +72,7 @@ var avx2 = routines{
 	scatter:     [typeCount]signalsRoutine{tensor.Float32: scatterF32, tensor.Float64: scatterF64},
 
 	exp:          [typeCount]unaryRoutine{tensor.Float32: expF32, tensor.Float64: expF64},
+	log:          logF64,
 	gelu:         [typeCount]unaryRoutine{tensor.Float32: geluF32, tensor.Float64: geluF64},
 	geluTanh:     [typeCount]unaryRoutine{tensor.Float32: geluTanhF32, tensor.Float64: geluTanhF64},
 	biasGelu:     [typeCount]binaryRoutine{tensor.Float32: biasGeluF32, tensor.Float64: biasGeluF64},
@@ -101,13 +115,22 @@ func f32ToF64(dst, a unsafe.Pointer, n int) int
 func f64ToU8(dst, a unsafe.Pointer, n int) int
 func f64ToF32(dst, a unsafe.Pointer, n int) int
 
+func fill(dst unsafe.Pointer, bytes int, pattern uint64)
+
 func mixPixels(dst, pixels unsafe.Pointer, n, step int, m *Mix) int
 
 func affineF32(dst, a unsafe.Pointer, n int, shift, factor, offset float64) int
 func affineF64(dst, a unsafe.Pointer, n int, shift, factor, offset float64) int
 func maxF32(a unsafe.Pointer, n int) (done int, most float64)
 func maxF64(a unsafe.Pointer, n int) (done int, most float64)
+func sumF32(a unsafe.Pointer, n int) (done int, found float64)
+func sumF64(a unsafe.Pointer, n int) (done int, found float64)
+func greatestF32(a unsafe.Pointer, n int) (done int, found float64)
+func greatestF64(a unsafe.Pointer, n int) (done int, found float64)
+func leastF32(a unsafe.Pointer, n int) (done int, found float64)
+func leastF64(a unsafe.Pointer, n int) (done int, found float64)
 func momentsF32(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
+func momentsF64(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
 
 // compensatedF64 sets each lane's sum, its squares, and what the two have lost.
 //
@@ -119,16 +142,32 @@ func compensatedMomentsF64(a unsafe.Pointer, n int, centre float64) (done int, l
 	return done, lanes
 }
 
+func maxOfRowsF32(a unsafe.Pointer, rows, cols int, most *float64)
+func maxOfRowsF64(a unsafe.Pointer, rows, cols int, most *float64)
+func momentsOfRowsF32(a unsafe.Pointer, rows, cols int, sums, squares *float64, centre perRow)
+func momentsOfRowsF64(a unsafe.Pointer, rows, cols int, sums, squares *float64, centre perRow)
+func affineRowsF32(a unsafe.Pointer, rows, cols int, dst unsafe.Pointer, shift, factor, offset perRow)
+func affineRowsF64(a unsafe.Pointer, rows, cols int, dst unsafe.Pointer, shift, factor, offset perRow)
+func inverseRoots(a unsafe.Pointer, n int, divisor, offset float64) int
+
+func dequantizeF32(dst, codes, zeros, scales, starts unsafe.Pointer, lines int)
+func dequantizeF64(dst, codes, zeros, scales, starts unsafe.Pointer, lines int)
+func splitNibbles(even, odd, src unsafe.Pointer, n int) int
+
 func transpose16(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
 func transpose32(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
 func transpose64(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
 
 func dotF32(a, b unsafe.Pointer, n int) (done int, sum float64)
 func dotF64(a, b unsafe.Pointer, n int) (done int, sum float64)
+func dotsF32(dst, a, b unsafe.Pointer, pitch, rows, bytes int, mask *int32)
+func dotsF64(dst, a, b unsafe.Pointer, pitch, rows, bytes int, mask *int32)
 func addScaledF32(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
 func addScaledF64(dst, a, b, c, d unsafe.Pointer, n int, p, q, r, s float64) int
 func addTapsF32(dst, src, starts, factors unsafe.Pointer, taps, bytes int)
 func addTapsF64(dst, src, starts, factors unsafe.Pointer, taps, bytes int)
+func weightedSumF32(dst, base, runs, weights unsafe.Pointer, count, pitch, bytes int, shift int64)
+func weightedSumF64(dst, base, runs, weights unsafe.Pointer, count, pitch, bytes int, shift int64)
 func productF32(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 func productF64(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, depth int) (columns int)
 func smallF32(strip smallStrip)
@@ -138,6 +177,7 @@ func wideProductF64(c unsafe.Pointer, cPitch int, a, b unsafe.Pointer, bPitch, d
 
 func expF32(dst, a unsafe.Pointer, n int) int
 func expF64(dst, a unsafe.Pointer, n int) int
+func logF64(dst, a unsafe.Pointer, n int) int
 func geluF32(dst, a unsafe.Pointer, n int) int
 func geluF64(dst, a unsafe.Pointer, n int) int
 func geluTanhF32(dst, a unsafe.Pointer, n int) int

@@ -54,7 +54,7 @@ type (
 	binaryRoutine  func(dst, a, b unsafe.Pointer, n int) int
 	ternaryRoutine func(dst, a, b, c unsafe.Pointer, n int) int
 	affineRoutine  func(dst, a unsafe.Pointer, n int, shift, factor, offset float64) int
-	maxRoutine     func(a unsafe.Pointer, n int) (done int, most float64)
+	reduceRoutine  func(a unsafe.Pointer, n int) (done int, found float64)
 	momentsRoutine func(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
 	squaresRoutine func(dst, src unsafe.Pointer, n, dstPitch, srcPitch, dstStep, srcStep int64) int64
 	dotRoutine     func(a, b unsafe.Pointer, n int) (done int, sum float64)
@@ -65,24 +65,45 @@ type (
 	signalsRoutine func(block, signals unsafe.Pointer, line int64, loops *[2]loop, re, im float64)
 )
 
+// These handle all that they are given.
+type (
+	maxOfRowsRoutine     func(a unsafe.Pointer, rows, cols int, most *float64)
+	momentsOfRowsRoutine func(a unsafe.Pointer, rows, cols int, sums, squares *float64, centre perRow)
+	affineRowsRoutine    func(a unsafe.Pointer, rows, cols int, dst unsafe.Pointer, shift, factor, offset perRow)
+	dequantizeRoutine    func(dst, codes, zeros, scales, starts unsafe.Pointer, lines int)
+	weightedSumRoutine   func(dst, base, runs, weights unsafe.Pointer, count, pitch, bytes int, shift int64)
+	dotsRoutine          func(dst, a, b unsafe.Pointer, pitch, rows, bytes int, mask *int32)
+)
+
 // routines is the assembly for one instruction set, by element type. Any entry may be nil.
 type routines struct {
-	add, mul    [typeCount]binaryRoutine
-	maximum     [typeCount]binaryRoutine
-	minimum     [typeCount]binaryRoutine
-	fma, mulAdd [typeCount]ternaryRoutine
-	convert     [typeCount][typeCount]unaryRoutine // by source type, then destination type
-	mix         func(dst, pixels unsafe.Pointer, n, step int, m *Mix) int
-	affine      [typeCount]affineRoutine
-	max         [typeCount]maxRoutine
-	moments     momentsRoutine // for float32
-	compensated func(a unsafe.Pointer, n int, centre float64) (done int, lanes [4][4]float64)
-	transpose   [9]squaresRoutine // by the element's size
-	dot         [typeCount]dotRoutine
-	addScaled   [typeCount]scaledRoutine
-	addTaps     [typeCount]tapsRoutine
-	product     [typeCount]productRoutine
-	small       [typeCount]func(smallStrip)
+	add, mul             [typeCount]binaryRoutine
+	maximum              [typeCount]binaryRoutine
+	minimum              [typeCount]binaryRoutine
+	fma, mulAdd          [typeCount]ternaryRoutine
+	convert              [typeCount][typeCount]unaryRoutine // by source type, then destination type
+	fill                 func(dst unsafe.Pointer, bytes int, pattern uint64)
+	mix                  func(dst, pixels unsafe.Pointer, n, step int, m *Mix) int
+	affine               [typeCount]affineRoutine
+	max                  [typeCount]reduceRoutine
+	sum, greatest, least [typeCount]reduceRoutine
+	moments              [typeCount]momentsRoutine
+	compensated          func(a unsafe.Pointer, n int, centre float64) (done int, lanes [4][4]float64)
+	transpose            [9]squaresRoutine // by the element's size
+	dot                  [typeCount]dotRoutine
+	dots                 [typeCount]dotsRoutine
+	addScaled            [typeCount]scaledRoutine
+	addTaps              [typeCount]tapsRoutine
+	weightedSum          [typeCount]weightedSumRoutine
+	product              [typeCount]productRoutine
+	small                [typeCount]func(smallStrip)
+
+	maxOfRows     [typeCount]maxOfRowsRoutine
+	momentsOfRows [typeCount]momentsOfRowsRoutine
+	affineRows    [typeCount]affineRowsRoutine
+	inverseRoots  func(a unsafe.Pointer, n int, divisor, offset float64) int
+	dequantize    [typeCount]dequantizeRoutine
+	splitNibbles  binaryRoutine
 
 	butterflies     [6]passRoutine // by radix; the first takes any odd one
 	mulComplex      func(dst, a, b unsafe.Pointer, n int, sign float64) int
@@ -92,6 +113,7 @@ type routines struct {
 	// These approximate, and so handle all n elements: otherwise a result would depend on its place
 	// in the run.
 	exp, gelu, geluTanh             [typeCount]unaryRoutine
+	log                             unaryRoutine
 	biasGelu, biasGeluTanh, siluMul [typeCount]binaryRoutine
 }
 

@@ -12,7 +12,7 @@ import (
 )
 
 // runColumns is how many columns go through each pass of decoding together, in the first-level cache.
-const runColumns = 16
+const runColumns = 32
 
 const runSize = runColumns * slabRows
 
@@ -50,55 +50,51 @@ type decoderIn[T vec.Float] struct {
 
 	cached         *byte // the record whose numbers follow
 	zeros          [slabRows]int32
-	scales, shifts [runSize]T // for each column of a run: the scales, and minus the zero points
+	points, scales [slabRows]T
 
-	values        [runSize]T
-	intermediates [2][runSize]float64
+	values        cpu.Buffer[T]
+	intermediates [2]cpu.Buffer[float64]
 }
 
 func (d *decoderIn[T]) decode(panel unsafe.Pointer, s slab, start int64) {
-	d.read(s, start)
+	lines := d.read(s, start)
 	size, end := d.types[len(d.types)-1].Size(), min(start+stepColumns, s.k)
 	for column := start; column < end; {
 		group := column / s.group
 		stop := min((group+1)*s.group, end)
-		d.loadRecord(s.record(group))
+		d.loadRecord(&s, group)
 		for column < stop {
 			width := min(runColumns, stop-column)
 			first := (column - start) * slabRows
-			d.run(unsafe.Add(panel, first*size), d.codes[first:][:width*slabRows], s.format)
+			d.run(unsafe.Add(panel, first*size), lines[column-start:][:width], s.format)
 			column += width
 		}
 	}
 }
 
-func (d *decoderIn[T]) loadRecord(r record) {
-	if d.cached == &r.scaleBytes[0] {
+func (d *decoderIn[T]) loadRecord(s *slab, group int64) {
+	if d.cached == &s.records[group*s.recordSize] {
 		return
 	}
-	d.cached = &r.scaleBytes[0]
-	r.readZeros(&d.zeros)
-	if r.isMXFP4() {
+	r := s.record(group)
+	if d.cached == nil || r.zeros != noZeros {
+		r.readZeros(&d.zeros)
+		vec.Convert(d.types[0], unsafe.Pointer(&d.points), tensor.Int32, unsafe.Pointer(&d.zeros), slabRows)
+	}
+	if d.cached = &r.scaleBytes[0]; r.isMXFP4() {
 		for row, exponent := range r.scaleBytes {
 			d.scales[row] = T(e8m0[exponent])
 		}
 	} else {
 		vec.Convert(d.types[0], unsafe.Pointer(&d.scales), r.scales, unsafe.Pointer(d.cached), slabRows)
 	}
-	for row, zero := range &d.zeros {
-		d.shifts[row] = -T(zero)
-	}
-	for filled := int64(slabRows); filled < min(r.group, runColumns)*slabRows; filled *= 2 {
-		copy(d.scales[filled:], d.scales[:filled])
-		copy(d.shifts[filled:], d.shifts[:filled])
-	}
 }
 
-func (d *decoderIn[T]) run(to unsafe.Pointer, codes []uint8, f *format) {
-	n, last := len(codes), len(d.types)-1
-	values := d.values[:n]
-	if last == 0 {
-		values = vec.View[T](to, n)
+func (d *decoderIn[T]) run(to unsafe.Pointer, lines []int64, f *format) {
+	n, last := len(lines)*slabRows, len(d.types)-1
+	values := vec.View[T](to, n)
+	if last > 0 {
+		values = d.values.Take(runSize)[:n]
 	}
 	from := unsafe.Pointer(&values[0])
 	switch {
@@ -107,22 +103,25 @@ func (d *decoderIn[T]) run(to unsafe.Pointer, codes []uint8, f *format) {
 		if f.isFP8() {
 			table = &vec.E4M3.Values
 		}
-		for i, code := range codes {
-			values[i] = T(table[code])
+		for i, start := range lines {
+			column := (*[slabRows]T)(values[i*slabRows:])
+			for row, code := range (*[slabRows]uint8)(d.lines[start:]) {
+				column[row] = T(table[code]) * d.scales[row]
+			}
 		}
 	case f.zeros == wideZeros: // T may not hold the zero point
-		for i, code := range codes {
-			values[i] = T(int64(code) - int64(d.zeros[i%slabRows]))
+		for i, start := range lines {
+			for row, code := range d.lines[start:][:slabRows] {
+				values[i*slabRows+row] = T(int64(code)-int64(d.zeros[row])) * d.scales[row]
+			}
 		}
 	default:
-		vec.Convert(d.types[0], from, tensor.Uint8, unsafe.Pointer(&codes[0]), n)
-		vec.Add(values, values, d.shifts[:])
+		vec.Dequantize(values, d.lines[:], lines, &d.points, &d.scales)
 	}
-	vec.Mul(values, values, d.scales[:])
 	for i := 1; i <= last; i++ {
 		next := to
 		if i < last {
-			next = unsafe.Pointer(&d.intermediates[i%2])
+			next = unsafe.Pointer(&d.intermediates[i%2].Take(runSize)[0])
 		}
 		vec.Convert(d.types[i], next, d.types[i-1], from, n)
 		from = next

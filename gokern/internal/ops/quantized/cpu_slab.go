@@ -7,6 +7,7 @@ import (
 	"gokern/gokern/internal/cpu"
 	"gokern/gokern/internal/cpu/vec"
 	"gokern/gokern/internal/ops"
+	"gokern/gokern/internal/tensor"
 )
 
 // The CPU takes a slab a step of 64 columns at a time, as a panel: column after column, each with its 64 rows. That is
@@ -30,8 +31,9 @@ func (p *codePanel) column(i int64) *[slabRows]uint8 { return (*[slabRows]uint8)
 // slab is the memory of one.
 type slab struct {
 	*format
-	bytes []byte
-	scope *cpu.Scope
+	bytes, records []byte
+	recordSize     int64
+	scope          *cpu.Scope
 
 	matrix      int64 // its number in the batch
 	top, height int64 // its rows, without padding
@@ -43,6 +45,7 @@ func (w *weight) slab(m ops.Memory, number int64) slab {
 	s := slab{format: &w.format, scope: m.Scope, matrix: matrix, top: place * slabRows, height: min(slabRows, w.n-place*slabRows)}
 	if w.k > 0 {
 		s.bytes = vec.View[byte](m.Matrix(w.packed, matrix).At(place, 0), int(w.slabBytes()))
+		s.records, s.recordSize = s.bytes[w.codeBytes():], w.recordBytes()
 	}
 	return s
 }
@@ -89,7 +92,7 @@ func (w *weight) columnsOf(m ops.Memory) []int64 {
 // packer moves codes between slabs and panels. It serves one goroutine.
 type packer struct {
 	codes codePanel
-	units [pieceBytes]byte
+	lines [2 * pieceBytes]byte // the same in the order of the units
 }
 
 func transposeUnits(to, from []byte) {
@@ -102,38 +105,47 @@ func transposeUnits(to, from []byte) {
 }
 
 // unitColumn returns the first column of the piece that a unit holds. The unit's bits are lane%4, word and half.
-func (f *format) unitColumn(unit int64) int64 { return (unit&6)<<(4-f.bits/4) + unit/8*2 + unit&1 }
+func unitColumn(bits, unit int64) int64 { return (unit&6)<<(4-bits/4) + unit/8*2 + unit&1 }
 
 const firstNibbles, thirdNibbles = 0x000f_000f_000f_000f, 0x0f00_0f00_0f00_0f00
 
-// read fills the panel with the step that starts at a column.
-func (h *packer) read(s slab, start int64) {
+// read takes the step that starts at a column, or as much of it as the weight has. It returns where in h.lines each
+// column's codes start.
+func (h *packer) read(s slab, start int64) []int64 {
 	s.scope.Check()
-	for first := int64(0); first < stepColumns; first += 256 / s.bits {
-		transposeUnits(h.units[:], s.bytes[(start+first)*slabRows*s.bits/8:][:pieceBytes])
+	bytes, low, high := s.bytes[start*slabRows*s.bits/8:], h.lines[:pieceBytes], h.lines[pieceBytes:]
+	if transposeUnits(low, bytes[:pieceBytes]); s.bits == 4 {
+		vec.SplitNibbles(low, high, low)
+	} else if start+pieceSide < s.k {
+		transposeUnits(high, bytes[pieceBytes:][:pieceBytes])
+	}
+	return lineStarts[s.bits/8][:min(stepColumns, s.k-start)]
+}
+
+// lineStarts has read's results for 4 bits and for 8.
+var lineStarts = func() (starts [2][stepColumns]int64) {
+	for i, later := range []int64{8, pieceSide} {
 		for unit := range int64(pieceSide) {
-			from, column := (*[slabRows]byte)(h.units[unit*slabRows:]), first+s.unitColumn(unit)
-			near := h.codes.column(column)
-			if s.bits == 8 {
-				*near = *from
-				continue
-			}
-			far := h.codes.column(column + 8)
-			for i := 0; i <= slabRows-8; i += 8 {
-				v := binary.LittleEndian.Uint64(from[i : i+8])
-				binary.LittleEndian.PutUint64(near[i:i+8], v&firstNibbles|v<<4&thirdNibbles)
-				binary.LittleEndian.PutUint64(far[i:i+8], v>>8&firstNibbles|v>>4&thirdNibbles)
-			}
+			column := unitColumn(4<<i, unit)
+			starts[i][column], starts[i][column+later] = unit*slabRows, pieceBytes+unit*slabRows
 		}
+	}
+	return starts
+}()
+
+// readPanel is read, but puts the columns in order in h.codes.
+func (h *packer) readPanel(s slab, start int64) {
+	for column, first := range h.read(s, start) {
+		*h.codes.column(int64(column)) = [slabRows]uint8(h.lines[first:])
 	}
 }
 
-// write is the inverse of read.
+// write is the inverse of readPanel.
 func (h *packer) write(s slab, start int64) {
 	s.scope.Check()
 	for first := int64(0); first < stepColumns; first += 256 / s.bits {
 		for unit := range int64(pieceSide) {
-			to, column := (*[slabRows]byte)(h.units[unit*slabRows:]), first+s.unitColumn(unit)
+			to, column := (*[slabRows]byte)(h.lines[unit*slabRows:]), first+unitColumn(s.bits, unit)
 			near := h.codes.column(column)
 			if s.bits == 8 {
 				*to = *near
@@ -145,7 +157,7 @@ func (h *packer) write(s slab, start int64) {
 				binary.LittleEndian.PutUint64(to[i:i+8], a&firstNibbles|a&thirdNibbles>>4|b&firstNibbles<<8|b&thirdNibbles<<4)
 			}
 		}
-		transposeUnits(s.bytes[(start+first)*slabRows*s.bits/8:][:pieceBytes], h.units[:])
+		transposeUnits(s.bytes[(start+first)*slabRows*s.bits/8:][:pieceBytes], h.lines[:pieceBytes])
 	}
 }
 
@@ -155,9 +167,9 @@ type record struct {
 	scaleBytes, zeroBytes []byte
 }
 
-func (s slab) record(group int64) record {
+func (s *slab) record(group int64) record {
 	s.scope.Check()
-	bytes, scales := s.bytes[s.codeBytes()+group*s.recordBytes():][:s.recordBytes()], slabRows*s.scales.Size()
+	bytes, scales := s.records[group*s.recordSize:][:s.recordSize], slabRows*s.scales.Size()
 	return record{s.format, bytes[:scales], bytes[scales:]}
 }
 
@@ -167,7 +179,14 @@ func (r record) scaleColumn(height int64) cpu.Matrix {
 	return cpu.Matrix{Span: cpu.Span{Data: unsafe.Pointer(&r.scaleBytes[0]), Row: size, Col: size}, Type: r.scales, Rows: height, Cols: 1}
 }
 
-func (r record) readZeros(to *[slabRows]int32) {
+var nibbles = func() (pairs [256][2]int32) {
+	for pair := range pairs {
+		pairs[pair] = [2]int32{int32(pair & 15), int32(pair >> 4)}
+	}
+	return pairs
+}()
+
+func (r *record) readZeros(to *[slabRows]int32) {
 	switch {
 	case r.zeros == noZeros:
 		for row := range to {
@@ -178,12 +197,10 @@ func (r record) readZeros(to *[slabRows]int32) {
 			to[row] = int32(binary.LittleEndian.Uint32(r.zeroBytes[4*row:]))
 		}
 	case r.bits == 8:
-		for row, zero := range (*[slabRows]byte)(r.zeroBytes) {
-			to[row] = int32(zero)
-		}
+		vec.Convert(tensor.Int32, unsafe.Pointer(to), tensor.Uint8, unsafe.Pointer(&r.zeroBytes[0]), slabRows)
 	default:
 		for i, pair := range (*[slabRows / 2]byte)(r.zeroBytes) {
-			to[2*i], to[2*i+1] = int32(pair&15), int32(pair>>4)
+			*(*[2]int32)(to[2*i:]) = nibbles[pair]
 		}
 	}
 }

@@ -8,6 +8,13 @@ import (
 
 func isNaN[T vec.Number](value T) bool { return math.IsNaN(float64(value)) }
 
+// mayHoldZeroOrNaN counts a tiny value as zero.
+func mayHoldZeroOrNaN[T vec.Number](values, spare []T) bool {
+	vec.Mul(spare[:len(values)], values, values)
+	least := vec.Least(spare[:len(values)])
+	return least == 0 || isNaN(least)
+}
+
 // extreme returns the place of the first NaN, or else of the first of the greatest or least values.
 func extreme[T vec.Number](values []T, least bool) int {
 	at, best := 0, values[0]
