@@ -81,6 +81,14 @@ def test_a_large_mean_does_not_reach_the_variance(case, width):
     case.check(x, *affine)
 
 
+def test_small_terms_beside_an_outlier_count_in_float64_on_the_cpu():
+    small, eps = 1e-16, np.finfo("float64").eps  # one alone does not change 1
+    weights = gk.softmax(np.log([1] + [small] * 11), device="cpu")
+    assert abs(weights[0] - (1 - 11 * small)) <= 2 * eps
+    normed = gk.rms_norm(np.sqrt([1] + [small] * 1023), eps=0, device="cpu")
+    assert abs(normed[0] / 32 - (1 - 1023 * small / 2)) <= eps
+
+
 @each("case", cases(PROCESSORS, [LAYER_NORM], ("bfloat16", "float32"), ladder=True))
 @each("width", [3, *HELD_AND_SPLIT])
 def test_a_constant_row_leaves_only_the_bias(case, width):

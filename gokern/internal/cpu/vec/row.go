@@ -47,6 +47,18 @@ func Sum[T Number](a []T) (sum T) {
 	return sum
 }
 
+// Halve combines the n lines of a run, each of the given width. It joins the later half to the earlier until one
+// line is left, so a term of a sum meets only log n roundings.
+func Halve[T Number](op func(dst, a, b []T), buffer, run []T, n, width int) []T {
+	for n > 1 {
+		half, rest := n/2*width, (n-n/2)*width
+		op(buffer[:half], run, run[rest:])
+		copy(buffer[half:rest], run[half:])
+		run, n = buffer, n-n/2
+	}
+	return run[:width]
+}
+
 // Greatest returns the greatest element of a run that is not empty, or NaN if there is one. The sign of a zero is not defined.
 func Greatest[T Number](a []T) T {
 	if routine := simd.greatest[TypeOf[T]()]; routine != nil && len(a) >= shortRun {
@@ -71,13 +83,9 @@ func Moments[T Float](a []T, centre float64) (sum, squares float64) {
 	if unsafe.Sizeof(T(0)) == 8 {
 		return compensatedMoments(a, centre)
 	}
-	return plainMoments(a, centre)
-}
-
-func plainMoments[T Float](a []T, centre float64) (sum, squares float64) {
 	i := 0
-	if routine := simd.moments[TypeOf[T]()]; routine != nil && len(a) >= shortRun {
-		i, sum, squares = routine(address(a), len(a), centre)
+	if len(a) >= shortRun && simd.moments != nil {
+		i, sum, squares = simd.moments(address(a), len(a), centre)
 	}
 	for _, x := range a[i:] {
 		d := float64(x) - centre

@@ -70,29 +70,13 @@ reduced:
 	op        X8, x, x; \
 	VMOVSD    x, result
 
-#define ADD_MOMENTS(load, address, sums, squared) \
-	load        address, Y8; \
+#define ADD_MOMENTS(address, sums, squared) \
+	VCVTPS2PD   address, Y8; \
 	VSUBPD      Y9, Y8, Y8; \
 	VADDPD      Y8, sums, sums; \
 	VFMADD231PD Y8, Y8, squared
 
-#define MOMENTS_F32(address, sums, squared) ADD_MOMENTS(VCVTPS2PD, address, sums, squared)
-#define MOMENTS_F64(address, sums, squared) ADD_MOMENTS(VMOVUPD, address, sums, squared)
-
 #define CLEAR(p, q, r, s) VXORPD p, p, p; VXORPD q, q, q; VXORPD r, r, r; VXORPD s, s, s
-
-#define MOMENTS(take, size) \
-	VBROADCASTSD centre+16(FP), Y9; \
-	CLEAR(Y0, Y1, Y2, Y3); \
-	CLEAR(Y4, Y5, Y6, Y7); \
-	REDUCE(take, 4, size); \
-	FOLD(VADDPD, X0, Y0, Y1, Y2, Y3); \
-	FOLD(VADDPD, X4, Y4, Y5, Y6, Y7); \
-	FOLD_PAIR(VADDPD, X0, sum+32(FP)); \
-	FOLD_PAIR(VADDPD, X4, squares+40(FP)); \
-	MOVQ         CX, done+24(FP); \
-	VZEROUPPER; \
-	RET
 
 // Beside a NaN, the maximum is the operand that is written first: the accumulator.
 #define RAISE_F32(address, i, j) VMOVUPS address, Y8; VMAXPS i, Y8, i
@@ -174,10 +158,17 @@ TEXT ·affineF64(SB), NOSPLIT, $0-56
 	AFFINE(VMOVUPD, STORE_F64, 8)
 
 TEXT ·momentsF32(SB), NOSPLIT, $0-48
-	MOMENTS(MOMENTS_F32, 4)
-
-TEXT ·momentsF64(SB), NOSPLIT, $0-48
-	MOMENTS(MOMENTS_F64, 8)
+	VBROADCASTSD centre+16(FP), Y9
+	CLEAR(Y0, Y1, Y2, Y3)
+	CLEAR(Y4, Y5, Y6, Y7)
+	REDUCE(ADD_MOMENTS, 4, 4)
+	FOLD(VADDPD, X0, Y0, Y1, Y2, Y3)
+	FOLD(VADDPD, X4, Y4, Y5, Y6, Y7)
+	FOLD_PAIR(VADDPD, X0, sum+32(FP))
+	FOLD_PAIR(VADDPD, X4, squares+40(FP))
+	MOVQ         CX, done+24(FP)
+	VZEROUPPER
+	RET
 
 // TWO_SUM adds a term to a sum, and what that rounds off to lost. It changes the term.
 #define TWO_SUM(term, sum, lost) \

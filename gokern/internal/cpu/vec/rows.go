@@ -45,8 +45,8 @@ func MaxOfRows[T Float](most []float64, a []T, cols int) {
 	}
 }
 
-// MomentsOfRows gives the [Moments] of each row, about zero if centres is nil. Sums of float64 may not be compensated, but
-// added pairwise from chains of a few terms.
+// MomentsOfRows gives the [Moments] of each row, about zero if centres is nil. A short row's sums may not be
+// compensated. A long one's are, or a norm of float64 with one outlier would be several times less accurate than torch's.
 func MomentsOfRows[T Float](sums, squares []float64, a []T, cols int, centres []float64) {
 	a, squares = a[:len(sums)*cols], squares[:len(sums)]
 	if cols == 1 && centres == nil {
@@ -60,22 +60,8 @@ func MomentsOfRows[T Float](sums, squares []float64, a []T, cols int, centres []
 		return
 	}
 	for row := range sums {
-		sums[row], squares[row] = pairwiseMoments(a[row*cols:][:cols], centre.at(row))
+		sums[row], squares[row] = Moments(a[row*cols:][:cols], centre.at(row))
 	}
-}
-
-func pairwiseMoments[T Float](a []T, centre float64) (sum, squares float64) {
-	const leaf = 256 // sixteen terms for each of the assembly's lanes
-	switch {
-	case unsafe.Sizeof(a[0]) == 4 || simd.moments[TypeOf[T]()] == nil:
-		return Moments(a, centre)
-	case len(a) <= leaf:
-		return plainMoments(a, centre)
-	}
-	half := (len(a) + leaf) / (2 * leaf) * leaf
-	sum, squares = pairwiseMoments(a[:half], centre)
-	laterSum, laterSquares := pairwiseMoments(a[half:], centre)
-	return sum + laterSum, squares + laterSquares
 }
 
 // AffineRows is [Affine] for each row. A step whose numbers are nil is left out.

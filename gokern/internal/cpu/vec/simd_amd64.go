@@ -47,7 +47,7 @@ var avx2 = routines{
 	sum:         [typeCount]reduceRoutine{tensor.Float32: sumF32, tensor.Float64: sumF64},
 	greatest:    [typeCount]reduceRoutine{tensor.Float32: greatestF32, tensor.Float64: greatestF64},
 	least:       [typeCount]reduceRoutine{tensor.Float32: leastF32, tensor.Float64: leastF64},
-	moments:     [typeCount]momentsRoutine{tensor.Float32: momentsF32, tensor.Float64: momentsF64},
+	moments:     momentsF32,
 	compensated: compensatedMomentsF64,
 	transpose:   [9]squaresRoutine{2: transpose16, 4: transpose32, 8: transpose64},
 	dot:         [typeCount]dotRoutine{tensor.Float32: dotF32, tensor.Float64: dotF64},
@@ -130,7 +130,6 @@ func greatestF64(a unsafe.Pointer, n int) (done int, found float64)
 func leastF32(a unsafe.Pointer, n int) (done int, found float64)
 func leastF64(a unsafe.Pointer, n int) (done int, found float64)
 func momentsF32(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
-func momentsF64(a unsafe.Pointer, n int, centre float64) (done int, sum, squares float64)
 
 // compensatedF64 sets each lane's sum, its squares, and what the two have lost.
 //

@@ -87,7 +87,7 @@ type routines struct {
 	affine               [typeCount]affineRoutine
 	max                  [typeCount]reduceRoutine
 	sum, greatest, least [typeCount]reduceRoutine
-	moments              [typeCount]momentsRoutine
+	moments              momentsRoutine // for float32
 	compensated          func(a unsafe.Pointer, n int, centre float64) (done int, lanes [4][4]float64)
 	transpose            [9]squaresRoutine // by the element's size
 	dot                  [typeCount]dotRoutine

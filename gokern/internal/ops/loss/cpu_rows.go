@@ -100,6 +100,17 @@ func (b *band) counts() bool {
 	return slices.ContainsFunc(b.targets, func(target int64) bool { return target != b.ignoreIndex })
 }
 
+// sumRows adds long rows pairwise, which is faster than their compensated moments.
+func sumRows(sums, spare, a []float64, cols int) {
+	if cols <= vec.ShortRow {
+		vec.MomentsOfRows(sums, spare, a, cols, nil)
+		return
+	}
+	for row := range sums {
+		sums[row] = vec.Sum(a[row*cols:][:cols])
+	}
+}
+
 func (w *rowWorker) findLosses(s *cpu.Scope, b *band) {
 	if !b.counts() {
 		return
@@ -126,9 +137,9 @@ func (w *rowWorker) findLosses(s *cpu.Scope, b *band) {
 		}
 		vec.AffineRows(exps, z, cols, w.tops[:], nil, nil)
 		vec.Exp(exps, exps)
-		vec.MomentsOfRows(parts, unused, exps, cols, nil)
+		sumRows(parts, unused, exps, cols)
 		if vec.Add(w.sums[:n], w.sums[:], parts); b.smoothing != 0 {
-			vec.MomentsOfRows(parts, unused, z, cols, nil)
+			sumRows(parts, unused, z, cols)
 			vec.Add(w.totals[:n], w.totals[:], parts)
 		}
 	}

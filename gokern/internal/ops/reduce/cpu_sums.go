@@ -29,7 +29,7 @@ func (p *pass[T]) combine(w *worker[T], results []T, x, y cpu.Matrix) {
 	}
 	inPlace := y.Type == tensor.Invalid && cpu.HasRuns[T](x)
 	if inPlace && sideBySide && x.Row != x.Cols*x.Type.Size() {
-		copy(results, halve(p.join, w.x[:], w.halveLines(p.join, x), length-length/2, len(results)))
+		copy(results, vec.Halve(p.join, w.x[:], w.halveLines(p.join, x), length-length/2, len(results)))
 		return
 	}
 	if inPlace && !sideBySide {
@@ -44,7 +44,7 @@ func (p *pass[T]) combine(w *worker[T], results []T, x, y cpu.Matrix) {
 		run = w.x[:len(run)]
 	}
 	if sideBySide {
-		copy(results, halve(p.join, w.y[:], run, length, len(results)))
+		copy(results, vec.Halve(p.join, w.y[:], run, length, len(results)))
 		return
 	}
 	for row := range results {
@@ -52,7 +52,7 @@ func (p *pass[T]) combine(w *worker[T], results []T, x, y cpu.Matrix) {
 	}
 }
 
-// halveLines takes the first step of [halve] from a matrix's rows, where they lie.
+// halveLines takes the first step of [vec.Halve] from a matrix's rows, where they lie.
 func (w *worker[T]) halveLines(op func(dst, a, b []T), m cpu.Matrix) []T {
 	line := func(i int64) []T { return vec.View[T](m.At(i, 0), int(m.Cols)) }
 	half, rest := m.Rows/2, m.Rows-m.Rows/2
@@ -63,16 +63,4 @@ func (w *worker[T]) halveLines(op func(dst, a, b []T), m cpu.Matrix) []T {
 		copy(w.x[half*m.Cols:], line(half))
 	}
 	return w.x[:]
-}
-
-// halve combines the n lines of a run, each of the given width. It joins the later half to the earlier until one
-// line is left, so a term of a sum meets only log n roundings.
-func halve[T vec.Number](op func(dst, a, b []T), buffer, run []T, n, width int) []T {
-	for n > 1 {
-		half, rest := n/2*width, (n-n/2)*width
-		op(buffer[:half], run, run[rest:])
-		copy(buffer[half:rest], run[half:])
-		run, n = buffer, n-n/2
-	}
-	return run[:width]
 }

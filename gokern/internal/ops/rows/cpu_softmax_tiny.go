@@ -13,7 +13,7 @@ const tinyRow = 12
 // tinyWorker is one goroutine's memory. It computes in float64.
 type tinyWorker struct {
 	cpu.Converter[float64]
-	shifted, terms, perRow cpu.Buffer[float64]
+	shifted, terms, folded cpu.Buffer[float64]
 }
 
 var tinyWorkers sync.Pool
@@ -31,11 +31,11 @@ func tinySoftmaxCPU(out, x cpu.Array, axis int, log bool) error {
 }
 
 func (w *tinyWorker) softmax(out, x cpu.Matrix, log bool) {
-	lines, terms, perRow := w.Load(w.shifted.Take(x.Rows*x.Cols), x), w.terms.Take(x.Rows*x.Cols), w.perRow.Take(x.Cols)
+	lines, terms := w.Load(w.shifted.Take(x.Rows*x.Cols), x), w.terms.Take(x.Rows*x.Cols)
+	folded := w.folded.Take((x.Rows + 1) / 2 * x.Cols)
+	perRow := folded[:x.Cols]
 	fold := func(op func(dst, a, b []float64), run []float64) {
-		for at := copy(perRow, run); at < len(run); at += len(perRow) {
-			op(perRow, perRow, run[at:])
-		}
+		copy(perRow, vec.Halve(op, folded, run, int(x.Rows), len(perRow)))
 	}
 	apply := func(op func(dst, a, b []float64), run []float64) {
 		for at := 0; at < len(run); at += len(perRow) {
