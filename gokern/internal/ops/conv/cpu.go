@@ -67,11 +67,7 @@ func (h *hostJob[T]) layFilters(order []int) error {
 }
 
 func (h *hostJob[T]) filtersLie(order []int) bool {
-	dense, same := tensor.Dense(vec.TypeOf[T](), h.weight.Shape, order), h.weight.Type == vec.TypeOf[T]()
-	for axis, size := range h.weight.Shape {
-		same = same && (size == 1 || h.weight.Strides[axis] == dense.Strides[axis])
-	}
-	return same
+	return h.weight.Type == vec.TypeOf[T]() && h.weight.SameElements(tensor.Dense(h.weight.Type, h.weight.Shape, order))
 }
 
 // convertTo lays an array's elements in a run, with its axes in the given order.
@@ -81,21 +77,6 @@ func convertTo[T vec.Float](run []T, a cpu.Array, order ...int) error {
 
 // pixel is a place in a batch of images.
 type pixel struct{ image, row, col int64 }
-
-// evenPixels returns how many of an array's pixels lie evenly, which is a row, an image or all, and the bytes between two.
-func evenPixels(v *ops.View) (count, step int64) {
-	count = 1
-	for _, axis := range []int{widthAxis, heightAxis, batchAxis} {
-		size, stride := v.Shape[axis], v.Strides[axis]
-		if count == 1 {
-			step = stride
-		} else if size > 1 && stride != count*step {
-			break
-		}
-		count *= size
-	}
-	return count, step
-}
 
 // resultPixel returns the one with that number in the batch.
 func (h *hostJob[T]) resultPixel(number int64) pixel {

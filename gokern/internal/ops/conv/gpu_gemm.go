@@ -22,15 +22,10 @@ func inGroups(v ops.View, groups int64) ops.View {
 
 // asMatrices returns images as (groups, pixels, channels), and whether their strides allow that.
 func asMatrices(v ops.View, groups int64) (ops.View, bool) {
-	pixels, step, even := int64(1), int64(0), true
-	for _, axis := range []int{widthAxis, heightAxis, batchAxis} {
-		if pixels == 1 {
-			step = v.Strides[axis]
-		}
-		even, pixels = even && (v.Shape[axis] == 1 || v.Strides[axis] == pixels*step), pixels*v.Shape[axis]
-	}
+	pixels := v.Shape[batchAxis] * v.Shape[heightAxis] * v.Shape[widthAxis]
+	even, step := evenPixels(&v)
 	channels, stride := v.Shape[channelAxis]/groups, v.Strides[channelAxis]
-	return v.With(tensor.Layout{Type: v.Type, Shape: tensor.Shape{groups, pixels, channels}, Strides: []int64{channels * stride, step, stride}}), even
+	return v.With(tensor.Layout{Type: v.Type, Shape: tensor.Shape{groups, pixels, channels}, Strides: []int64{channels * stride, step, stride}}), even == pixels
 }
 
 // route is how a product comes by its patches of x.

@@ -10,6 +10,21 @@ const (
 	widthAxis
 )
 
+// evenPixels returns how many of an array's pixels lie evenly, which is a row, an image or all, and the bytes between two.
+func evenPixels(v *ops.View) (count, step int64) {
+	count = 1
+	for _, axis := range []int{widthAxis, heightAxis, batchAxis} {
+		size, stride := v.Shape[axis], v.Strides[axis]
+		if count == 1 {
+			step = stride
+		} else if size > 1 && stride != count*step {
+			break
+		}
+		count *= size
+	}
+	return count, step
+}
+
 // job is a checked call, always 2-D and batched: 1-D has a height of 1, and unbatched a batch of 1. No length is zero.
 // The stride of an axis of length 1 means nothing.
 type job struct {
