@@ -75,14 +75,13 @@ func (j job) fastest(gpu *driver.Properties) ops.Variant {
 		return wgmma
 	case few:
 		return fewRows
-	case j.exactFloat32() && !j.worthWidening(gpu):
+	case j.exactFloat32() && (!ops.WideningPays(gpu) || j.k() < 32):
+		return registerTiled
 	case j.refusal(gpu, mma) == "" && (j.a.Type != tensor.Float64 || ops.IsDataCentre(gpu)):
 		return mma
 	}
 	return registerTiled
 }
-
-func (j job) worthWidening(gpu *driver.Properties) bool { return ops.WideningPays(gpu) && j.k() >= 32 }
 
 // refusal returns why a variant cannot serve the call, if it cannot.
 func (j job) refusal(gpu *driver.Properties, variant ops.Variant) string {

@@ -42,18 +42,19 @@ func (j job) inFloat64OnTensorCores(gpu *driver.Properties) bool {
 func (j job) planFullPrecision(b *ops.Builder) error {
 	factor := j.factor()
 	j = j.withInput(b, j.out.Type.Compute(), true)
-	size, tokens := j.x.Type.Size(), min(ops.PowerOfTwo(j.m()), 16)
+	size := j.x.Type.Size()
 	p := pipelined{variant: fullPrecision, design: "QuantizedFullPrecision", steps: 2, kSlices: 1}
 	onTensorCores := b.GPU.Arch >= 80 && b.Switch("tensor_cores", j.inFloat64OnTensorCores(b.GPU))
 	if onTensorCores {
 		// Tiles are small until they are enough to fill the GPU, and while they would be mostly empty.
-		for tokens = 8; tokens < j.m() && tokens*size < 256 && (tokens < 32 || j.tiles(2*tokens, 1).Count() >= b.GPU.SMs); {
+		tokens := int64(8)
+		for tokens < j.m() && tokens*size < 256 && (tokens < 32 || j.tiles(2*tokens, 1).Count() >= b.GPU.SMs) {
 			tokens *= 2
 		}
 		p.tokens = b.Knob("tokens", tokens, 8, 64)
 		p.steps, p.stages, p.stepNs = 1+ops.Bit(p.tokens*size <= 64), 3, float64(max(200+10*p.tokens, 20*p.tokens))
 	} else {
-		p.tokens = b.Knob("tokens", tokens, 1, 32)
+		p.tokens = b.Knob("tokens", min(ops.PowerOfTwo(j.m()), 16), 1, 32)
 		p.stages, p.stepNs = 3+ops.Bit(p.tokens <= 4), float64((130+36*p.tokens)*size/4)
 	}
 	p.config = ops.Config{"Factor": factor, "RaggedK": j.w.k%stepColumns != 0, "OnTensorCores": onTensorCores}
